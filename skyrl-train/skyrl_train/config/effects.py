@@ -6,8 +6,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any, Literal
 
+from skyrl_train.config.asynchrony import AsyncKeys, idle_async_keys
+from skyrl_train.config.engines import EngineKeys, idle_engine_keys
 from skyrl_train.config.generator import SHARED_WITH_EVALUATION
 from skyrl_train.config.keys import fields
+from skyrl_train.config.parallel import idle_parallel_keys
+from skyrl_train.config.placement import idle_placement_keys
 from skyrl_train.config.presets import PRESETS
 from skyrl_train.config.schema import SkyRLConfig
 from skyrl_train.config.trees import look_up
@@ -24,15 +28,16 @@ _ALL = (
 _TRAINING = (
     r"data\.(train|val)_data|trainer\.(policy\..*|epochs|max_training_steps|train_batch_size|gradient_checkpointing"
     r"|max_tokens_per_micro_batch|eval_(before_train|interval|batch_size)|.*ckpt.*|resume_.*|hf_save_interval"
-    r"|export_path|logger|project_name|strategy|tinker\..*)"
+    r"|export_path|logger|project_name|strategy|tinker\..*|placement\..*)"
 )
 _PLAYING = (
     r"environment\..*|generator\.(backend|generator_class|max_.*|retokenize_chat_history|.*_timeout|lockstep"
-    r"|model_dtype|kv_cache_tokens)"
+    rf"|model_dtype|kv_cache_tokens|({'|'.join(EngineKeys.model_fields)})(\..*)?)"
 )
 READ_BY: dict[Command, str] = {
     "rl": rf"{_ALL}|{_TRAINING}|{_PLAYING}|generator\.(?!endpoint).*"
-    r"|trainer\.(algorithm\.(?!dpo_).*|(ref|critic|logprob_gap)\..*|policy_mini_batch_size|update_epochs_per_batch)",
+    r"|trainer\.(algorithm\.(?!dpo_).*|(ref|critic|logprob_gap)\..*|policy_mini_batch_size|update_epochs_per_batch)"
+    rf"|trainer\.({'|'.join(AsyncKeys.model_fields)})(\..*)?",
     "sft": rf"{_ALL}|{_TRAINING}|trainer\.algorithm\.(loss_reduction|max_seq_len)",
     "dpo": rf"{_ALL}|{_TRAINING}|trainer\.(algorithm\.dpo_beta|ref\..*)",
     "eval": rf"{_ALL}|{_PLAYING}|data\.val_data|trainer\.eval_(batch_size|checkpoints)"
@@ -108,6 +113,10 @@ def _changed_keys(config: SkyRLConfig) -> list[str]:
 
 def _idle_keys(config: SkyRLConfig, command: Command) -> Iterator[tuple[str, str]]:
     trainer = config.trainer
+    yield from idle_parallel_keys(trainer.sharding)
+    yield from idle_placement_keys(trainer.placement)
+    yield from idle_engine_keys(config.generator)
+    yield from idle_async_keys(trainer)
     for name, part in (("policy", trainer.policy), ("critic", trainer.critic)):
         if not part.model.lora.rank:
             yield rf"trainer\.{name}\.model\.lora\..*", f"trainer.{name}.model.lora.rank is 0"

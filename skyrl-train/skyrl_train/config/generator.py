@@ -1,9 +1,10 @@
 """The `generator` section."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
+from skyrl_train.config.engines import EngineKeys
 from skyrl_train.config.section import Count, Dtype, Integer, NonNegative, Number, Positive, Section, Text, Texts
 
 SHARED_WITH_EVALUATION = ("max_generate_length", "stop", "stop_token_ids")
@@ -33,14 +34,12 @@ class EndpointConfig(Section):
     """Requests at once."""
 
 
-class GeneratorConfig(Section):
+class GeneratorConfig(EngineKeys):
     sampling_params: SamplingConfig = SamplingConfig()
     eval_sampling_params: SamplingConfig = SamplingConfig()
     """The same keys, for evaluation. Greedy by default, with the length and stops of `sampling_params`."""
     endpoint: EndpointConfig = EndpointConfig()
 
-    backend: Literal["native", "openai"] = "native"
-    """`openai`, for `eval` and `synthesize`, asks `endpoint` for the model that `trainer.policy.model.path` names."""
     generator_class: Text | None = None
     """Your own `GeneratorInterface`, as `module:Class` or `file.py:Class`."""
     n_samples_per_prompt: Count = 8

@@ -25,28 +25,22 @@ class Rule:
 
 _MODELS = r"trainer\.(policy|ref|critic)"
 _CORRECTION = "trainer.algorithm.off_policy_correction"
-_ONE_DEVICE = "the run takes one device, which changes its speed and not its gradient"
-_NATIVE = "the native engine samples, in this process"
+_RENAMED = "that is its name here"
 
 # The first rule that fits decides.
 RULES = (
     Rule(r"trainer\.ckpt_path", "checkpoints go under checkpoints/ there", becomes="trainer.output_dir"),
     Rule(r"trainer\.resume_mode", "null is spelt none", (None,), "trainer.resume_mode", "none"),
-    Rule(r"trainer\.strategy", _ONE_DEVICE, ("fsdp", "fsdp2")),
-    Rule(r"trainer\.strategy", "there is no Megatron learner; leave the key out", ("megatron",), refuses=True),
-    Rule(rf"{_MODELS}\.megatron_config\..*", "there is no Megatron learner", refuses=True),
-    Rule(r"trainer\.placement\.(colocate_(all|policy_ref)|(policy|ref|critic)_num_(gpus_per_node|nodes))", _ONE_DEVICE),
-    Rule(rf"{_MODELS}\.(sequence_parallel_size|fsdp_config\..*)", _ONE_DEVICE),
+    Rule(r"trainer\.strategy", "there is only FSDP2", ("fsdp",), "trainer.strategy", "fsdp2"),
+    Rule(r"trainer\.placement\.colocate_policy_ref", "the reference shares the policy's ranks unless it is given some"),
+    Rule(rf"{_MODELS}\.fsdp_config\.(reshard_after_forward|fsdp_size)", "each layer is sharded over all its ranks"),
     Rule(r"trainer\.ref\.(optimizer_config|model\.lora)\..*", "the reference is never trained", refuses=True),
     Rule(
         r"trainer\.(micro_(train|forward)_batch_size_per_gpu|use_sample_packing|flash_attn)",
         "micro-batches are prefix trees of up to trainer.max_tokens_per_micro_batch tokens",
     ),
     Rule(r"trainer\.critic_mini_batch_size", "the critic takes the policy's mini-batches"),
-    Rule(
-        r"trainer\.(max_staleness|fully_async\.max_staleness_steps)",
-        "training is synchronous, which is within any bound on staleness",
-    ),
+    Rule(r"trainer\.fully_async\.max_staleness_steps", "there is one loop", becomes="trainer.max_staleness"),
     Rule(
         r"trainer\.algorithm\.dynamic_sampling\.type",
         "it trains on copies of groups; use filter, which samples new ones",
@@ -70,23 +64,23 @@ RULES = (
     ),
     Rule(r"trainer\.dump_eval_results", "every evaluation is dumped"),
     Rule(r"environment\.skyrl_gym\.max_env_workers", "each episode has a thread of its own"),
-    Rule(r"generator\.backend", _NATIVE, ("vllm", "sglang"), "generator.backend", "native"),
-    Rule(r"generator\.run_engines_locally", _NATIVE, (True,)),
+    Rule(r"generator\.run_engines_locally", "engines are launched unless remote_inference_engine_urls names some"),
+    Rule(r"generator\.remote_urls", _RENAMED, becomes="generator.remote_inference_engine_urls"),
+    Rule(r"generator\.num_engines", _RENAMED, becomes="generator.num_inference_engines"),
+    Rule(r"generator\.tensor_parallel_size", _RENAMED, becomes="generator.inference_engine_tensor_parallel_size"),
     Rule(
-        r"generator\.(run_engines_locally|remote_inference_engine_urls|remote_urls)",
-        "a remote engine cannot take our weights. eval and synthesize reach one with generator.backend=openai",
-        refuses=True,
+        r"generator\.weight_sync_backend",
+        "the devices decide between NCCL, gloo and CUDA IPC",
+        ("nccl", "gloo"),
+        "generator.weight_sync_backend",
+        "auto",
     ),
-    Rule(r"generator\.(num_(inference_)?engines|(inference_engine_)?tensor_parallel_size)", _ONE_DEVICE),
-    Rule(r"generator\.(weight_sync_backend|async_engine|batched|enforce_eager|enable_prefix_caching)", _NATIVE),
-    Rule(r"generator\.gpu_memory_utilization", "generator.kv_cache_tokens sizes the KV cache"),
+    Rule(
+        r"generator\.(async_engine|batched|enable_prefix_caching)", "every engine batches requests and caches prefixes"
+    ),
+    Rule(r"generator\.enforce_eager", "the engine's own options go in generator.engine_init_kwargs"),
     Rule(
         r"generator\.engine_init_kwargs\.max_model_len", "it bounds an episode", becomes="generator.max_sequence_length"
-    ),
-    Rule(
-        r"generator\.engine_init_kwargs\..*",
-        "it is an option of vLLM or SGLang, not of the native engine",
-        refuses=True,
     ),
     Rule(r"generator\.(eval_)?sampling_params\.logprobs", "every sampled token's logprob is kept"),
     Rule(r"generator\.use_conversation_multi_turn", "observations are always messages", (True,)),

@@ -5,6 +5,9 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from skyrl_train.config.algorithm import AlgorithmConfig
+from skyrl_train.config.asynchrony import AsyncKeys
+from skyrl_train.config.parallel import Parallelism
+from skyrl_train.config.placement import PlacementConfig
 from skyrl_train.config.section import (
     Beta,
     Count,
@@ -53,9 +56,11 @@ class OptimizerConfig(Section):
     """The share of `lr` that it falls toward."""
 
 
-class PolicyConfig(Section):
+class PolicyConfig(Parallelism):
     model: ModelConfig = ModelConfig()
     optimizer_config: OptimizerConfig = OptimizerConfig()
+    moe_aux_loss_coef: NonNegative = 0.0
+    """The weight of an MoE's load-balancing loss."""
 
 
 class RefModelConfig(Section):
@@ -63,7 +68,7 @@ class RefModelConfig(Section):
     """The reference for KL and DPO, with the policy's vocabulary. Unset: the policy's path."""
 
 
-class RefConfig(Section):
+class RefConfig(Parallelism):
     model: RefModelConfig = RefModelConfig()
 
 
@@ -72,7 +77,7 @@ class CriticOptimizerConfig(OptimizerConfig):
     """The critic's learning rate."""
 
 
-class CriticConfig(Section):
+class CriticConfig(Parallelism):
     model: ModelConfig = ModelConfig()
     """The policy's keys. The path, if unset, is the policy's; a value head takes the place of the model's own."""
     optimizer_config: CriticOptimizerConfig = CriticOptimizerConfig()
@@ -93,16 +98,18 @@ class TinkerConfig(Section):
     """Seconds for each pass, step, save and load."""
 
 
-class TrainerConfig(Section):
+class TrainerConfig(AsyncKeys):
     policy: PolicyConfig = PolicyConfig()
     ref: RefConfig = RefConfig()
     critic: CriticConfig = CriticConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     logprob_gap: LogprobGapConfig = LogprobGapConfig()
+    placement: PlacementConfig = PlacementConfig()
     tinker: TinkerConfig = TinkerConfig()
 
-    strategy: Literal["tinker"] | None = None
-    """`tinker` trains and samples on a [Tinker server](tx.md#training-with-skyrl-train). Unset: in this process."""
+    strategy: Literal["fsdp2", "megatron", "tinker"] | None = None
+    """What [shards the learners](scaling.md), or a [Tinker server](tx.md#training-with-skyrl-train) that trains and
+    samples. Unset: `fsdp2` on several ranks."""
 
     output_dir: Text | None = None
     """The run folder. Unset: a folder under `outputs/` that is named after the settings."""
@@ -148,6 +155,8 @@ class TrainerConfig(Section):
     """`none` refuses a folder that holds checkpoints; `from_path` starts from `resume_path`."""
     resume_path: Text | None = None
     """A `global_step_N` folder, of this run or another."""
+    remote_ckpt_path: Annotated[str, Field(pattern=r"^\w+://.+")] | None = None
+    """Checkpoints are copied there too, such as to `s3://bucket/run`, and a run resumes from there."""
     hf_save_interval: Integer = -1
     """Steps between exports to `<export_path>/global_step_N/policy`. 0 or less: none."""
     export_path: Text | None = None
@@ -165,6 +174,12 @@ class TrainerConfig(Section):
     @property
     def epoch_limit(self) -> int | None:
         return self.epochs or (1 if self.max_training_steps is None else None)
+
+    @property
+    def sharding(self) -> Literal["fsdp2", "megatron"] | None:
+        """What runs the learners, if they are not plain models in this process or on a Tinker server."""
+        elsewhere = self.placement.on_ray or self.placement.trainer_url is not None
+        return None if self.strategy == "tinker" else self.strategy or ("fsdp2" if elsewhere else None)
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

@@ -7,7 +7,8 @@ from skyrl_train.config.files import to_toml
 from skyrl_train.config.trainer import LoraConfig
 from skyrl_train.entrypoints.parts import Parts
 from skyrl_train.entrypoints.plan import Plan
-from skyrl_train.entrypoints.training import check_against_model, has_critic, has_reference
+from skyrl_train.entrypoints.roles import has_critic, has_reference
+from skyrl_train.entrypoints.training import check_against_model
 from skyrl_train.inference_engines.native.decoder import kv_bytes_per_token
 from skyrl_train.models.head import CHUNK_LOGITS
 from skyrl_train.models.loading import ModelSource, skeleton
@@ -38,9 +39,9 @@ def _memory(plan: Plan[Any], parts: Parts) -> tuple[dict[str, float], ...]:
     trainer, generator, model = plan.config.trainer, plan.config.generator, parts.model.config
     weights, trained = _parameters(parts.model, trainer.policy.model.lora)
     held = {"runtime": RUNTIME_BYTES, "policy": 4 * weights, "gradients and optimizer": 12 * trained}
-    if has_reference(plan) and not parts.reference_is_free:
+    if has_reference(plan.config, plan.command) and not parts.reference_is_free:
         held["reference"] = 4 * _parameters(parts.reference_source, LoraConfig())[0]
-    if has_critic(plan):
+    if has_critic(plan.config, plan.command):
         critic_weights, critic_trained = _parameters(parts.critic_source, trainer.critic.model.lora)
         held["critic, with its optimizer"] = 4 * critic_weights + 12 * critic_trained
 

@@ -11,7 +11,9 @@ import torch
 from skyrl_gym.rollout import ChatFormat, derive_seed
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.trainer import LoraConfig, OptimizerConfig
+from skyrl_train.entrypoints.plan import MakeGenerator
 from skyrl_train.error import ConfigError, ModelError
+from skyrl_train.generators.base import GeneratorInterface
 from skyrl_train.inference_engines.native.decoder import default_kv_tokens
 from skyrl_train.inference_engines.native.engine import NativeEngine
 from skyrl_train.learners.base import Scorer
@@ -22,6 +24,7 @@ from skyrl_train.models.hardware import choose_device, choose_dtype
 from skyrl_train.models.loading import ModelSource, load_policy, open_model, skeleton
 from skyrl_train.models.lora import adapted_layers, add_adapter
 from skyrl_train.models.matmul import bound_kernel_caches
+from skyrl_train.weight_sync.memory import MemorySync
 
 logger = logging.getLogger(__name__)
 
@@ -113,6 +116,12 @@ class Parts:
             max_num_seqs=self.config.generator.max_num_seqs,
             end_ids=self.chat.end_ids,
         )
+
+    def weight_sync(self, learner: Any, engine: Any) -> MemorySync:
+        return MemorySync(learner, engine)
+
+    def generator(self, make: MakeGenerator, engine: Any) -> GeneratorInterface:
+        return make(self.playing_config, self.chat.tokenizer, engine)
 
     def _load(self, source: ModelSource, lora: LoraConfig) -> tuple[Any, Any]:
         model = load_policy(source.path, self.device)

@@ -22,6 +22,7 @@ class TinkerParts:
         self._parts, self._trainer = parts, parts.config.trainer
         self._service = TinkerService(self._trainer.tinker, str(self._trainer.policy.model.path))
         self._cost = Cost.of(skeleton(parts.model.config))
+        self.critic, self.weight_sync, self.generator = parts.critic, parts.weight_sync, parts.generator
         self.context = self._service.context_length()
 
     def learner(self, optimizer: OptimizerConfig) -> TinkerLearner:

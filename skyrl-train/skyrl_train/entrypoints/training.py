@@ -1,32 +1,23 @@
 """`rl`, `sft` and `dpo`: from a plan to a method, and through the loop."""
 
 import contextlib
-import functools
 import logging
-from pathlib import Path
 from typing import Any
-
-import torch
 
 from skyrl_train.algorithms.estimators import ESTIMATORS
 from skyrl_train.algorithms.policy_loss import POLICY_LOSSES
 from skyrl_train.checkpoints.folders import write_config
 from skyrl_train.checkpoints.run_folder import open_run_folder
 from skyrl_train.config import SkyRLConfig
-from skyrl_train.controller.logprob_gap import GapAlarm
-from skyrl_train.controller.rollouts import RolloutSource
-from skyrl_train.dataset.conversations import Conversations
-from skyrl_train.dataset.prompts import Prompts
 from skyrl_train.entrypoints.blocking import RunResult, run_blocking
+from skyrl_train.entrypoints.maker import Maker
+from skyrl_train.entrypoints.methods import reinforcement, supervised
 from skyrl_train.entrypoints.parts import Parts
 from skyrl_train.entrypoints.plan import Plan
+from skyrl_train.entrypoints.roles import has_critic, has_reference
 from skyrl_train.entrypoints.tinker_parts import TinkerParts, check_offered
 from skyrl_train.error import ConfigError
-from skyrl_train.evaluation.evaluator import Evaluator
 from skyrl_train.methods.base import Method
-from skyrl_train.methods.policy_update import PolicyUpdate
-from skyrl_train.methods.rl import Reinforcement
-from skyrl_train.methods.supervised import Supervised
 from skyrl_train.models.cost import peak_memory_gb
 from skyrl_train.tracking.tracker import track
 from skyrl_train.trainer import Trainer
@@ -37,14 +28,14 @@ logger = logging.getLogger(__name__)
 def run_training(plan: Plan[Any]) -> RunResult:
     config, parts = plan.config, _open_parts(plan)
     with contextlib.ExitStack() as held:
-        maker: Parts | TinkerParts = parts
+        maker: Maker = parts
         if config.trainer.strategy == "tinker":
             maker = held.enter_context(contextlib.closing(TinkerParts(parts)))
             parts.limit_context(maker.context)
         _check_fit(plan, parts)
         run = held.enter_context(open_run_folder(config, plan.command, plan.training.fingerprint))
         method: Method[Any] = (
-            _reinforcement(plan, parts, maker, run.path) if plan.command == "rl" else _supervised(plan, parts, maker)
+            reinforcement(plan, parts, maker, run.path) if plan.command == "rl" else supervised(plan, parts, maker)
         )
         write_config(config, plan.command, run.path)
         logger.info("run folder: %s", run.path)
@@ -82,55 +73,10 @@ def _check_fit(plan: Plan[Any], parts: Parts) -> None:
     room = parts.prompt_room if plan.command == "rl" else parts.model.config.max_position_embeddings
     for rows in (plan.training, plan.validation):
         rows.fit(parts.chat, plan.config.trainer.max_prompt_length, room)
-    if has_reference(plan):
+    if has_reference(plan.config, plan.command):
         logger.debug("reference: %s", parts.reference_source.path)
-    if has_critic(plan):
+    if has_critic(plan.config, plan.command):
         logger.debug("critic: %s", parts.critic_source.path)
-
-
-def has_reference(plan: Plan[Any]) -> bool:
-    return plan.command == "dpo" or plan.command == "rl" and plan.config.trainer.algorithm.uses_kl
-
-
-def has_critic(plan: Plan[Any]) -> bool:
-    return plan.command == "rl" and ESTIMATORS[plan.config.trainer.algorithm.advantage_estimator].needs_critic
-
-
-def _reinforcement(plan: Plan[Prompts], parts: Parts, maker: Parts | TinkerParts, folder: Path) -> Reinforcement:
-    config, trainer, generator = plan.config, plan.config.trainer, plan.config.generator
-    learner = maker.learner(trainer.policy.optimizer_config)
-    engine, exact = (
-        maker.engine(learner),
-        maker is parts and parts.execution.dtype == parts.engine_dtype == torch.float32,
-    )
-    source = functools.partial(
-        RolloutSource,
-        plan.make_generator(parts.playing_config, parts.chat.tokenizer, engine),
-        parts.chat,
-        timeout=generator.batch_timeout,
-    )
-    held_out = source(plan.validation, generator.eval_sampling_params, generator.eval_n_samples_per_prompt)
-    update = PolicyUpdate(
-        config,
-        learner,
-        maker.reference(learner) if has_reference(plan) else None,
-        parts.critic() if has_critic(plan) else None,
-        GapAlarm(trainer.logprob_gap, float32=exact),
-    )
-    return Reinforcement(
-        config,
-        engine,
-        source(plan.training, generator.sampling_params, generator.n_samples_per_prompt),
-        Evaluator(held_out, trainer.eval_batch_size, trainer.seed, folder),
-        update,
-        learner.cost,
-    )
-
-
-def _supervised(plan: Plan[Conversations], parts: Parts, maker: Parts | TinkerParts) -> Supervised:
-    learner = maker.learner(plan.config.trainer.policy.optimizer_config)
-    reference = maker.reference(learner) if has_reference(plan) else None
-    return Supervised(plan.config.trainer, learner, reference, parts.chat, plan.training, plan.validation)
 
 
 def _check_algorithm(config: SkyRLConfig) -> None:

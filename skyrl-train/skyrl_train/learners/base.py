@@ -78,7 +78,10 @@ class Trainable(Scorer, Protocol):
         ...
 
     def optim_step(self, lr: float) -> float | None:
-        """Applies and clears the gradient. Returns its norm before clipping, if that is known."""
+        """Applies and clears the gradient. Returns its norm before clipping, if that is known.
+
+        If that is not finite, the gradient is only cleared.
+        """
         ...
 
     def save(self, folder: Folder) -> None:

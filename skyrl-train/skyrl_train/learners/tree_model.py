@@ -12,7 +12,6 @@ from torch import Tensor
 
 from skyrl_train.checkpoints.tensors import load_training_state, load_weights, save_training_state
 from skyrl_train.config.trainer import OptimizerConfig
-from skyrl_train.error import TrainingError
 from skyrl_train.learners.base import Example
 from skyrl_train.models.cost import Cost
 from skyrl_train.models.tree_attention import TreeLayout
@@ -60,10 +59,8 @@ class TreeModel:
         assert self._optimizer is not None
         norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in self._trained])
         if not math.isfinite(norm):
-            raise TrainingError(
-                f"the gradient's norm is {norm.item()}, so the update was not applied. Look for huge rewards, "
-                "or lower the learning rate"
-            )
+            self._optimizer.zero_grad(set_to_none=False)
+            return norm.item()
         if norm > self._max_grad_norm > 0:
             torch.nn.utils.clip_grads_with_norm_(self._trained, self._max_grad_norm, norm)
         self._optimizer.param_groups[0]["lr"] = lr

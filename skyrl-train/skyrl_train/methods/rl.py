@@ -18,6 +18,7 @@ from skyrl_train.methods.base import Batch
 from skyrl_train.methods.policy_update import PolicyUpdate
 from skyrl_train.models.cost import Cost
 from skyrl_train.tracking.record import Entry
+from skyrl_train.weight_sync.base import WeightSync
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ MAX_FAILED_ROUNDS = 3  # in a row
 class Reinforcement:
     config: SkyRLConfig
     engine: InferenceEngine
+    weight_sync: WeightSync
     source: RolloutSource
     evaluator: Evaluator
     policy_update: PolicyUpdate
@@ -69,7 +71,7 @@ class Reinforcement:
         return self.policy_update(groups, step, last_step)
 
     async def publish(self, version: int) -> None:
-        await self.engine.update_weights(self.policy_update.learner.weights(), version)
+        await self.weight_sync.publish(version)
 
     async def evaluate(self, step: int) -> Entry:
         entry = await self.evaluator(step)

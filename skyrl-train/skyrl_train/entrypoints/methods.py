@@ -1,0 +1,55 @@
+"""Putting a method together from its parts."""
+
+import functools
+from pathlib import Path
+
+import torch
+
+from skyrl_train.controller.logprob_gap import GapAlarm
+from skyrl_train.controller.rollouts import RolloutSource
+from skyrl_train.dataset.conversations import Conversations
+from skyrl_train.dataset.prompts import Prompts
+from skyrl_train.entrypoints.maker import Maker
+from skyrl_train.entrypoints.parts import Parts
+from skyrl_train.entrypoints.plan import Plan
+from skyrl_train.entrypoints.roles import has_critic, has_reference
+from skyrl_train.evaluation.evaluator import Evaluator
+from skyrl_train.methods.policy_update import PolicyUpdate
+from skyrl_train.methods.rl import Reinforcement
+from skyrl_train.methods.supervised import Supervised
+
+
+def reinforcement(plan: Plan[Prompts], parts: Parts, maker: Maker, folder: Path) -> Reinforcement:
+    config, trainer, generator = plan.config, plan.config.trainer, plan.config.generator
+    learner = maker.learner(trainer.policy.optimizer_config)
+    engine = maker.engine(learner)
+    exact = trainer.strategy != "tinker" and parts.execution.dtype == parts.engine_dtype == torch.float32
+    source = functools.partial(
+        RolloutSource,
+        maker.generator(plan.make_generator, engine),
+        parts.chat,
+        timeout=generator.batch_timeout,
+    )
+    held_out = source(plan.validation, generator.eval_sampling_params, generator.eval_n_samples_per_prompt)
+    update = PolicyUpdate(
+        config,
+        learner,
+        maker.reference(learner) if has_reference(plan.config, plan.command) else None,
+        maker.critic() if has_critic(plan.config, plan.command) else None,
+        GapAlarm(trainer.logprob_gap, float32=exact),
+    )
+    return Reinforcement(
+        config,
+        engine,
+        maker.weight_sync(learner, engine),
+        source(plan.training, generator.sampling_params, generator.n_samples_per_prompt),
+        Evaluator(held_out, trainer.eval_batch_size, trainer.seed, folder),
+        update,
+        learner.cost,
+    )
+
+
+def supervised(plan: Plan[Conversations], parts: Parts, maker: Maker) -> Supervised:
+    learner = maker.learner(plan.config.trainer.policy.optimizer_config)
+    reference = maker.reference(learner) if has_reference(plan.config, plan.command) else None
+    return Supervised(plan.config.trainer, learner, reference, parts.chat, plan.training, plan.validation)

@@ -1,0 +1,1 @@
+"""Starting learners, engines and environment workers: as child processes, or on Ray."""
