@@ -19,3 +19,7 @@ class CheckpointError(Error):
 
 class TrainingError(Error):
     """The run stopped itself because its numbers cannot be trusted."""
+
+
+class LearnerLost(TrainingError):
+    """A learner's process is gone, and with it all since the last checkpoint."""

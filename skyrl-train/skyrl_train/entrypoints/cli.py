@@ -19,6 +19,8 @@ Settings = Annotated[
     ),
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Check, print the config and an estimate of memory, and stop.")]
+Host = Annotated[str, typer.Option(help="The address to listen on. Any but a loopback one needs SKYRL_API_KEY.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")]
 _TAKES_SETTINGS = {"ignore_unknown_options": True}  # `--a.b 1` is a setting too
 
 
@@ -57,6 +59,48 @@ def synthesize(settings: Settings = None) -> None:
     _run("synthesize", settings)
 
 
+@app.command(context_settings=_TAKES_SETTINGS)
+def preflight(settings: Settings = None) -> None:
+    """Try in minutes all that a long rl run depends on. The run folder is left as it is."""
+    from skyrl_train.entrypoints.terminal import as_command
+
+    with as_command():
+        from skyrl_train.config import load_config
+        from skyrl_train.entrypoints.preflight import run_preflight
+
+        run_preflight(load_config(settings or ()))
+
+
+@app.command(context_settings=_TAKES_SETTINGS)
+def inference(settings: Settings = None, host: Host = "127.0.0.1", port: Port = 8000) -> None:
+    """Serve the native engine through an OpenAI-compatible API."""
+    from skyrl_train.entrypoints.terminal import as_command
+
+    with as_command():
+        from skyrl_train.config import load_config
+        from skyrl_train.entrypoints.inference import run_inference
+
+        run_inference(load_config(settings or ()), host, port)
+
+
+@app.command(context_settings=_TAKES_SETTINGS)
+def trainer(settings: Settings = None, host: Host = "127.0.0.1", port: Port = 8001) -> None:
+    """Serve the learners to an orchestrator. Under torchrun they are sharded over its ranks."""
+    from skyrl_train.entrypoints.terminal import as_command
+
+    with as_command():
+        from skyrl_train.config import load_config
+        from skyrl_train.entrypoints.learner_ranks import run_trainer
+
+        run_trainer(load_config(settings or ()), host, port)
+
+
+@app.command(context_settings=_TAKES_SETTINGS)
+def orchestrator(settings: Settings = None) -> None:
+    """Run rl on a running trainer and inference server, by default those at their usual ports."""
+    _run("rl", settings, orchestrates=True)
+
+
 @app.command()
 def monitor(
     run_folders: Annotated[list[Path], typer.Argument(help="Live or finished runs.")],
@@ -88,17 +132,18 @@ def export(
         print(f"model:  {folder}")
 
 
-def _run(command: "Command", settings: list[str] | None, dry_run: bool = False) -> None:
+def _run(command: "Command", settings: list[str] | None, dry_run: bool = False, orchestrates: bool = False) -> None:
     from skyrl_train.entrypoints.terminal import as_command
 
     with as_command():
         from skyrl_train.config.effects import refuse_foreign_overrides
         from skyrl_train.config.layers import load_with_overrides
         from skyrl_train.entrypoints import api, summaries
-        from skyrl_train.entrypoints.plan import plan_conversations, plan_episodes
+        from skyrl_train.entrypoints.plan import plan_conversations, plan_episodes, with_servers
 
         config, overridden = load_with_overrides(settings or ())
         refuse_foreign_overrides(command, overridden)
+        config = with_servers(config) if orchestrates else config
         if command == "eval":
             summaries.print_evaluation(api.evaluate(config))
         elif command == "synthesize":

@@ -96,6 +96,21 @@ def checked_config(command: Command, settings: Settings, *, refuse: bool = True)
     return config
 
 
+def with_servers(config: SkyRLConfig) -> SkyRLConfig:
+    """For `orchestrator`: a server that the config does not name is on this machine, at its command's usual port."""
+    if config.trainer.placement.on_ray:
+        raise ConfigError("trainer.placement.policy_num_gpus_per_node asks for Ray; run `skyrl-train rl`, or unset it")
+    placement = config.trainer.placement
+    placement = placement.model_copy(update={"trainer_url": placement.trainer_url or "http://127.0.0.1:8001"})
+    urls = config.generator.remote_inference_engine_urls or ("http://127.0.0.1:8000",)
+    return config.model_copy(
+        update={
+            "trainer": config.trainer.model_copy(update={"placement": placement}),
+            "generator": config.generator.model_copy(update={"remote_inference_engine_urls": urls}),
+        }
+    )
+
+
 def required(config: SkyRLConfig, key: str) -> tuple[str, ...]:
     if not (names := getattr(config.data, key)):
         raise ConfigError(f"data.{key} is required")

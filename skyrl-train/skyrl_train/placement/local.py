@@ -1,0 +1,50 @@
+"""Launching engines on this machine, without Ray."""
+
+import os
+import secrets
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from skyrl_train.config import SkyRLConfig
+from skyrl_train.error import ConfigError
+from skyrl_train.placement.child import Child
+from skyrl_train.placement.launcher import Command
+
+
+class LocalLauncher:
+    """The engines take the GPUs in order, so the first shares its own with a learner in this process."""
+
+    def __init__(self, config: SkyRLConfig, logs: Path | None = None) -> None:
+        self._generator, self._logs = config.generator, logs
+        self._gpus = [] if config.trainer.device == "cpu" else visible_gpus(torch.cuda.device_count())
+        self._children: list[Child] = []
+        self.key = secrets.token_hex(32)
+        self.colocated = bool(self._gpus) and not config.trainer.max_staleness
+
+    def start_engine(self, index: int, command: Command) -> Child:
+        size = self._generator.inference_engine_tensor_parallel_size
+        if self._gpus and (needed := size * self._generator.num_inference_engines) > len(self._gpus):
+            raise ConfigError(
+                f"the engines need {needed} GPUs, and this machine has {len(self._gpus)}; "
+                "lower generator.num_inference_engines, or set trainer.placement to use a Ray cluster"
+            )
+        devices = {"CUDA_VISIBLE_DEVICES": ",".join(self._gpus[index * size : (index + 1) * size])}
+        self._children.append(Child(f"engine {index}", command, "127.0.0.1", self._logs, devices))
+        return self._children[-1]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for child in self._children:
+            child.interrupt()
+        for child in self._children:
+            child.stop()
+
+
+def visible_gpus(count: int) -> list[str]:
+    """This process's GPUs, by the names that a child's `CUDA_VISIBLE_DEVICES` takes."""
+    given = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return (given.split(",") if given else [*map(str, range(count))])[:count]
