@@ -1,0 +1,118 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scripted import CHATML, PROMPT, tokenizer
+
+from skyrl_gym.chat import ApiError, Bodies, ChatRequest, CompletionRequest, ReplyText, assistant_message
+from skyrl_gym.rollout import ChatFormat, Sample
+
+CHAT = ChatFormat(tokenizer())
+SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}, "note": {"type": "string"}}}
+TOOLS = [{"type": "function", "function": {"name": "add", "parameters": SCHEMA}}]
+CALL = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
+HISTORY = [
+    {"role": "developer", "content": [{"type": "text", "text": "Be "}, {"type": "text", "text": "exact."}]},
+    {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "add", "arguments": '{"a": 1}'}}]},
+    {"role": "tool", "tool_call_id": "c", "content": "2"},
+]
+
+
+def sample(text, reason="stop"):
+    ids = CHAT.encode(text)
+    return Sample(ids, [-0.5] * len(ids), [3] * len(ids), reason)
+
+
+def test_a_template_without_tools_still_shows_the_tools_and_the_earlier_calls():
+    prompt = CHAT.decode(ChatRequest.parse({"messages": HISTORY, "tools": TOOLS}).transcript(CHAT).ids)
+    assert prompt.startswith("<|im_start|>system\nBe exact.\n\nYou can call these tools:")
+    assert f"<|im_start|>assistant\n{CALL}<|im_end|>\n<|im_start|>tool\n2" in prompt
+
+
+def test_a_template_with_tools_gets_the_arguments_as_an_object():
+    shown = "{% for call in m.tool_calls or [] %}a={{ call.function.arguments.a }}{% endfor %}"
+    chat = ChatFormat(tokenizer(CHATML.replace("{{ m.content }}", "{{ m.content }}" + shown)))
+    assert "assistant\na=1<|im_end|>" in chat.decode(ChatRequest.parse({"messages": HISTORY}).transcript(chat).ids)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "user"}]}, "needs content"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content.0.type"),
+        ({"messages": [{"role": "user", "content": "\ud800"}]}, "not JSON text"),
+        ({"temperature": -1}, "temperature"),
+        ({"temperature": float("nan")}, "temperature"),
+        ({"max_tokens": True}, "max_tokens"),
+        ({"stop": [""]}, "stop"),
+        ({"n": 10**6}, "n"),
+        ({"tools": [{"type": "web_search"}]}, "tools.0"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"frequency_penalty": 0.5}, "frequency_penalty is not supported"),
+        ({"temprature": 0}, "temprature is not supported"),
+        ({"user": "x" * 2**24}, "16 MiB"),
+    ],
+)
+def test_a_bad_request_is_refused_by_name(change, named):
+    with pytest.raises(ApiError, match=named) as caught:
+        ChatRequest.parse(json.dumps({"messages": PROMPT, **change}).encode())
+    assert caught.value.body()["error"]["type"] == "invalid_request_error"
+
+
+def test_sampling_parameters():
+    asked = {"messages": PROMPT, "stop": "x", "seed": 1, "top_k": 0, "temperature": 0, "frequency_penalty": 0}
+    request = ChatRequest.parse(asked | {"user": "u", "tools": None})
+    first, second = (request.sampling_params(10, 50, [2], choice) for choice in (0, 1))
+    assert (first.max_tokens, first.stop, first.stop_token_ids, first.top_k) == (40, ("x",), (2,), None)
+    assert first.seed == 1 != second.seed
+    with pytest.raises(ApiError, match="maximum context length is 50"):
+        ChatRequest.parse(asked | {"max_completion_tokens": 41}).sampling_params(10, 50, [2])
+    assert ChatRequest.parse(asked | {"reasoning_effort": "low"}, lenient=True).seed == 1
+
+
+@pytest.mark.parametrize("prompt", ["ab", ["ab"], CHAT.encode("ab"), [CHAT.encode("ab")]])
+def test_every_form_of_a_prompt(prompt):
+    assert CompletionRequest.parse({"prompt": prompt}).prompt_ids(CHAT) == [CHAT.encode("ab")]
+
+
+def test_calls_leave_the_text_and_an_unreadable_one_stays():
+    message = assistant_message(f"Adding.\n{CALL}", TOOLS)
+    assert message["content"] == "Adding."
+    assert message["tool_calls"][0]["function"] == {"name": "add", "arguments": '{"a": 1}'}
+    xml = "<tool_call><function=add><parameter=a>1</parameter><parameter=note>2</parameter></function></tool_call>"
+    assert assistant_message(xml, TOOLS)["tool_calls"][0]["function"]["arguments"] == '{"a": 1, "note": "2"}'
+    for text, tools in [("<tool_call>{</tool_call>", TOOLS), (CALL, [])]:
+        assert assistant_message(text, tools) == {"role": "assistant", "content": text}
+
+
+PIECES = [CALL, "<tool", "</think>", '{"name": "add", "arguments": {}}', "é€😀", " ", "\n", "ST", "OP", "ab", "{"]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=8), st.sampled_from([[], ["STOP"]]), st.sampled_from([[], TOOLS]))
+def test_streamed_text_adds_up_to_the_whole(pieces, stop, tools):
+    text, reply = "".join(pieces), ReplyText(CHAT, stop, tools)
+    given = "".join(reply.add([token]) for token in CHAT.encode(text))
+    rest, message = reply.finish(CHAT.end_ids)
+    assert given + rest == (message["content"] or "")
+    assert message["content"] == assistant_message(text.partition("STOP")[0] if stop else text, tools)["content"]
+    assert tools or stop or given == text
+
+
+def test_a_whole_body_and_its_chunks_say_the_same():
+    options = {"logprobs": True, "return_token_ids": True, "stream_options": {"include_usage": True}}
+    request, drawn = ChatRequest.parse({"messages": PROMPT, "tools": TOOLS, **options}), sample(f"Hi{CALL}<|im_end|>")
+    whole = Bodies(request, CHAT, "m", [[1, 2]]).whole([drawn])
+    (choice,) = whole["choices"]
+    assert (choice["finish_reason"], choice["token_ids"]) == ("tool_calls", drawn.ids)
+    assert choice["logprobs"]["content"][0] == {"token": "H", "logprob": -0.5, "bytes": [72], "top_logprobs": []}
+    assert whole["usage"]["total_tokens"] == 2 + len(drawn.ids)
+
+    bodies = Bodies(request, CHAT, "m", [[1, 2]])
+    (first,) = bodies.chunk(0, sample("Hi<tool"), False)["choices"]
+    (last,) = bodies.chunk(0, sample(CALL.removeprefix("<tool") + "<|im_end|>"), True)["choices"]
+    assert (first["delta"], first["finish_reason"]) == ({"role": "assistant", "content": "Hi"}, None)
+    assert last["delta"]["tool_calls"][0]["function"] == choice["message"]["tool_calls"][0]["function"]
+    usage, done, _ = bodies.end().split(b"\n\n")
+    assert (json.loads(usage.removeprefix(b"data: "))["usage"], done) == (whole["usage"], b"data: [DONE]")
