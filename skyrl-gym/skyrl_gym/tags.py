@@ -2,6 +2,8 @@
 
 import re
 
+__all__ = ["after_thinking", "last_fenced", "last_tagged"]
+
 _FENCE = re.compile(r"^[ \t]*+```++[^`\n]*+$|(?<!`)```++[ \t\r]*+$|```python[ \t\r]*+$", re.MULTILINE)
 
 

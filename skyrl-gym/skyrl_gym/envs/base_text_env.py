@@ -9,8 +9,9 @@ from typing import Any, ClassVar, NotRequired, TypedDict
 from skyrl_gym.core import Env
 from skyrl_gym.error import DataError
 from skyrl_gym.tools.calls import ToolCall, parse_tool_calls
-from skyrl_gym.tools.core import ToolFailure, ToolGroup
+from skyrl_gym.tools.core import ToolGroup
 from skyrl_gym.tools.counts import count_call
+from skyrl_gym.tools.running import result_message, run_tool_call
 
 __all__ = ["BaseTextEnv", "BaseTextEnvStepOutput", "ConversationType", "MessageType", "ground_truth"]
 
@@ -91,22 +92,11 @@ class BaseTextEnv(Env[ConversationType, str]):
 
         The model's mistakes, such as an unknown tool or a missing argument, are results too.
         """
-        messages = []
-        for call in parse_tool_calls(action, self.get_tool_schemas()):
-            result = self._run_tool_call(call)
-            if call.native:
-                messages.append({"role": "tool", "name": call.name, "content": str(result)})
-            else:
-                messages.append({"role": "user", "content": f"<result>{result}</result>"})
-        return messages
+        calls = parse_tool_calls(action, self.get_tool_schemas())
+        return [result_message(call, self._run_tool_call(call)) for call in calls]
 
     def _run_tool_call(self, call: ToolCall) -> str:
-        for group in self.tool_groups:
-            if call.error is None and call.name in group.get_tool_names():
-                return group.call_as_model(call.name, call.arguments)
-        count_call(failed=True)
-        problem = call.error or f"there is no tool {call.name[:100]!r}; there are {list(self.tool_to_toolgroup)}"
-        return ToolFailure(f"Error: {problem}")
+        return run_tool_call(self.tool_groups, call)
 
     def _execute_tool(self, group_name: str, tool_name: str, tool_input: Iterable[Any]) -> Any:
         for group in self.tool_groups:

@@ -1,5 +1,7 @@
 """Token-exact episodes: a sampler and an environment take turns, and every id is recorded."""
 
+from skyrl_gym.rollout.env_session import describe
+from skyrl_gym.rollout.env_thread import EnvThread
 from skyrl_gym.rollout.episode import EpisodeLimits, run_episode
 from skyrl_gym.rollout.sampler import Sample, Sampler, SamplingParams, derive_seed
 from skyrl_gym.rollout.trajectory import Context, Failure, Trajectory, Turn
@@ -8,6 +10,7 @@ from skyrl_gym.rollout.transcript import ChatFormat, Transcript
 __all__ = [
     "ChatFormat",
     "Context",
+    "EnvThread",
     "EpisodeLimits",
     "Failure",
     "Sample",
@@ -17,5 +20,6 @@ __all__ = [
     "Transcript",
     "Turn",
     "derive_seed",
+    "describe",
     "run_episode",
 ]

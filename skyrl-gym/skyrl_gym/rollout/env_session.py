@@ -103,6 +103,7 @@ def _are_messages(value: Any) -> bool:
 
 
 def describe(error: Exception) -> str:
+    """One line for a `Failure`: the message of an error of ours, and of any other its type and place too."""
     if isinstance(error, Error | DeadlineError):
         return str(error)
     frame = traceback.extract_tb(error.__traceback__)[-1]

@@ -8,6 +8,10 @@ from typing import Any, Literal
 from skyrl_gym.envs.base_text_env import ConversationType
 from skyrl_gym.rollout.sampler import Sample
 
+type Ending = Literal[
+    "done", "max_turns", "max_input_length", "max_sequence_length", "max_tokens", "max_seconds", "failure"
+]
+
 
 @dataclass(frozen=True)
 class Context:
@@ -41,11 +45,12 @@ class Failure:
 class Trajectory:
     turns: list[Turn] = field(default_factory=list)
     messages: ConversationType = field(default_factory=list)  # for people to read; training uses the turns
-    ended_by: Literal["done", "max_turns", "max_input_length", "max_sequence_length", "failure"] = "done"
+    ended_by: Ending = "done"
     failure: Failure | None = None
     success: bool = False
     metrics: dict[str, Any] = field(default_factory=dict)
     tools: Sequence[dict[str, Any]] | None = None  # the schemas that the chat template was given beside the messages
+    masked: bool = False  # a limit cut it short: its reward counts in its group, and its tokens carry no loss
 
     @property
     def reward(self) -> float | None:

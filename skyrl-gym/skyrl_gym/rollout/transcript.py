@@ -1,5 +1,6 @@
 """From chat messages to exact tokens."""
 
+import copy
 import json
 import uuid
 from collections.abc import Collection, Sequence
@@ -102,6 +103,12 @@ class Transcript:
         )
         self.context = Context(self.ids[kept:], parent=self._turns if kept else None, kept=kept)
         self._turns += 1
+
+    def fork(self) -> "Transcript":
+        """A copy to advance, which leaves this one as it is."""
+        other = copy.copy(self)
+        other._pieces = list(self._pieces)
+        return other
 
     def _without_end(self, ids: Sequence[int]) -> Sequence[int]:
         return ids[:-1] if ids and ids[-1] in self._chat.end_ids else ids

@@ -12,6 +12,7 @@ from pathlib import Path
 from skyrl_gym.sandbox.seccomp import system_call_filter
 
 WORKSPACE_BYTES = 64 * 2**20
+SESSION_SCRATCH_BYTES = 512 * 2**20
 VARIABLES = {
     "PATH": "/usr/local/bin:/usr/bin:/bin",
     "HOME": "/tmp",
@@ -49,7 +50,9 @@ def _library() -> str:
     return os.path.dirname(os.path.realpath(sysconfig.get_path("stdlib")))
 
 
-def bubblewrap(folder: Path, packages: Sequence[str]) -> Launch:
+def bubblewrap(
+    folder: Path, packages: Sequence[str], mounts: Sequence[str] = (), scratch_bytes: int = WORKSPACE_BYTES
+) -> Launch:
     (folder / "filter").write_bytes(system_call_filter())
     seccomp = os.open(folder / "filter", os.O_RDONLY)
     command = ["bwrap", "--die-with-parent", "--new-session", "--as-pid-1", "--seccomp", str(seccomp), "--clearenv"]
@@ -62,7 +65,7 @@ def bubblewrap(folder: Path, packages: Sequence[str]) -> Launch:
         command += ["--unshare-user"]
     command += ["--proc", "/proc", "--dev", "/dev"]
     for scratch in ("/tmp", "/dev/shm"):
-        command += ["--perms", "1777", "--size", str(WORKSPACE_BYTES), "--tmpfs", scratch]
+        command += ["--perms", "1777", "--size", str(scratch_bytes), "--tmpfs", scratch]
     # Not all of /usr or of Python's prefix: /usr/src/app or a conda folder may hold the user's files.
     shown = ["/usr/bin", "/usr/lib", "/usr/lib64", "/bin", "/lib", "/lib64", "/etc/ld.so.cache"]
     for path in dict.fromkeys([*shown, _library(), _interpreter(), *packages]):
@@ -70,21 +73,48 @@ def bubblewrap(folder: Path, packages: Sequence[str]) -> Launch:
             for parent in reversed(Path(path).parents[:-1]):
                 command += ["--dir", str(parent)]  # readable, whatever it is outside
             command += ["--ro-bind", path, path]
-    command += ["--ro-bind", str(folder / "code"), "/code", "--remount-ro", "/dev", "--remount-ro", "/"]
+    command += [*mounts, "--ro-bind", str(folder / "code"), "/code", "--remount-ro", "/dev", "--remount-ro", "/"]
     for name, value in {**VARIABLES, "LD_LIBRARY_PATH": _library()}.items():
         command += ["--setenv", name, value]
     command += ["--chdir", "/tmp", _interpreter()]
     return Launch(command, uid=_user() if is_root else 0, variables={"PATH": os.environ["PATH"]}, descriptors=[seccomp])
 
 
+def lasting_bubblewrap(folder: Path, shown: Sequence[str], workspace: Path, workdir: str) -> Launch:
+    """For a session: a folder to write in, and what shell programs need beyond Python."""
+    system = ["/etc/alternatives", "/usr/libexec", "/usr/share/git-core", "/usr/share/zoneinfo"]
+    launch = bubblewrap(folder, [*system, *shown], ["--bind", str(workspace), workdir], SESSION_SCRATCH_BYTES)
+    if launch.uid:
+        os.chown(workspace, launch.uid, launch.uid)
+        for parent, folders, files in os.walk(workspace):
+            for name in (*folders, *files):
+                os.lchown(os.path.join(parent, name), launch.uid, launch.uid)
+    return launch
+
+
 def container(engine: str, folder: Path, packages: Sequence[str], image: str, memory: int, processes: int) -> Launch:
+    options = ["--read-only", f"--user={_user()}", f"--tmpfs=/tmp:size={WORKSPACE_BYTES},mode=1777", "--workdir=/tmp"]
+    options += [f"--volume={path}:{path}:ro" for path in packages]
+    options += [f"--env={name}={value}" for name, value in VARIABLES.items()]
+    return _container(engine, folder, options, image, memory, processes + 8)
+
+
+def lasting_container(
+    engine: str, folder: Path, volumes: Sequence[str], image: str, memory: int, processes: int
+) -> Launch:
+    """For a session: the image's own user and variables, and its files to change."""
+    options = [f"--cap-add={name}" for name in ("CHOWN", "DAC_OVERRIDE", "FOWNER")]
+    options += [f"--volume={volume}" for volume in volumes]
+    return _container(engine, folder, options, image, memory, processes + 32)
+
+
+def _container(engine: str, folder: Path, options: Sequence[str], image: str, memory: int, processes: int) -> Launch:
     name = f"skyrl-gym-{uuid.uuid4().hex}"
     total = memory + 4 * WORKSPACE_BYTES  # the supervisor, which can say what happened, acts before the kernel
     command = [engine, "run", "--rm", "--interactive", "--name", name, "--pull=never", "--log-driver=none"]
-    command += ["--network=none", "--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges"]
-    command += [f"--user={_user()}", f"--memory={total}", f"--memory-swap={total}", f"--pids-limit={processes + 8}"]
-    command += [f"--tmpfs=/tmp:size={WORKSPACE_BYTES},mode=1777", f"--shm-size={WORKSPACE_BYTES}", "--workdir=/tmp"]
-    command += [f"--volume={folder / 'code'}:/code:ro,z", *(f"--volume={path}:{path}:ro" for path in packages)]
+    command += ["--network=none", "--cap-drop=ALL", "--security-opt=no-new-privileges", *options]
+    command += [f"--memory={total}", f"--memory-swap={total}", f"--pids-limit={processes}"]
+    command += [f"--shm-size={WORKSPACE_BYTES}", f"--volume={folder / 'code'}:/code:ro,z"]
     command += ["--ulimit=nofile=1024:1024", "--ulimit=nproc=4096:4096"]  # their defaults exceed some hosts' limits
     # Both engines would pass on the user's proxy settings, which can hold a password.
     if engine == "podman":
@@ -92,7 +122,6 @@ def container(engine: str, folder: Path, packages: Sequence[str], image: str, me
     else:
         proxies = [f"{kind}_proxy" for kind in ("http", "https", "ftp", "all", "no")]
         command += [f"--env={spelling}=" for proxy in proxies for spelling in (proxy, proxy.upper())]
-    command += [f"--env={name}={value}" for name, value in VARIABLES.items()]
     return Launch([*command, "--entrypoint=python3", image], removal=[engine, "rm", "--force", name])
 
 

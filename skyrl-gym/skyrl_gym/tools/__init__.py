@@ -4,15 +4,33 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from skyrl_gym.tools.calls import ToolCall, parse_tool_calls
+from skyrl_gym.tools.clipping import clip
+from skyrl_gym.tools.running import result_message, run_tool_call
 
 if TYPE_CHECKING:
+    from skyrl_gym.tools.index import Index
     from skyrl_gym.tools.python import PythonCodeExecutorToolGroup
     from skyrl_gym.tools.search import SearchToolGroup
     from skyrl_gym.tools.sql import SQLCodeExecutorToolGroup
 
-__all__ = ["PythonCodeExecutorToolGroup", "SQLCodeExecutorToolGroup", "SearchToolGroup", "ToolCall", "parse_tool_calls"]
+__all__ = [
+    "Index",
+    "PythonCodeExecutorToolGroup",
+    "SQLCodeExecutorToolGroup",
+    "SearchToolGroup",
+    "ToolCall",
+    "clip",
+    "parse_tool_calls",
+    "result_message",
+    "run_tool_call",
+]
 
-_MODULES = {"PythonCodeExecutorToolGroup": "python", "SearchToolGroup": "search", "SQLCodeExecutorToolGroup": "sql"}
+_MODULES = {
+    "Index": "index",
+    "PythonCodeExecutorToolGroup": "python",
+    "SearchToolGroup": "search",
+    "SQLCodeExecutorToolGroup": "sql",
+}
 
 
 def __getattr__(name: str) -> Any:
