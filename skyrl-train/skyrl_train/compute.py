@@ -1,6 +1,7 @@
 """Where tensor work runs: one thread, on memory that is reused."""
 
 import asyncio
+import contextlib
 import ctypes
 import platform
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 # Each thread that calls torch gets its own OpenMP team, and with more threads than cores every team sleeps between
 # operations instead of spinning. So the engine and the learner share one, and the event loop stays free for episodes.
 _THREAD = ThreadPoolExecutor(max_workers=1, thread_name_prefix="skyrl-train compute")
+_jobs = 0  # that it was given
+_PAUSE_SECONDS = 0.01
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 
@@ -17,7 +20,20 @@ async def compute[**Arguments, Result](
     function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
 ) -> Result:
     """Runs a blocking function on the compute thread."""
+    global _jobs
+    _jobs += 1
     return await asyncio.wrap_future(_THREAD.submit(function, *args, **kwargs))
+
+
+async def until_idle(seconds: float) -> None:
+    """Lets whoever uses the compute thread, job after job, go on until they pause; but for at most so long."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            before = None
+            while before != _jobs:
+                before = _jobs
+                await asyncio.wrap_future(_THREAD.submit(int))  # behind the job that runs
+                await asyncio.sleep(_PAUSE_SECONDS)
 
 
 def tune_allocator() -> None:

@@ -1,8 +1,10 @@
 """The one loop: collect a batch, update, publish the weights; now and then evaluate and save."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,15 @@ from skyrl_train import storage
 from skyrl_train.checkpoints.run_folder import RunFolder
 from skyrl_train.compute import compute
 from skyrl_train.config.trainer import TrainerConfig
+from skyrl_train.controller.cancelling import promptly_cancelled, uncancelled
 from skyrl_train.dataset.order import Cursor
+from skyrl_train.error import LearnerLost
 from skyrl_train.methods.base import Batch, Method
 from skyrl_train.tracking.record import Entry
+from skyrl_train.tracking.stall import naming_stalls
 from skyrl_train.tracking.tracker import Tracker
+
+logger = logging.getLogger(__name__)
 
 
 class Trainer:
@@ -37,24 +44,25 @@ class Trainer:
         self._entry = Entry()  # what the current step has yet to log
 
     async def run(self) -> None:
-        """Cancelling it lets an update finish. However it stops, it saves its last whole step."""
+        """Cancelling it lets an update finish. However it stops, it saves its last whole step if it can."""
         if self._run.resumes is not None:
             await compute(self._method.load, self._run.resumes)
-        await self._method.publish(self.step)
+        await self._publish()
         try:
-            await self._close_step()  # step 0's evaluation, or one that was interrupted
-            while self.step < self.last_step:
-                started = time.perf_counter()
-                self._tracker.doing("sampling")
-                batch = await self._method.collect(self._cursor, self.step + 1)
-                await _uncancelled(self._learn(batch, started))
-                await self._close_step()
-            await _uncancelled(self._save())
+            try:
+                await self._close_step()  # step 0's evaluation, or one that was interrupted
+                while self.step < self.last_step:
+                    started = time.perf_counter()
+                    with self._doing("sampling", self._method.waits_for):
+                        batch = await promptly_cancelled(self._method.collect(self._cursor, self.step + 1))
+                    await uncancelled(self._learn(batch, started))
+                    await self._close_step()
+            finally:
+                await self._method.close()
+            await uncancelled(self._save())
             await self._export(self._run.export)
         except (asyncio.CancelledError, Exception) as stop:
-            if not self._mid_update and not self._saving:
-                self._log()
-                await self._save(prune=isinstance(stop, asyncio.CancelledError))  # after an error, older may be better
+            await self._save_after(stop)
             raise
 
     @property
@@ -62,40 +70,43 @@ class Trainer:
         config = self._config
         if config.epoch_limit is None:
             return config.max_training_steps or 0
-        last = self.step + self._cursor.batches_until(config.epoch_limit, config.train_batch_size)
+        last = self.step + self._method.batches_left(self._cursor, config.epoch_limit)
         return min(last, config.max_training_steps or last)
 
     async def _learn(self, batch: Batch[Any], started: float) -> None:
         collected = time.perf_counter()
-        self._tracker.doing("training")
         self._mid_update, updates = True, self._method.updates
         try:
-            metrics = await compute(self._method.update, batch, self.step + 1, self.last_step)
+            with self._doing("training", lambda: "the learner"):
+                metrics = await compute(self._method.update, batch, self.step + 1, self.last_step)
         except Exception:
             self._mid_update = self._method.updates != updates
             raise
         self.step, self._cursor, self._mid_update = self.step + 1, batch.cursor, False
-        trained = time.perf_counter()
-        await self._method.publish(self.step)
+        self._entry, trained = batch.entry | Entry(metrics), time.perf_counter()
+        flops = metrics["perf/flops"] + batch.entry.metrics.get("perf/flops", 0)
+        metrics = await self._publish()
         seconds = time.perf_counter() - started
         metrics |= {"timing/generate": collected - started, "timing/train": trained - collected, "timing/step": seconds}
-        metrics["perf/flops"] += batch.entry.metrics.get("perf/flops", 0)
-        metrics["perf/flops_per_second"] = metrics["perf/flops"] / seconds
-        metrics["perf/peak_memory_gb"] = self._peak_memory()
-        self._entry = batch.entry | Entry(metrics)
+        metrics |= {"timing/learner_idle": seconds - (trained - collected), "perf/peak_memory_gb": self._peak_memory()}
+        self._entry |= Entry(metrics | {"perf/flops": flops, "perf/flops_per_second": flops / seconds})
+
+    async def _publish(self) -> dict[str, float]:
+        with self._doing("publishing", lambda: "the engines to take the weights"):
+            return await self._method.publish(self.step)
 
     async def _close_step(self) -> None:
         """Logs before it saves, so that a checkpoint's step is always in the log."""
         if self._evaluation_due():
-            self._tracker.doing("evaluating")
-            self._entry |= await self._method.evaluate(self.step)
+            with self._doing("evaluating", lambda: "the held-out episodes"):
+                self._entry |= await promptly_cancelled(self._method.evaluate(self.step))
         self._log()
         last_asked_for = self.step >= self.last_step and self._config.export_path is not None
         due = self.step > 0 and (last_asked_for or _every(self._config.hf_save_interval, self.step))
         if due and (self.step > self._saved_step or not self._run.export_at(self.step).exists()):
             await self._export(self._run.export_at(self.step))
         if _every(self._config.ckpt_interval, self.step):
-            await _uncancelled(self._save())
+            await uncancelled(self._save())
 
     def _evaluation_due(self) -> bool:
         if not self._evaluates or self._tracker.has_evaluation(self.step):
@@ -110,30 +121,35 @@ class Trainer:
 
     async def _save(self, prune: bool = True) -> None:
         if self.step > self._saved_step:
-            self._tracker.doing("saving")
             place = {"step": self.step, "epoch": self._cursor.epoch, "offset": self._cursor.offset}
             state, self._saving = self._run.state.model_copy(update=place), True
-            await compute(self._run.checkpoints.save, state, self._method.save, prune=prune)
+            with self._doing("saving", lambda: f"the checkpoint in {self._run.path}"):
+                await compute(self._run.checkpoints.save, state, self._method.save, prune=prune)
             self._saved_step, self._saving = self.step, False
+
+    async def _save_after(self, stop: BaseException) -> None:
+        if self._mid_update or self._saving or isinstance(stop, LearnerLost):
+            return
+        try:
+            self._log()
+            await self._save(prune=isinstance(stop, asyncio.CancelledError))  # after an error, older may be better
+        except Exception as error:  # it must not hide why the run stops
+            logger.error("step %d could not be saved: %s", self.step, error)
 
     async def _export(self, path: Path) -> None:
         def write() -> None:
             with storage.write_folder(path) as folder:
                 self._method.export(folder)
 
-        self._tracker.doing("exporting")
-        await _uncancelled(compute(write))
+        with self._doing("exporting", lambda: f"the model in {path}"):
+            await uncancelled(compute(write))
+
+    def _doing(self, activity: str, waits_for: Callable[[], str]) -> AbstractContextManager[None]:
+        self._tracker.doing(activity)
+        return naming_stalls(
+            self._config.stall_seconds, f"after step {self.step} the run has been {activity}", waits_for
+        )
 
 
 def _every(interval: int, step: int) -> bool:
     return interval > 0 and step % interval == 0
-
-
-async def _uncancelled(work: Awaitable[None]) -> None:
-    """A cancellation takes effect once the work is done."""
-    task = asyncio.ensure_future(work)
-    try:
-        await asyncio.shield(task)
-    except asyncio.CancelledError:
-        await task
-        raise

@@ -66,13 +66,13 @@ def cispo(inputs: LossInputs, config: AlgorithmConfig) -> LossTerms:
     return _capped_weight(inputs, inputs.old_logprobs, config.cispo_cap)
 
 
-@register_policy_loss("aipo", zero_without_advantage=True)
+@register_policy_loss("aipo", zero_without_advantage=True, holds_sampler_ratio=True)
 def aipo(inputs: LossInputs, config: AlgorithmConfig) -> LossTerms:
     """The same, with the ratio to the sampler. Wu et al. 2025, "LlamaRL"."""
     return _capped_weight(inputs, inputs.sampler_logprobs, config.aipo_cap)
 
 
-@register_policy_loss("importance_sampling", zero_without_advantage=True)
+@register_policy_loss("importance_sampling", zero_without_advantage=True, holds_sampler_ratio=True)
 def importance_sampling(inputs: LossInputs, config: AlgorithmConfig) -> LossTerms:
     return LossTerms(-_ratio(inputs.logprobs, inputs.sampler_logprobs) * inputs.advantages)
 

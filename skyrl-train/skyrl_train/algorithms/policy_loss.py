@@ -1,12 +1,13 @@
 """What a policy loss is: one term for each sampled token."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from jaxtyping import Bool, Float, Int64
 from torch import Tensor
 
+from skyrl_train.algorithms.corrections import corrects, token_weights
 from skyrl_train.algorithms.registry import Registry
 from skyrl_train.config import AlgorithmConfig
 
@@ -36,19 +37,34 @@ type FiguresFunction = Callable[[LossInputs, Int64[Tensor, " sequences"], Algori
 
 @dataclass(frozen=True)
 class PolicyLoss:
-    function: LossFunction
+    uncorrected: LossFunction
     zero_without_advantage: bool
     figures: FiguresFunction | None
     scope: Scope
+    holds_sampler_ratio: bool
+
+    def function(self, inputs: LossInputs, config: AlgorithmConfig) -> LossTerms:
+        """With the config's corrections by token, which cost no pass of their own here."""
+        terms, correction = self.uncorrected(inputs, config), config.off_policy_correction
+        well_formed = isinstance(terms, LossTerms) and terms.loss.shape == inputs.logprobs.shape  # the caller tells
+        if not well_formed or not corrects(correction):
+            return terms
+        return replace(terms, loss=terms.loss * token_weights(inputs.old_logprobs, inputs.sampler_logprobs, correction))
 
 
 POLICY_LOSSES = Registry[PolicyLoss]("trainer.algorithm.policy_loss_type")
 
 
 def register_policy_loss[Function: LossFunction](
-    name: str, *, zero_without_advantage: bool = False, figures: FiguresFunction | None = None, scope: Scope = "batch"
+    name: str,
+    *,
+    zero_without_advantage: bool = False,
+    figures: FiguresFunction | None = None,
+    scope: Scope = "batch",
+    holds_sampler_ratio: bool = False,
 ) -> Callable[[Function], Function]:
-    """With `zero_without_advantage`, the learner does not run sequences whose advantage is zero.
+    """With `zero_without_advantage`, the learner does not run sequences whose advantage is zero. With
+    `holds_sampler_ratio`, the loss makes up for stale samples itself, and is not corrected for them again.
 
     A loss that needs more than its own token gives `figures`. That function gets the whole mini-batch in order,
     without a gradient, and each sequence's length; it returns a row for each token, which arrives as
@@ -57,7 +73,9 @@ def register_policy_loss[Function: LossFunction](
     """
 
     def register(function: Function) -> Function:
-        POLICY_LOSSES.add(name, PolicyLoss(function, zero_without_advantage, figures, scope), function)
+        POLICY_LOSSES.add(
+            name, PolicyLoss(function, zero_without_advantage, figures, scope, holds_sampler_ratio), function
+        )
         return function
 
     return register

@@ -63,6 +63,8 @@ class OverlongBufferConfig(Section):
 
 
 class CorrectionConfig(Section):
+    when_stale: bool = True
+    """With `max_staleness` above 0, truncate by token unless you choose another correction here."""
     tis_ratio_type: Literal["token", "sequence"] | None = None
     """Weigh the loss by the truncated ratio of policy to sampler, of each token or of the whole sequence."""
     token_tis_ratio_clip_high: Positive = 2.0

@@ -1,11 +1,12 @@
 """From trajectories to what estimators and learners take."""
 
+import itertools
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from skyrl_gym.rollout import Trajectory
+from skyrl_gym.rollout import Sample, Trajectory
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.controller.rollouts import is_cut_off
 from skyrl_train.learners.base import Example
@@ -20,6 +21,8 @@ class Episode:
     reward: float  # with any penalty for length
     token_rewards: Tensor
     trained: bool
+    ages: Tensor  # for each token, how many versions before the learner's it was drawn
+    fresh: Tensor  # and whether its whole reply is of the learner's: a reply that spans versions sits on older KV
 
 
 def paths_of(trajectory: Trajectory, *, step_wise: bool = False) -> list[Path]:
@@ -36,7 +39,8 @@ def paths_of(trajectory: Trajectory, *, step_wise: bool = False) -> list[Path]:
     return [Path(ids, targets) for ids, targets in paths if targets]
 
 
-def to_episode(trajectory: Trajectory, config: SkyRLConfig) -> Episode:
+def to_episode(trajectory: Trajectory, config: SkyRLConfig, started: int = 0, version: int = 0) -> Episode:
+    """For a learner at `version`, of an episode that began when the engine had `started`."""
     generator, cut_off = config.generator, is_cut_off(trajectory)
     logprobs = torch.tensor([logprob for turn in trajectory.turns for logprob in turn.reply.logprobs])
     token_rewards, reward, sampled = torch.zeros(len(logprobs), dtype=torch.float64), 0.0, 0
@@ -46,10 +50,25 @@ def to_episode(trajectory: Trajectory, config: SkyRLConfig) -> Episode:
         reward, sampled = reward + earned, sampled + len(turn.reply.ids)
         if len(token_rewards):
             token_rewards[max(sampled - 1, 0)] += earned
-    masked = trajectory.ended_by == "max_sequence_length" or cut_off and generator.apply_overlong_filtering
+    masked = trajectory.masked or trajectory.ended_by == "max_sequence_length"
+    masked |= cut_off and generator.apply_overlong_filtering
     paths = paths_of(trajectory, step_wise=generator.step_wise_trajectories)
     example = Example(paths, torch.zeros_like(logprobs), logprobs)
-    return Episode(example, reward, token_rewards, trained=sampled > 0 and not masked)
+    ages = [ages_of(turn.reply, started, version) for turn in trajectory.turns]
+    fresh = torch.tensor([not any(reply) for reply in ages], dtype=torch.bool)
+    return Episode(
+        example,
+        reward,
+        token_rewards,
+        trained=sampled > 0 and not masked,
+        ages=torch.tensor([*itertools.chain(*ages)]),
+        fresh=fresh.repeat_interleave(torch.tensor([*map(len, ages)], dtype=torch.int64)),
+    )
+
+
+def ages_of(reply: Sample, started: int, version: int) -> list[int]:
+    """A generator that records no versions gives zeros, and its tokens count from when their episode began."""
+    return [version - min(max(drawn, started), version) for drawn in reply.versions]
 
 
 def length_penalty(length: int, config: SkyRLConfig) -> float:

@@ -16,6 +16,8 @@ from skyrl_train.error import TrainingError
 from skyrl_train.generators.base import BatchMetadata, GeneratorInput, GeneratorInterface, TrajectoryID
 from skyrl_train.generators.flat_output import to_trajectories
 
+_PASSING = ("environment", "timeout", "sampler")  # kinds of failure that may not come again
+
 
 @dataclass(frozen=True)
 class Rollout:
@@ -23,6 +25,7 @@ class Rollout:
 
     row: Row
     trajectories: Sequence[Trajectory]
+    retried: int = 0  # episodes that were played again
 
     @property
     def env_class(self) -> str:
@@ -38,6 +41,11 @@ class Rollout:
         return [reward for trajectory in self.trajectories if (reward := trajectory.reward) is not None]
 
     @property
+    def length(self) -> int:
+        """In sampled tokens."""
+        return sum(len(turn.reply.ids) for trajectory in self.trajectories for turn in trajectory.turns)
+
+    @property
     def uniform(self) -> bool:
         """Whether no episode did better than another."""
         return len(set(self.rewards)) < 2
@@ -51,20 +59,43 @@ class RolloutSource:
     sampling: SamplingConfig
     group_size: int
     timeout: float | None = None  # seconds
+    retries: int = 0
 
     async def roll_out(
         self, indices: Sequence[int], seed: int, metadata: BatchMetadata
     ) -> tuple[list[Rollout], dict[str, float]]:
         """A group for each row, and the generator's own metrics."""
-        names = [TrajectoryID(str(index), sample) for index in indices for sample in range(self.group_size)]
+        return await self.play([(index, seed) for index in indices], metadata)
+
+    async def play(
+        self, seeded: Sequence[tuple[int, int]], metadata: BatchMetadata
+    ) -> tuple[list[Rollout], dict[str, float]]:
+        """The same, for rows that each come with a seed. A retry keeps its seed, so failing favours no reply."""
+        size = self.group_size
+        episodes = [(TrajectoryID(str(index), sample), seed) for index, seed in seeded for sample in range(size)]
+        rows, trajectories, metrics = await self._generate(episodes, metadata)
+        retried = [0] * len(seeded)
+        for _ in range(self.retries):
+            if again := [at for at, each in enumerate(trajectories) if each.failure and each.failure.kind in _PASSING]:
+                _, replayed, _ = await self._generate([episodes[at] for at in again], metadata)
+                for at, trajectory in zip(again, replayed, strict=True):
+                    trajectories[at] = trajectory
+                    retried[at // size] += 1
+        starts = range(0, len(rows), size)
+        return [Rollout(rows[at], trajectories[at : at + size], retried[at // size]) for at in starts], metrics
+
+    async def _generate(
+        self, episodes: Sequence[tuple[TrajectoryID, int]], metadata: BatchMetadata
+    ) -> tuple[list[Row], list[Trajectory], dict[str, float]]:
+        names = [name for name, _ in episodes]
         rows = [copy.deepcopy(self.prompts[int(name.instance_id)]) for name in names]  # a generator may change them
         generating = self.generator.generate(
             GeneratorInput(
                 prompts=[row.prompt for row in rows],
                 env_classes=[str(row.env_class) for row in rows],
                 env_extras=[row.extras for row in rows],
-                sampling_params=self._sampling_params(),
-                seeds=[derive_seed(seed, name.instance_id, name.repetition_id) for name in names],
+                sampling_params=self.sampling_params(),
+                seeds=[derive_seed(seed, name.instance_id, name.repetition_id) for name, seed in episodes],
                 trajectory_ids=names,
                 batch_metadata=metadata,
             )
@@ -76,7 +107,7 @@ class RolloutSource:
             if not deadline.expired():
                 raise
             late = f"{type(self.generator).__name__}.generate took over {self.timeout:g} s (generator.batch_timeout)"
-            raise TrainingError(late) from None
+            raise TrainingError(f"{late} on {len(rows)} episodes, the first of {rows[0].origin}") from None
         metrics = {}
         if isinstance(output, Mapping):
             given = output.get("rollout_metrics") or {}
@@ -84,12 +115,9 @@ class RolloutSource:
             output = to_trajectories(output, [row.prompt for row in rows], self.chat)
         if not isinstance(output, Sequence) or [type(each) for each in output] != [Trajectory] * len(rows):
             raise TrainingError(f"the generator must return a GeneratorOutput, or {len(rows)} trajectories")
-        size = self.group_size
-        return [
-            Rollout(rows[at], [*map(_checked, output[at : at + size])]) for at in range(0, len(rows), size)
-        ], metrics
+        return rows, [*map(_checked, output)], metrics
 
-    def _sampling_params(self) -> SamplingParams:
+    def sampling_params(self) -> SamplingParams:
         return SamplingParams(
             max_tokens=self.sampling.max_generate_length,
             temperature=self.sampling.temperature,
@@ -118,7 +146,7 @@ def first_reply(trajectory: Trajectory) -> int:
     return replies[-len(trajectory.turns) :][0] if replies and trajectory.turns else len(trajectory.messages)
 
 
-def describe_failures(rollouts: Iterable[Rollout]) -> str | None:
+def describe_failures(rollouts: Iterable[Rollout], among: int | None = None) -> str | None:
     """Such as "3 of 8 episodes failed; the commonest cause (2 times, first at a.jsonl, line 4): ..."."""
     episodes = [(trajectory.failure, rollout.row) for rollout in rollouts for trajectory in rollout.trajectories]
     causes = collections.Counter(failure.message for failure, _ in episodes if failure)
@@ -126,5 +154,5 @@ def describe_failures(rollouts: Iterable[Rollout]) -> str | None:
         return None
     [(cause, count)] = causes.most_common(1)
     origin = next(row.origin for failure, row in episodes if failure and failure.message == cause)
-    failed = f"{causes.total()} of {len(episodes)} episodes failed"
+    failed = f"{causes.total()} of {among or len(episodes)} episodes failed"
     return f"{failed}; the commonest cause ({count} times, first at {origin}): {cause}"

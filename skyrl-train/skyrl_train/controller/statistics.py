@@ -2,7 +2,7 @@
 
 import collections
 import logging
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Real
 from statistics import fmean
 from typing import Any
@@ -65,6 +65,14 @@ def episode_counts(episodes: Sequence[Trajectory]) -> dict[str, float]:
         **{key: sum(_number(each.metrics.get(key)) for each in episodes) for key in ("tool_calls", "tool_errors")},
         **{outcome: outcomes[outcome] for outcome in OUTCOMES},
     }
+
+
+def mean_metrics(reports: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    values = collections.defaultdict[str, list[float]](list)
+    for report in reports:
+        for key, value in report.items():
+            values[key].append(value)
+    return {key: fmean(each) for key, each in values.items()}
 
 
 def pick_samples(rollouts: Sequence[Rollout], phase: str) -> list[dict[str, Any]]:

@@ -38,11 +38,12 @@ def reinforcement(plan: Plan[Prompts], parts: Parts, maker: Maker, folder: Path)
         maker.critic() if has_critic(plan.config, plan.command) else None,
         GapAlarm(trainer.logprob_gap, float32=exact),
     )
+    retries = min(trainer.max_staleness, 1) if trainer.episode_retries is None else trainer.episode_retries
     return Reinforcement(
         config,
         engine,
         maker.weight_sync(learner, engine),
-        source(plan.training, generator.sampling_params, generator.n_samples_per_prompt),
+        source(plan.training, generator.sampling_params, generator.n_samples_per_prompt, retries=retries),
         Evaluator(held_out, trainer.eval_batch_size, trainer.seed, folder),
         update,
         learner.cost,

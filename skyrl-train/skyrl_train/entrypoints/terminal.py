@@ -1,4 +1,4 @@
-"""How a command behaves as a process: its messages, its exit status and Ctrl-C."""
+"""How a command behaves as a process: its messages, its exit status, Ctrl-C and SIGTERM."""
 
 import contextlib
 import logging
@@ -7,10 +7,11 @@ import sys
 from collections.abc import Iterator
 
 from skyrl_train.compute import tune_allocator
+from skyrl_train.entrypoints.blocking import Terminated, on_sigterm, raise_terminated
 from skyrl_train.error import Error
 from skyrl_train.tracking.text import printable
 
-INTERRUPTED = 130  # what a shell reports for SIGINT
+INTERRUPTED, TERMINATED = 130, 143  # what a shell reports for SIGINT and SIGTERM
 
 
 class _ToTerminal(logging.Handler):
@@ -30,10 +31,12 @@ def as_command() -> Iterator[None]:
         logger = logging.getLogger(package)
         logger.handlers, logger.level, logger.propagate = [_ToTerminal()], logging.INFO, False
     try:
-        yield
+        with on_sigterm(raise_terminated):
+            yield
     except Error as error:
         sys.exit(f"error: {printable(error)}")
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr, flush=True)
+    except KeyboardInterrupt as stop:
+        word, status = ("terminated", TERMINATED) if isinstance(stop, Terminated) else ("interrupted", INTERRUPTED)
+        print(word, file=sys.stderr, flush=True)
         sys.stdout.flush()
-        os._exit(INTERRUPTED)  # after a second Ctrl-C the compute thread may be minutes from done
+        os._exit(status)  # after a second Ctrl-C the compute thread may be minutes from done

@@ -10,6 +10,7 @@ from skyrl_train.config.generator import GeneratorConfig
 from skyrl_train.dataset.prompts import short_name
 from skyrl_train.generators.base import GeneratorInput, GeneratorInterface
 from skyrl_train.generators.lockstep import Lockstep
+from skyrl_train.generators.occupancy import Metered, Occupancy
 
 __all__ = ["SkyRLGymGenerator"]
 
@@ -27,6 +28,7 @@ class SkyRLGymGenerator(GeneratorInterface):
     ) -> None:
         self.generator_cfg, self.skyrl_gym_cfg = generator_cfg, skyrl_gym_cfg
         self.inference_engine_client, self.tokenizer, self.model_name = inference_engine_client, tokenizer, model_name
+        self.requests = Occupancy()
         end_ids = getattr(inference_engine_client, "end_ids", None)
         self._chat = ChatFormat(tokenizer, end_ids=end_ids, retokenize_history=generator_cfg.retokenize_chat_history)
         self._limits = EpisodeLimits(
@@ -38,7 +40,7 @@ class SkyRLGymGenerator(GeneratorInterface):
         )
 
     async def generate(self, input_batch: GeneratorInput) -> list[Trajectory]:
-        episodes, sampler = len(input_batch["prompts"]), self.inference_engine_client
+        episodes, sampler = len(input_batch["prompts"]), Metered(self.inference_engine_client, self.requests)
         lockstep = Lockstep(sampler, episodes)
 
         async def play(index: int) -> Trajectory:

@@ -12,15 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skyrl_train.algorithms.corrections import correction_weights, corrects
+from skyrl_train.algorithms.corrections import by_sequence, correction_weights, corrects, token_weights
 from skyrl_train.algorithms.estimators import ESTIMATORS, Episodes, value_targets
 from skyrl_train.algorithms.kl import adapt_coefficient, kl_estimate
+from skyrl_train.algorithms.policy_loss import POLICY_LOSSES
 from skyrl_train.algorithms.schedules import learning_rate
 from skyrl_train.config import SkyRLConfig
+from skyrl_train.config.algorithm import CorrectionConfig
 from skyrl_train.controller.examples import Episode
 from skyrl_train.controller.logprob_gap import GapAlarm
 from skyrl_train.error import CheckpointError, TrainingError
 from skyrl_train.learners.base import Example, Learner, Objective, Scorer, Trainable
+from skyrl_train.methods.correction import correction_of
+from skyrl_train.methods.sampler_check import SamplerCheck
+from skyrl_train.methods.stepper import Stepper
 from skyrl_train.methods.tally import Tally
 
 logger = logging.getLogger(__name__)
@@ -38,14 +43,25 @@ class PolicyUpdate:
         self._algorithm = self.config.trainer.algorithm
         self._temperature = self.config.generator.sampling_params.temperature
         self._kl_coef = self._algorithm.kl_loss_coef if self._algorithm.uses_kl else 0.0
+        self._policy_stepper, self._critic_stepper = Stepper("policy"), Stepper("critic")
+        self._correction = correction_of(self.config.trainer)
+        self._asynchronous = self.config.trainer.max_staleness > 0
+        # There the loss weighs its own tokens, which saves every step a pass.
+        self._corrects_in_loss = self._asynchronous and not by_sequence(self._correction)
 
-    def __call__(self, groups: Sequence[Sequence[Episode]], step: int, last_step: int) -> dict[str, float]:
+    def __call__(
+        self, groups: Sequence[Sequence[Episode]], step: int, last_step: int, spare: Example | None = None
+    ) -> dict[str, float]:
+        """`spare` has tokens of the current version, in case the groups have few."""
         trainer, tally, episodes = self.config.trainer, Tally(), [*itertools.chain(*groups)]
         if not any(episode.trained for episode in episodes):
             logger.warning("step %d has no episode to train on: each failed, was masked or was dropped", step)
             return tally.totals()
         size = trainer.policy_mini_batch_size or len(groups)
+        check = SamplerCheck(self.gap_alarm, self.learner, self._temperature, self._asynchronous, spare)
         examples = self._score([episode.example for episode in episodes], tally, several=len(groups) > size)
+        if examples[0].old_logprobs is not None:
+            check(episodes, _joined(examples, "old_logprobs"), slice(None), tally)
         examples = self._with_advantages(examples, groups, tally)
 
         mini_batches, remaining = [], iter(examples)
@@ -56,11 +72,15 @@ class PolicyUpdate:
             if trained:
                 mini_batches.append([sequence for example in trained for sequence in self._sequences(example)])
         for mini_batch in mini_batches * trainer.update_epochs_per_batch:
-            self._step_policy(mini_batch, learning_rate(trainer.policy.optimizer_config, step, last_step), tally)
+            scores, scored = self._backward(mini_batch, tally)
+            if mini_batch[0].old_logprobs is None:
+                check([episode for episode in episodes if episode.trained], scores, scored, tally)
+            tally.note("policy/lr", lr := learning_rate(trainer.policy.optimizer_config, step, last_step))
+            self._policy_stepper.step(self.learner, lr, tally)
             if self.critic is not None:
                 tally.note("critic/loss", tally.count(self.critic.forward_backward(mini_batch, self._objective())).loss)
                 lr = learning_rate(trainer.critic.optimizer_config, step, last_step)
-                tally.note("critic/grad_norm", self.critic.optim_step(lr))
+                self._critic_stepper.step(self.critic, lr, tally)
         if self.reference is not None:
             tally.note("policy/kl_coef", self._kl_coef)
             kl = tally.totals()["policy/ref_kl"]
@@ -91,20 +111,22 @@ class PolicyUpdate:
 
         With one update a batch, its own pass gives the old logprobs, so they need none of their own.
         """
-        correction = self._algorithm.off_policy_correction
-        if unknown := bool(_joined(examples, "sampler_logprobs").isnan().any()):
-            if corrects(correction) or self._algorithm.policy_loss_type in ("aipo", "importance_sampling"):
-                raise TrainingError(
-                    "this loss needs the sampler's logprobs, and the generator gave no rollout_logprobs"
-                )
-            self.gap_alarm.cannot_check()
-        if several or unknown or self.config.trainer.update_epochs_per_batch > 1 or corrects(correction):
+        unknown = bool(_joined(examples, "sampler_logprobs").isnan().any())
+        if unknown and (
+            corrects(self._correction) or POLICY_LOSSES[self._algorithm.policy_loss_type].holds_sampler_ratio
+        ):
+            way_out = (
+                "; to train on stale samples uncorrected, set trainer.algorithm.off_policy_correction.when_stale=false"
+            )
+            raise TrainingError(
+                "this loss needs the sampler's logprobs, and the generator gave no rollout_logprobs"
+                + (way_out if self._correction != self._algorithm.off_policy_correction else "")
+            )
+        corrects_first = corrects(self._correction) and not self._corrects_in_loss
+        kl_of_stale = self._asynchronous and self._algorithm.use_kl_in_reward  # the sampler's logprobs will not do
+        if several or unknown or self.config.trainer.update_epochs_per_batch > 1 or corrects_first or kl_of_stale:
             old = tally.count(self.learner.forward(examples, self._temperature)).scores
             examples = _with(examples, old_logprobs=old, **({"sampler_logprobs": old} if unknown else {}))
-            if not unknown:
-                tally.update(
-                    self.gap_alarm.check(_joined(examples, "sampler_logprobs"), _joined(examples, "old_logprobs"))
-                )
         if self.reference is not None:
             examples = _with(
                 examples, ref_logprobs=tally.count(self.reference.forward(examples, self._temperature)).scores
@@ -137,31 +159,30 @@ class PolicyUpdate:
     def _sequences(self, example: Example) -> list[Example]:
         """What the loss takes for one sequence: the episode, or each of its turns."""
         sequences = example.by_path() if self.config.generator.step_wise_trajectories else [example]
-        if not corrects(correction := self._algorithm.off_policy_correction):
+        if self._corrects_in_loss or not corrects(correction := self._correction):
             return sequences
         pairs = [(_joined([each], "old_logprobs"), _joined([each], "sampler_logprobs")) for each in sequences]
         return _with(sequences, corrections=[correction_weights(*pair, correction) for pair in pairs])
 
-    def _step_policy(self, examples: list[Example], lr: float, tally: Tally) -> None:
+    def _backward(self, examples: list[Example], tally: Tally) -> tuple[Tensor, Tensor]:
+        """The logprobs of the tokens that were run, and which those were."""
         result = tally.count(self.learner.forward_backward(examples, self._objective()))
         tally.note("policy/loss", result.loss)
         tally.note("policy/clip_fraction", result.clipped / sum(map(len, examples)))
         if examples[0].corrections is not None:
             tally.note("policy/correction_weight", fmean(_joined(examples, "corrections").tolist()))
         if not result.computed:  # no advantage anywhere, and the sampler must still be checked
-            examples = examples[:1]
-            result = tally.count(self.learner.forward(examples, self._temperature))
-        ran = [example for example, scores in zip(examples, result.scores, strict=True) if scores is not None]
+            result = tally.count(self.learner.forward(examples[:1], self._temperature))
+        was_run = [scores is not None for scores in result.scores] + [False] * (len(examples) - len(result.scores))
+        ran = [*itertools.compress(examples, was_run)]
         sampled, current = _joined(ran, "sampler_logprobs"), torch.cat([s for s in result.scores if s is not None])
-        if examples[0].old_logprobs is None:
-            tally.update(self.gap_alarm.check(sampled, current))
-        entropy = (
-            -current.sum().item() if result.entropy is None else result.entropy
-        )  # the samples' surprise estimates it
-        tally.note("policy/entropy", entropy / len(current))
+        if self._corrects_in_loss and corrects(self._correction):
+            old = current if ran[0].old_logprobs is None else _joined(ran, "old_logprobs")
+            tally.note("policy/correction_weight", token_weights(old, sampled, self._correction).mean().item())
+        surprise = -current.sum().item()  # estimates the entropy
+        tally.note("policy/entropy", (surprise if result.entropy is None else result.entropy) / len(current))
         tally.note("policy/kl", kl_estimate(sampled, current, "k3").mean().item())
-        tally.note("policy/lr", lr)
-        tally.note("policy/grad_norm", self.learner.optim_step(lr))
+        return current, torch.tensor(was_run).repeat_interleave(torch.tensor([*map(len, examples)]))
 
     def _kl(self, example: Example) -> Tensor:
         logprobs = example.sampler_logprobs if example.old_logprobs is None else example.old_logprobs
@@ -171,10 +192,11 @@ class PolicyUpdate:
     def _objective(self) -> Objective:
         algorithm = self._algorithm
         length = algorithm.max_seq_len or self.config.generator.sampling_params.max_generate_length
+        in_loss = self._correction if self._corrects_in_loss else CorrectionConfig()
         return Objective(
             algorithm.policy_loss_type,
             algorithm.loss_reduction,
-            algorithm.model_copy(update={"max_seq_len": length}),
+            algorithm.model_copy(update={"max_seq_len": length, "off_policy_correction": in_loss}),
             self._temperature,
             kl_coef=self._kl_coef if algorithm.use_kl_loss else 0.0,
             entropy_coef=algorithm.entropy_loss_coef if algorithm.use_entropy_loss else 0.0,

@@ -1,19 +1,25 @@
 """Reinforcement learning: sample groups of episodes, and move toward the better ones."""
 
+import asyncio
 import logging
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from skyrl_gym.rollout import derive_seed
+from skyrl_train.compute import until_idle
 from skyrl_train.config import SkyRLConfig
+from skyrl_train.controller.controller import Controller
 from skyrl_train.controller.examples import to_episode
-from skyrl_train.controller.rollouts import Rollout, RolloutSource, describe_failures
+from skyrl_train.controller.groups import Group, Harvest, SourcePlayer
+from skyrl_train.controller.ledger import Place
+from skyrl_train.controller.probe import Probe
+from skyrl_train.controller.rollouts import RolloutSource, describe_failures
 from skyrl_train.controller.statistics import pick_samples, rollout_metrics
 from skyrl_train.dataset.order import Cursor
-from skyrl_train.error import TrainingError
 from skyrl_train.evaluation.evaluator import Evaluator
-from skyrl_train.generators.base import BatchMetadata
 from skyrl_train.inference_engines.base import InferenceEngine
+from skyrl_train.learners.base import Example
 from skyrl_train.methods.base import Batch
 from skyrl_train.methods.policy_update import PolicyUpdate
 from skyrl_train.models.cost import Cost
@@ -22,7 +28,12 @@ from skyrl_train.weight_sync.base import WeightSync
 
 logger = logging.getLogger(__name__)
 
-MAX_FAILED_ROUNDS = 3  # in a row
+
+@dataclass(frozen=True)
+class GroupBatch(Batch[Group]):
+    ended: Sequence[Group]
+    place: Place
+    spare: Example | None  # tokens of the current version
 
 
 @dataclass
@@ -35,55 +46,95 @@ class Reinforcement:
     policy_update: PolicyUpdate
     cost: Cost
 
+    def __post_init__(self) -> None:
+        self._asynchronous = self.config.trainer.max_staleness > 0
+        self._player = SourcePlayer(self.source, self.config.trainer)
+        self._controller = Controller(self.config.trainer, self._player)
+        self._probe = Probe(self.engine, self.source, self.config.generator.sample_timeout)
+        self._computed = self.engine.computed_tokens  # up to the last batch or evaluation
+        self._update_seconds = 0.0
+        self._began: tuple[float, float] | None = None  # the clock and the engine's busy time, when the step did
+
     @property
     def updates(self) -> int:
         return self.policy_update.learner.updates
 
-    async def collect(self, cursor: Cursor, step: int) -> Batch[Rollout]:
-        """A round replaces the groups that dynamic sampling dropped from the last one, or all if nothing was scored."""
-        trainer, computed = self.config.trainer, self.engine.computed_tokens
-        dynamic = trainer.algorithm.dynamic_sampling
-        sampled, kept, own_metrics = list[Rollout](), list[Rollout](), dict[str, float]()
-        rounds, failed_rounds = dynamic.max_sample_batches if dynamic.type else 1, 0
-        while rounds and len(kept) < trainer.train_batch_size and cursor.epoch != trainer.epoch_limit:
-            seed = derive_seed(trainer.seed, "train", cursor.epoch)
-            indices, cursor = cursor.take(trainer.train_batch_size - len(kept))
-            rollouts, own_metrics = await self.source.roll_out(indices, seed, BatchMetadata(step, "train"))
-            sampled += rollouts
-            if any(rollout.scored for rollout in rollouts):
-                kept += [rollout for rollout in rollouts if not dynamic.type or not rollout.uniform]
-                rounds, failed_rounds = rounds - 1, 0
-            elif (failed_rounds := failed_rounds + 1) == MAX_FAILED_ROUNDS or (step, sampled) == (1, rollouts):
-                # The step has not ended, so a resumed run plays these rows again.
-                raise TrainingError(f"nothing could be scored at step {step}: {describe_failures(sampled)}")
-        if failures := describe_failures(sampled):
+    def batches_left(self, cursor: Cursor, epochs: int) -> int:
+        return self._controller.batches_left(cursor, epochs)
+
+    async def collect(self, cursor: Cursor, step: int) -> GroupBatch:
+        self._began = asyncio.get_running_loop().time(), self._player.engine_seconds
+        if self._asynchronous and self.config.trainer.asynchrony.mode != "april":
+            # An engine on the learner's thread goes first, so that environments have work during the update.
+            await until_idle(self._update_seconds)
+        harvest, place = await self._controller.take(cursor, step - 1)
+        rollouts = [group.rollout for group in harvest.ended]
+        if failures := describe_failures(rollouts):
             logger.warning("step %d: %s", step, failures)
-        await self.engine.sleep()
-        metrics = own_metrics | rollout_metrics(sampled, self.source.prompts.envs)
-        metrics["tokens/engine"] = computed = self.engine.computed_tokens - computed
-        metrics["perf/flops"] = self.cost.forward(computed, min(computed, int(metrics["tokens/sampled"])))
-        if dynamic.type:
-            metrics["rollout/dropped_groups"] = sum(rollout.uniform for rollout in sampled)
-        return Batch(kept, cursor, Entry(metrics, pick_samples(sampled, "train")))
+        spare = None
+        if not self._asynchronous:
+            await self.engine.sleep()
+        elif harvest.kept:
+            spare = await self._probe.fresh_tokens(harvest.kept, step - 1)
+        entry = Entry(self._metrics(harvest), pick_samples(rollouts, "train"))
+        return GroupBatch(list(harvest.kept), place.cursor, entry, harvest.ended, place, spare)
 
-    def update(self, batch: Batch[Rollout], step: int, last_step: int) -> dict[str, float]:
-        groups = [[to_episode(trajectory, self.config) for trajectory in rollout.scored] for rollout in batch.items]
-        return self.policy_update(groups, step, last_step)
+    def update(self, batch: Batch[Group], step: int, last_step: int) -> dict[str, float]:
+        assert isinstance(batch, GroupBatch)
+        started = time.perf_counter()
+        groups = [
+            [to_episode(trajectory, self.config, group.version, step - 1) for trajectory in group.rollout.scored]
+            for group in batch.items
+        ]
+        metrics = self.policy_update(groups, step, last_step, batch.spare)
+        self._controller.commit(batch.place, batch.ended, metrics.get("staleness/score"))
+        self._update_seconds = time.perf_counter() - started
+        return metrics | (self._controller.pacer.metrics() if self._asynchronous else {})
 
-    async def publish(self, version: int) -> None:
-        await self.weight_sync.publish(version)
+    async def publish(self, version: int) -> dict[str, float]:
+        metrics = dict(await self.weight_sync.publish(version))
+        if self._began is not None:
+            seconds = asyncio.get_running_loop().time() - self._began[0]
+            metrics["timing/engine_idle"] = max(0.0, seconds - (self._player.engine_seconds - self._began[1]))
+            if self._asynchronous:
+                self._probe.start(version)  # ahead of the new groups
+        self._controller.advance(version)
+        return metrics
 
     async def evaluate(self, step: int) -> Entry:
+        computed = self.engine.computed_tokens
         entry = await self.evaluator(step)
-        await self.engine.reset_prefix_cache()  # a resumed run has none of this cache, and must compute the same
+        self._computed += self.engine.computed_tokens - computed
+        if not self._asynchronous:
+            await self.engine.reset_prefix_cache()  # a resumed run has none of this cache, and must compute the same
         return entry
+
+    def waits_for(self) -> str:
+        return self._controller.waits_for()
+
+    async def close(self) -> None:
+        await asyncio.gather(self._controller.close(), self._probe.close())
 
     def save(self, folder: Path) -> None:
         self.policy_update.save(folder)
+        self._controller.save(folder)
 
     def load(self, folder: Path) -> None:
+        self._controller.load(folder)
         self.policy_update.load(folder)
 
     def export(self, folder: Path) -> None:
         self.policy_update.learner.export(folder)
         self.source.chat.tokenizer.save_pretrained(folder)
+
+    def _metrics(self, harvest: Harvest) -> dict[str, float]:
+        rollouts = [group.rollout for group in harvest.ended]
+        metrics = {**harvest.metrics, **rollout_metrics(rollouts, self.source.prompts.envs)}
+        computed, self._computed = self.engine.computed_tokens - self._computed, self.engine.computed_tokens
+        metrics["tokens/engine"] = computed
+        metrics["perf/flops"] = self.cost.forward(computed, min(computed, int(metrics["tokens/sampled"])))
+        if self.config.trainer.algorithm.dynamic_sampling.type:
+            metrics["rollout/dropped_groups"] = sum(rollout.uniform for rollout in rollouts)
+        if self.source.retries:
+            metrics["rollout/retried"] = sum(rollout.retried for rollout in rollouts)
+        return metrics

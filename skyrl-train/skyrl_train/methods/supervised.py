@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -20,6 +20,7 @@ from skyrl_train.dataset.conversations import Conversations
 from skyrl_train.dataset.order import Cursor
 from skyrl_train.learners.base import Example, Learner, Objective, Pass, Scorer
 from skyrl_train.methods.base import Batch
+from skyrl_train.methods.stepper import Stepper
 from skyrl_train.methods.tally import Tally
 from skyrl_train.tracking.record import Entry
 
@@ -32,10 +33,17 @@ class Supervised:
     chat: ChatFormat
     training: Conversations
     validation: Conversations
+    _stepper: Stepper = field(default_factory=lambda: Stepper("policy"), init=False)
 
     @property
     def updates(self) -> int:
         return self.learner.updates
+
+    def batches_left(self, cursor: Cursor, epochs: int) -> int:
+        return cursor.batches_until(epochs, self.config.train_batch_size)
+
+    def waits_for(self) -> str:
+        return "the chat template"
 
     async def collect(self, cursor: Cursor, step: int) -> Batch[Example]:
         indices, cursor = cursor.take(self.config.train_batch_size)
@@ -56,11 +64,16 @@ class Supervised:
         lr = learning_rate(self.config.policy.optimizer_config, step, last_step)
         entropy = result.entropy and result.entropy / sum(map(len, examples))
         tally.update({"policy/loss": tally.count(result).loss, "policy/entropy": entropy})
-        tally.update({"policy/lr": lr, "policy/grad_norm": self.learner.optim_step(lr)})
+        tally.note("policy/lr", lr)
+        self._stepper.step(self.learner, lr, tally)
         return tally.totals()
 
-    async def publish(self, version: int) -> None:
+    async def publish(self, version: int) -> dict[str, float]:
         """Nothing samples, so nothing needs the weights."""
+        return {}
+
+    async def close(self) -> None:
+        """Nothing is in flight."""
 
     async def evaluate(self, step: int) -> Entry:
         """The loss is a mean over the tokens, or over the pairs."""

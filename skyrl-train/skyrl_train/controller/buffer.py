@@ -1,0 +1,177 @@
+"""The supply of groups when sampling runs ahead of training."""
+
+import asyncio
+import collections
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from skyrl_train.config.trainer import TrainerConfig
+from skyrl_train.controller.cancelling import stop
+from skyrl_train.controller.composition import compose, deal, quotas
+from skyrl_train.controller.groups import Group, Harvest, Player
+from skyrl_train.controller.ledger import Ledger, Ticket
+from skyrl_train.controller.rounds import nothing_scored
+from skyrl_train.controller.statistics import mean_metrics
+from skyrl_train.error import TrainingError
+
+
+@dataclass(frozen=True)
+class _Flight:
+    task: asyncio.Task[list[Group]]
+    version: int
+    since: float
+
+
+class Buffer:
+    """Keeps a batch and `ahead` more groups unsettled, and hands out batches so that none outlives the bound.
+
+    Admission is that of Fu et al. 2025, "AReaL". With `ahead` at most `max_staleness` batches, and each batch meeting
+    its `quotas`, every group has a batch to go in before it is too old.
+    """
+
+    def __init__(self, config: TrainerConfig, ledger: Ledger, player: Player, version: int) -> None:
+        self._config, self._ledger, self._player = config, ledger, player
+        self._size, self._dynamic = config.train_batch_size, config.algorithm.dynamic_sampling
+        self._version, self._ahead, self._in_training = version, 0, 0
+        self._flights: dict[Ticket, _Flight] = {}  # the oldest first
+        self._ready: list[Group] = []
+        self._dropped: list[Group] = []  # by dynamic sampling, since the last batch
+        self._failed: list[Group] = []
+        self._unsettled = collections.Counter[int]()  # by version: in flight or ready
+        self._ended = collections.Counter[int]()  # by version: ready
+        self._numbers: dict[Ticket, int] = {}  # in the order of their starts
+        self._counter, self._last_scored = itertools.count(), -1
+        self._requeued: set[Ticket] = set()
+        self._requeues = 0
+        self._tasks: set[asyncio.Task[list[Group]]] = set()  # also those that were given up and are closing
+        self._changed = asyncio.Event()
+        self._error: BaseException | None = None
+
+    def advance(self, version: int, ahead: int) -> None:
+        """The engine has these weights now."""
+        self._version, self._in_training = version, 0
+        self._ahead = min(ahead, self._config.max_staleness * self._size)
+        self._admit()
+
+    async def take(self) -> Harvest:
+        """The next batch. It is short if the data ends, if dynamic sampling gives up, or if the round's time is up."""
+        clock = asyncio.get_running_loop().time
+        time_up, patience = clock() + (self._config.asynchrony.round_seconds or math.inf), math.inf
+        while self._error is None:
+            now = clock()
+            needs = quotas(self._unsettled, self._version - self._config.max_staleness, self._size)
+            if len(self._ready) >= self._size or not self._flights or (self._ready and now >= time_up):
+                if (behind := self._unmet(needs)) is None:
+                    return self._harvest(needs)
+                # A straggler gets as long again as it has had, so at most half the wait is for nothing.
+                patience = min(patience, time_up, 2 * now - next(iter(self._flights.values())).since)
+                if now >= patience and self._requeue(behind):
+                    continue
+            await self._next_change(min((moment for moment in (time_up, patience) if moment > now), default=math.inf))
+        raise self._error
+
+    def waits_for(self) -> str:
+        now = asyncio.get_running_loop().time()
+        oldest = [
+            f"{self._player.origin(ticket)} (since version {flight.version}, for {now - flight.since:.0f} s)"
+            for ticket, flight in itertools.islice(self._flights.items(), 3)
+        ]
+        counts = f"{len(self._flights)} groups in flight, with {len(self._ready)} of {self._size} ready"
+        return f"{counts}; the oldest are of {'; '.join(oldest)}" if oldest else counts
+
+    async def close(self) -> None:
+        self._error = self._error or TrainingError("the buffer is closed")
+        self._flights.clear()
+        await stop(self._tasks)
+
+    def _admit(self) -> None:
+        capacity = self._size + self._ahead
+        if (last_step := self._config.max_training_steps) is not None:
+            capacity = min(capacity, (last_step - self._version) * self._size)
+        if self._error or len(self._dropped) >= self._dynamic.max_sample_batches * self._size:
+            return
+        while (room := capacity - self._in_training - self._unsettled.total()) > 0 and not self._ledger.exhausted:
+            for ticket in self._ledger.draw(room):
+                self._start(ticket)
+
+    def _start(self, ticket: Ticket) -> None:
+        task = asyncio.create_task(self._player.play([ticket], self._version))
+        task.add_done_callback(functools.partial(self._land, ticket))
+        self._tasks.add(task)
+        self._flights[ticket] = _Flight(task, self._version, task.get_loop().time())
+        self._numbers[ticket] = next(self._counter)
+        self._unsettled[self._version] += 1
+
+    def _land(self, ticket: Ticket, task: asyncio.Task[list[Group]]) -> None:
+        self._tasks.remove(task)
+        error = TrainingError("the generator cancelled its own work") if task.cancelled() else task.exception()
+        if ticket not in self._flights or self._flights[ticket].task is not task:
+            return
+        del self._flights[ticket]
+        self._changed.set()
+        if error is not None:
+            self._error = self._error or error
+            return
+        [group] = task.result()
+        if scored := bool(group.rollout.scored):
+            self._last_scored = max(self._last_scored, self._numbers[ticket])
+        if scored and not (self._dynamic.type and group.rollout.uniform):
+            self._ready.append(group)
+            self._ended[group.version] += 1
+        else:
+            (self._dropped if scored else self._failed).append(group)
+            self._unsettled[group.version] -= 1
+            self._admit()
+
+    def _unmet(self, needs: Mapping[int, int]) -> int | None:
+        """The oldest version of which too few groups have ended."""
+        for version, need in needs.items():
+            if sum(count for older, count in self._ended.items() if older <= version) < need:
+                return version
+        return None
+
+    def _requeue(self, behind: int) -> bool:
+        """Gives up the work on what holds the batch back, unless that was done once before or would gain nothing."""
+        late = itertools.takewhile(
+            lambda item: item[1].version <= min(behind, self._version - 1), self._flights.items()
+        )
+        tickets = [ticket for ticket, _ in late if ticket not in self._requeued]
+        for ticket in reversed(tickets):
+            flight = self._flights.pop(ticket)
+            flight.task.cancel()
+            self._unsettled[flight.version] -= 1
+            self._ledger.requeue(ticket)
+        self._requeued.update(tickets)
+        self._requeues += len(tickets)
+        self._admit()
+        return bool(tickets)
+
+    def _harvest(self, needs: Mapping[int, int]) -> Harvest:
+        if self._failed and self._last_scored < 0 and self._version == 0:
+            raise nothing_scored(self._version, self._failed)
+        kept = compose(self._ready, needs, self._size)
+        # Until a later group is scored, a failure may be an outage's. It stays owed, in case that stops the run.
+        over = self._ledger.exhausted and not self._flights
+        failed = [group for group in self._failed if over or self._numbers[group.ticket] < self._last_scored]
+        ended, versions = [*kept, *self._dropped, *failed], collections.Counter(group.version for group in kept)
+        settled = {group.ticket for group in ended}
+        self._ledger.settle(settled)
+        self._requeued -= settled
+        self._numbers = {ticket: number for ticket, number in self._numbers.items() if ticket not in settled}
+        self._ready = [group for group in self._ready if group.ticket not in settled]
+        self._failed = [group for group in self._failed if group.ticket not in settled]
+        self._unsettled, self._ended = self._unsettled - versions, self._ended - versions
+        metrics = {"rollout/requeued_groups": self._requeues, "rollout/in_flight": len(self._flights)}
+        self._dropped, self._requeues, self._in_training = [], 0, self._size
+        kept = deal(kept, self._config.policy_mini_batch_size or self._size)
+        return Harvest(kept, ended, mean_metrics(group.metrics for group in ended) | metrics)
+
+    async def _next_change(self, until: float) -> None:
+        self._changed.clear()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout_at(until if until < math.inf else None):
+                await self._changed.wait()
