@@ -1,58 +1,96 @@
-"""A model's trained weights and its optimizer's state, as safetensors files with a key for each parameter."""
+"""A model's trained weights and its optimizer's state, as safetensors files with a key for each parameter.
+
+The files hold whole tensors under their names in transformers, so they do not depend on how the model was sharded.
+"""
 
 import contextlib
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
+from skyrl_train.checkpoints.streaming import Shapes, write_tensors
 from skyrl_train.error import CheckpointError
+from skyrl_train.models.ranks import ALONE, Ranks
 
 WEIGHTS_FILE, OPTIMIZER_FILE = "model.safetensors", "optimizer.safetensors"
 
-
-def save_training_state(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    trained = _trained(model)
-    moments = {f"{name}:{key}": value for name, p in trained.items() for key, value in optimizer.state[p].items()}
-    folder.mkdir(exist_ok=True)
-    with as_os_error():
-        save_file(
-            {name: parameter.detach() for name, parameter in trained.items()},
-            folder / WEIGHTS_FILE,
-            {"frozen": _frozen_digest(model)},
-        )
-        save_file(moments, folder / OPTIMIZER_FILE)
+type Part = Literal["weight", "exp_avg", "exp_avg_sq"]
+MOMENTS: tuple[Part, ...] = ("exp_avg", "exp_avg_sq")
 
 
-def load_training_state(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    """The learning rate and the other settings stay the optimizer's own."""
-    load_weights(folder, model)
-    trained = _trained(model)
-    optimizer.state.clear()
-    with _open(folder / OPTIMIZER_FILE) as file:
-        for stored in file.offset_keys():
-            name, _, key = stored.rpartition(":")
-            optimizer.state[trained[name]][key] = file.get_tensor(stored).to(trained[name].device, copy=True)
+class TrainingState(Protocol):
+    """What a learner must offer to be saved and loaded. Every rank gets the same calls."""
+
+    @property
+    def shapes(self) -> Shapes:
+        """Of the whole trained parameters. A tied head is left out."""
+
+    @property
+    def steps(self) -> int:
+        """AdamW's count. At 0 it has no moments."""
+
+    @property
+    def frozen(self) -> str:
+        """The `frozen_digest` of the weights that are not trained. It may be a collective."""
+
+    def read(self, name: str, part: Part) -> Tensor:
+        """Whole, at least on rank 0. It may be a collective."""
+
+    def write(self, name: str, part: Part, whole: Tensor) -> None:
+        """Copies this rank's share from a tensor that is mapped from the file. It must not be a collective."""
+
+    def restart_optimizer(self, steps: int) -> None:
+        """Sets the count, and zeroes the moments, which are written next unless it is 0."""
 
 
-@torch.no_grad()
-def load_weights(folder: Path, model: nn.Module) -> None:
-    trained = _trained(model)
-    with _open(folder / WEIGHTS_FILE) as file:
-        stored = {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
-        if differing := set(stored.items()) ^ {(name, tuple(value.shape)) for name, value in trained.items()}:
-            raise CheckpointError(f"{folder} is of another model than the config's: they differ in {min(differing)[0]}")
-        if (file.metadata() or {}).get("frozen") != _frozen_digest(model):
-            raise CheckpointError(
-                f"the adapter in {folder} was trained on other weights than {model.name_or_path} holds"
-            )
-        for name, parameter in trained.items():
-            parameter.copy_(file.get_tensor(name))
+def save_training_state(folder: Path, state: TrainingState, ranks: Ranks = ALONE) -> None:
+    weights = (state.read(name, "weight") for name in state.shapes)
+    write_tensors(folder / WEIGHTS_FILE, state.shapes, weights, ranks, {"frozen": state.frozen})
+
+    def moments() -> Iterator[Tensor]:
+        for name in state.shapes if state.steps else ():
+            yield from (state.read(name, part) for part in MOMENTS)
+            yield torch.tensor(state.steps)
+
+    write_tensors(folder / OPTIMIZER_FILE, _moment_shapes(state.shapes) if state.steps else {}, moments(), ranks)
+
+
+def load_training_state(
+    folder: Path, state: TrainingState, base: str, ranks: Ranks = ALONE, *, optimizer: bool = True
+) -> None:
+    """Both files are checked before anything changes. The learning rate and the other settings are not stored.
+
+    `base` is the path of the model, for errors.
+    """
+    frozen = state.frozen
+    with contextlib.ExitStack() as files:
+        with ranks.together():
+            weights = files.enter_context(_open(folder / WEIGHTS_FILE))
+            _check_shapes(folder, weights, state.shapes)
+            if (weights.metadata() or {}).get("frozen") != frozen:
+                raise CheckpointError(f"the adapter in {folder} was trained on other weights than {base} holds")
+            moments = files.enter_context(_open(folder / OPTIMIZER_FILE)) if optimizer else None
+            steps = 0 if moments is None else _steps(folder, moments, state.shapes)
+        with ranks.together(), torch.no_grad():
+            if optimizer:
+                state.restart_optimizer(steps)
+            for name in state.shapes:
+                state.write(name, "weight", weights.get_tensor(name))
+                for part in MOMENTS if steps else ():
+                    state.write(name, part, moments.get_tensor(f"{name}:{part}"))  # type: ignore[union-attr]
+
+
+def frozen_digest(weights: Iterable[Tensor]) -> str:
+    """Of a few hundred numbers from each weight that the checkpoint leaves out. Any fine-tuning moves some of them."""
+    digest = hashlib.sha256()
+    for weight in weights:
+        digest.update(weight.flatten()[:: weight.numel() // 256 | 1].float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 @contextlib.contextmanager
@@ -64,24 +102,27 @@ def as_os_error() -> Iterator[None]:
         raise OSError(str(error)) from error
 
 
-def _frozen_digest(model: nn.Module) -> str:
-    """Of a few hundred numbers from each weight that the checkpoint leaves out. Any fine-tuning moves some of them."""
-    digest = hashlib.sha256()
-    for parameter in model.parameters():
-        if not parameter.requires_grad:
-            digest.update(parameter.flatten()[:: parameter.numel() // 256 | 1].cpu().numpy().tobytes())
-    return digest.hexdigest()[:16]
+def _moment_shapes(shapes: Shapes) -> Shapes:
+    parts = (*MOMENTS, "step")
+    return {f"{name}:{part}": () if part == "step" else shape for name, shape in shapes.items() for part in parts}
 
 
-def _trained(model: nn.Module) -> dict[str, Tensor]:
-    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+def _steps(folder: Path, moments: Any, shapes: Shapes) -> int:
+    if not moments.offset_keys():
+        return 0
+    _check_shapes(folder, moments, _moment_shapes(shapes))
+    return int(moments.get_tensor(f"{next(iter(shapes))}:step"))
 
 
-@contextlib.contextmanager
-def _open(path: Path) -> Iterator[Any]:
+def _check_shapes(folder: Path, file: Any, shapes: Shapes) -> None:
+    stored = {(name, tuple(file.get_slice(name).get_shape())) for name in file.offset_keys()}
+    if differing := stored ^ {(name, tuple(shape)) for name, shape in shapes.items()}:
+        raise CheckpointError(f"{folder} is of another model than the config's: they differ in {min(differing)[0]}")
+
+
+def _open(path: Path) -> Any:
     try:
-        with safe_open(path, "pt") as file:
-            yield file
+        return safe_open(path, "pt")
     except (OSError, SafetensorError) as error:
         raise CheckpointError(
             f"cannot read {path}: {error}. Move this checkpoint out of its folder to go on from an earlier one"

@@ -1,11 +1,12 @@
 """The loss of a whole mini-batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from skyrl_train.algorithms.kl import kl_estimate
+from skyrl_train.algorithms.losses import clipped_value_loss
 from skyrl_train.algorithms.policy_loss import POLICY_LOSSES, LossInputs, LossTerms
 from skyrl_train.algorithms.reductions import token_weights
 from skyrl_train.error import TrainingError
@@ -18,10 +19,10 @@ _COLUMNS = ("advantages", "sampler_logprobs", "old_logprobs", "ref_logprobs", "c
 class MiniBatchLoss:
     """A mini-batch's loss as a weighted sum over targets, any part of which can be taken alone."""
 
-    def __init__(self, examples: Sequence[Example], objective: Objective) -> None:
+    def __init__(self, examples: Sequence[Example], objective: Objective, *, may_skip: bool = True) -> None:
         self._loss, self._objective = POLICY_LOSSES[objective.loss], objective
         self.needs_figures = self._loss.figures is not None
-        may_skip = self._loss.zero_without_advantage and not (objective.kl_coef or objective.entropy_coef)
+        may_skip &= self._loss.zero_without_advantage and not (objective.kl_coef or objective.entropy_coef)
         may_skip &= not self.needs_figures or self._loss.scope == "sequence"
         self.needed = [not may_skip or bool(example.advantages.any()) for example in examples]
         self.examples = [example for example, needed in zip(examples, self.needed, strict=True) if needed]
@@ -75,6 +76,23 @@ class MiniBatchLoss:
         old = given.get("old_logprobs", logprobs.detach())
         sampled = given.get("sampler_logprobs", old)
         return LossInputs(logprobs, old, sampled, given["advantages"], given.get("ref_logprobs"), given.get("figures"))
+
+
+class ValueLoss:
+    """The critic's, likewise."""
+
+    def __init__(self, examples: Sequence[Example], objective: Objective) -> None:
+        algorithm, lengths = objective.algorithm, torch.tensor([len(example) for example in examples])
+        weights = token_weights(lengths, objective.reduction, algorithm.max_seq_len).repeat_interleave(lengths)
+        columns = (torch.cat([getattr(each, name) for each in examples]) for name in ("old_values", "value_targets"))
+        self._columns, self._clip = (weights, *columns), algorithm.value_clip
+
+    def over(self, targets: Tensor) -> Callable[[Tensor], Tensor]:
+        def loss(values: Tensor) -> Tensor:
+            weights, old, wanted = (column[targets].to(values.device) for column in self._columns)
+            return (clipped_value_loss(values, old, wanted, self._clip) * weights).sum()
+
+        return loss
 
 
 def join(examples: Sequence[Example], column: str) -> Tensor | None:

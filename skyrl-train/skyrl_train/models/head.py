@@ -11,6 +11,7 @@ from torch import Tensor
 from skyrl_train.models.matmul import linear, weight_gradient
 
 CHUNK_LOGITS = 2**23  # 32 MiB in float32
+GPU_CHUNK_LOGITS = 2**28  # each chunk reads the whole head and adds to its gradient, so a few rows would starve a GPU
 
 type ChunkLoss = Callable[[Float[Tensor, " chunk"], Float[Tensor, " chunk"], slice], Float[Tensor, ""]]
 """Takes the logprobs and the entropies of a slice of the edges, and returns their part of the loss."""
@@ -26,12 +27,16 @@ class Edges:
 @torch.no_grad()
 def score(hidden: Tensor, weight: Tensor, edges: Edges) -> tuple[Float[Tensor, " edges"], Float[Tensor, " edges"]]:
     """Each edge's logprob, and the entropy of the distribution that it was drawn from."""
+    if not len(hidden):
+        return hidden.new_zeros(0, dtype=torch.float32), hidden.new_zeros(0, dtype=torch.float32)
     chunks = [(chunk.logprobs, chunk.entropies) for chunk in _chunks(hidden, weight, edges)]
     return torch.cat([logprobs for logprobs, _ in chunks]), torch.cat([entropies for _, entropies in chunks])
 
 
 def score_with_loss(hidden: Tensor, weight: Tensor, edges: Edges, loss: ChunkLoss) -> tuple[Tensor, Tensor, Tensor]:
     """The summed loss, which alone has a gradient, and then what `score` returns."""
+    if not len(hidden):  # a rank with no target must still give every weight a gradient, as the others do
+        return (hidden.sum() + weight[:0].sum()).float(), *score(hidden, weight, edges)
     return _HeadLoss.apply(hidden, weight, edges, loss)
 
 
@@ -47,7 +52,7 @@ class _Chunk:
 
 
 def _chunks(hidden: Tensor, weight: Tensor, edges: Edges) -> Iterator[_Chunk]:
-    step = max(1, CHUNK_LOGITS // len(weight))
+    step = max(1, (GPU_CHUNK_LOGITS if hidden.is_cuda else CHUNK_LOGITS) // len(weight))
     starts = torch.arange(0, len(hidden) + step, step, device=hidden.device)
     bounds = torch.searchsorted(edges.rows, starts).tolist()
     for index, start in enumerate(range(0, len(hidden), step)):

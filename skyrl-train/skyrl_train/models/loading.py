@@ -82,13 +82,26 @@ def load_policy(path: str, device: torch.device) -> Any:
     model, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
         raise ModelError(f"'{path}' lacks {len(missing)} of its weights, such as {missing[0]}")
+    return _with_our_layers(model).to(device)
+
+
+def build_policy(config: Any, device: torch.device) -> Any:
+    """As `load_policy`, with random weights, or none on the meta device."""
+    with device:
+        model = AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), dtype=torch.float32, attn_implementation=TREE_ATTENTION
+        )
+    return _with_our_layers(model)
+
+
+def _with_our_layers(model: Any) -> Any:
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = FastLinear
     for layer in model.model.layers:
         if model.config.hidden_act == "silu" and hasattr(layer.mlp, "down_proj"):
             layer.mlp = GatedMlp(layer.mlp)
-    return model.to(device)
+    return model
 
 
 def _read_config(path: str, key: str) -> PreTrainedConfig:

@@ -1,6 +1,7 @@
 """Low-rank adapters, through peft."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -36,19 +37,35 @@ def add_adapter(model: Any, config: LoraConfig, seed: int) -> Any:
         return peft.get_peft_model(model, settings)
 
 
+def base_name(name: str) -> str:
+    """A parameter's name before an adapter was put around its layer."""
+    return name.replace(".base_layer.", ".")
+
+
+def adapter_off(model: Any) -> AbstractContextManager[None]:
+    """peft's `disable_adapter` also freezes the adapter, and FSDP would take that for good on its first pass."""
+    from peft.helpers import rescale_adapter_scale
+
+    return rescale_adapter_scale(model, 0.0)
+
+
 class MergedWeights(Mapping[str, Tensor]):
     """The weights of a model without adapters that computes the same. Each is merged when it is asked for."""
 
-    def __init__(self, model: Any) -> None:
-        stored = model.state_dict()
-        self._base = {name.replace(".base_layer.", "."): stored[name] for name in stored if ".lora_" not in name}
-        self._adapted = {f"{name}.weight": layer for name, layer in model.named_modules() if hasattr(layer, "lora_A")}
+    def __init__(self, model: Any, read: Callable[[str], Tensor]) -> None:
+        """`read` gives a whole parameter of `model` by its name."""
+        names = [name for name, _ in model.named_parameters(remove_duplicate=False) if ".lora_" not in name]
+        self._base, self._read = {base_name(name): name for name in names}, read
+        self._scales = {
+            name: each.scaling["default"] for name, each in model.named_modules() if hasattr(each, "lora_A")
+        }
 
-    @torch.no_grad()
     def __getitem__(self, name: str) -> Tensor:
-        if name in self._adapted:
-            return self._adapted[name].get_delta_weight("default").add_(self._base[name])
-        return self._base[name]
+        base, layer = self._read(self._base[name]), name.removesuffix(".weight")
+        if layer not in self._scales:
+            return base
+        down, up = (self._read(f"{layer}.lora_{half}.default.weight") for half in "AB")
+        return (up @ down).mul_(self._scales[layer]).add_(base)
 
     def __contains__(self, name: object) -> bool:
         return name in self._base

@@ -1,35 +1,50 @@
 """Attention in which each node of a prefix tree sees itself and its ancestors."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from skyrl_train.models.flex_attention import attend_by_blocks, block_mask, flex_works
+from skyrl_train.models.plain_attention import PlainPacking
 from skyrl_train.packing.tree import Run
 
 TREE_ATTENTION = "skyrl_tree"
-BY_RUNS = ("cpu",)  # the devices that attend run by run; the others take a mask
+
+type Kernel = Literal["runs", "flex", "plain"]
+
+
+def choose_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> Kernel:
+    """Call it outside any pass, since it may run one of its own."""
+    if device.type == "cpu":
+        return "runs"
+    return "flex" if flex_works(device, dtype, head_size) else "plain"
 
 
 class TreeLayout:
-    """Passed to a model's forward as `tree=`, and by transformers on to each layer's attention."""
+    """Passed to a model's forward as `tree=`, and by transformers on to each layer's attention.
 
-    def __init__(self, runs: Sequence[Run], device: torch.device) -> None:
-        self.runs = runs
-        self.by_runs = device.type in BY_RUNS
-        self._device = device
+    No kernel makes a mask of nodes by nodes.
+    """
 
-    @functools.cached_property
-    def mask(self) -> Bool[Tensor, "queries keys"]:
-        runs = torch.tensor(self.runs, device=self._device)
-        ends = runs[:, 2].repeat_interleave(runs[:, 1] - runs[:, 0])
-        nodes = torch.arange(len(ends), device=self._device)
-        return (nodes <= nodes[:, None]) & (nodes[:, None] < ends)
+    def __init__(self, runs: Sequence[Run], device: torch.device, kernel: Kernel | None = None) -> None:
+        self.runs, self.device = runs, device
+        self._kernel = kernel or ("runs" if device.type == "cpu" else "plain")
+        self._plan: Any = None
+        if self._kernel == "plain":
+            self._plan = PlainPacking(runs, device)
+        elif self._kernel == "flex":
+            self._plan = block_mask(runs, device)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Float[Tensor, "1 heads nodes dim"]:
+        if self._kernel == "runs":
+            return _AttentionByRuns.apply(query, key, value, self.runs, scale)
+        if self._kernel == "flex":
+            return attend_by_blocks(query, key, value, self._plan, scale)
+        return self._plan.attend(query, key, value, scale)
 
 
 def tree_attention(
@@ -44,11 +59,7 @@ def tree_attention(
     **unused: Any,  # dropout among them: the trainer must compute what the sampler did
 ) -> tuple[Float[Tensor, "1 nodes heads dim"], None]:
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, the rotation left them in float32
-    if tree.by_runs:
-        return _AttentionByRuns.apply(query, key, value, tree.runs, scaling).transpose(1, 2), None
-    # With a mask, CUDA's memory-efficient kernel needs as many key heads as query heads.
-    key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
-    return F.scaled_dot_product_attention(query, key, value, tree.mask, scale=scaling).transpose(1, 2), None
+    return tree.attend(query, key, value, scaling).transpose(1, 2), None
 
 
 AttentionInterface.register(TREE_ATTENTION, tree_attention)

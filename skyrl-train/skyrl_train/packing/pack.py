@@ -1,10 +1,13 @@
 """Dividing paths among trees that fit a token budget."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from skyrl_train.packing.tree import Branch, Ints, Path, Tree, build_tree
+
+type Span = tuple[int, int]
 
 
 def pack(paths: Sequence[Path], budget: int) -> Iterator[Tree]:
@@ -13,31 +16,45 @@ def pack(paths: Sequence[Path], budget: int) -> Iterator[Tree]:
     A subtree that fits stays whole. One that does not is split, and only its stem is repeated. A path that is longer
     than the budget runs alone, with the paths that it contains.
     """
-    branches = sorted(_branches(paths), key=lambda branch: branch.inputs.tobytes())
-    if not branches:
-        return
-    lengths = np.array([len(branch.inputs) for branch in branches])
-    shared = np.array([0, *(_common(a.inputs, b.inputs) for a, b in zip(branches, branches[1:], strict=False))])
-    added = np.cumsum(lengths - shared)
+    forest = Forest(paths)
+    return map(forest.tree, forest.spans(budget))
 
-    def fits(first: int, stop: int) -> bool:
-        size = lengths[first] + added[stop - 1] - added[first]
-        return bool(size <= budget or size == lengths[stop - 1])
 
-    def tree(first: int, stop: int) -> Tree:
-        return build_tree(branches[first:stop], [0, *shared[first + 1 : stop]])
+class Forest:
+    """Paths in lexical order. A tree is a span of them, so a division can be weighed before any tree is built."""
 
-    first, subtrees = 0, [(0, len(branches))]
-    while subtrees:
-        start, stop = subtrees.pop()
-        if not fits(start, stop):
-            inner = shared[start + 1 : stop]
-            forks = [start, *(start + 1 + np.flatnonzero(inner == inner.min())), stop]
-            subtrees += reversed(list(zip(forks, forks[1:], strict=False)))
-        elif not fits(first, stop):
-            yield tree(first, start)
-            first = start
-    yield tree(first, len(branches))
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._branches = branches = sorted(_branches(paths), key=lambda branch: branch.inputs.tobytes())
+        self._lengths = np.array([len(branch.inputs) for branch in branches])
+        self._shared = np.array([0, *(_common(a.inputs, b.inputs) for a, b in itertools.pairwise(branches))])
+        self._added = np.cumsum(self._lengths - self._shared)
+
+    def spans(self, budget: int) -> Iterator[Span]:
+        def fits(first: int, stop: int) -> bool:
+            size = self.size((first, stop))
+            return size <= budget or size == self._lengths[stop - 1]
+
+        if not self._branches:
+            return
+        first, subtrees = 0, [(0, len(self._branches))]
+        while subtrees:
+            start, stop = subtrees.pop()
+            if not fits(start, stop):
+                inner = self._shared[start + 1 : stop]
+                forks = [start, *(start + 1 + np.flatnonzero(inner == inner.min())), stop]
+                subtrees += reversed(list(itertools.pairwise(forks)))
+            elif not fits(first, stop):
+                yield first, start
+                first = start
+        yield first, len(self._branches)
+
+    def size(self, span: Span) -> int:
+        first, stop = span
+        return int(self._lengths[first] + self._added[stop - 1] - self._added[first])
+
+    def tree(self, span: Span) -> Tree:
+        first, stop = span
+        return build_tree(self._branches[first:stop], [0, *self._shared[first + 1 : stop]])
 
 
 def _branches(paths: Sequence[Path]) -> Iterator[Branch]:

@@ -1,7 +1,7 @@
 """One prefix tree, laid out flat."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -44,6 +44,7 @@ class Tree:
 
     ids: Ints
     positions: Ints
+    uses: Ints  # how many paths go through each node
     runs: list[Run]
     edge_nodes: Ints  # rising
     edge_labels: Ints
@@ -52,11 +53,34 @@ class Tree:
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def predictions(self) -> int:
+        """The nodes that an edge leaves."""
+        return len(np.unique(self.edge_nodes))
+
+    def padded(self, multiple: int) -> "Tree":
+        """With a chain of nodes at its end that no path uses, up to a length that is a multiple and not zero."""
+        size = len(self)
+        added = -size % multiple if size else multiple
+        if not added:
+            return self
+        return replace(
+            self,
+            ids=np.pad(self.ids, (0, added)),
+            positions=np.concatenate([self.positions, np.arange(added)]),
+            uses=np.pad(self.uses, (0, added)),
+            runs=[*self.runs, Run(size, size + added, size + added)],
+        )
+
+
+_NONE = np.empty(0, dtype=np.int64)
+FILLER = Tree(_NONE, _NONE, _NONE, [], _NONE, _NONE, _NONE).padded(1)  # for a rank that must run something
+
 
 def build_tree(branches: Sequence[Branch], shared: Sequence[int]) -> Tree:
     """Takes branches in lexical order, and how many inputs each shares with the one before (0 for the first)."""
     ids = np.concatenate([branch.inputs[kept:] for branch, kept in zip(branches, shared, strict=True)])
-    positions, ends = np.empty_like(ids), np.empty_like(ids)
+    positions, ends, uses = np.empty_like(ids), np.empty_like(ids), np.zeros_like(ids)
     edge_nodes = []
     nodes, size = ids[:0], 0  # the nodes along the current branch
     for branch, kept in zip(branches, shared, strict=True):
@@ -64,6 +88,7 @@ def build_tree(branches: Sequence[Branch], shared: Sequence[int]) -> Tree:
         positions[added] = np.arange(kept, len(branch.inputs))
         nodes, size = np.concatenate([nodes[:kept], added]), size + len(added)
         ends[nodes] = size
+        uses[nodes] += 1
         edge_nodes.append(nodes[branch.positions])
 
     # A node goes on with its predecessor's run if it is that node's only child, which is when their subtrees end alike.
@@ -72,6 +97,7 @@ def build_tree(branches: Sequence[Branch], shared: Sequence[int]) -> Tree:
     return Tree(
         ids=ids,
         positions=positions,
+        uses=uses,
         runs=[Run(start, stop, int(ends[start])) for start, stop in zip(bounds, bounds[1:], strict=False)],
         edge_nodes=np.concatenate(edge_nodes)[order],
         edge_labels=np.concatenate([branch.labels for branch in branches])[order],

@@ -14,7 +14,7 @@ from skyrl_train.config.trainer import OptimizerConfig
 from skyrl_train.learners.base import Example, Objective
 from skyrl_train.learners.torch_learner import TorchLearner
 from skyrl_train.learners.tree_model import Execution
-from skyrl_train.models import head, tree_attention
+from skyrl_train.models import head
 from skyrl_train.models.loading import load_policy
 from skyrl_train.packing.tree import Path
 
@@ -84,9 +84,8 @@ def test_a_head_of_many_chunks(tiny_model, monkeypatch):
 
 
 def test_the_plain_kernels_of_other_hardware(tiny_model, monkeypatch):
-    monkeypatch.setattr(tree_attention, "BY_RUNS", ())
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    assert_equals_stock(tiny_model("qwen2"), GROUP, 100)
+    assert_equals_stock(tiny_model("qwen2"), GROUP, 100, attention="plain")
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3"])

@@ -1,10 +1,12 @@
+import math
+
 import pytest
 import tiny
 import torch
 
 from skyrl_train.config import AlgorithmConfig
 from skyrl_train.config.trainer import OptimizerConfig
-from skyrl_train.error import CheckpointError, TrainingError
+from skyrl_train.error import CheckpointError
 from skyrl_train.learners.base import Example, Objective
 from skyrl_train.learners.torch_learner import TorchLearner
 from skyrl_train.learners.tree_model import Execution
@@ -69,8 +71,7 @@ def test_small_updates_add_up_under_bfloat16(tiny_model):
 
 def test_a_gradient_that_is_not_finite_is_not_applied(tiny_model):
     learner = learner_of(tiny_model())
-    with pytest.raises(TrainingError, match="not applied"):
-        step(learner, [example([5, 6], [1], float("inf"))])
+    assert not math.isfinite(step(learner, [example([5, 6], [1], float("inf"))])) and learner.updates == 0
     torch.testing.assert_close(dict(learner.weights()), dict(tiny.stock(tiny_model()).state_dict()), rtol=0, atol=0)
 
 

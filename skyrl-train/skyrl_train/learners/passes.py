@@ -1,0 +1,149 @@
+"""A pass over a mini-batch, whatever runs the model: its trees are dealt to the replicas, and their findings summed."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from skyrl_train.learners.base import Example, Objective, Pass
+from skyrl_train.learners.mini_batch_loss import MiniBatchLoss, ValueLoss
+from skyrl_train.learners.policy_losses import PolicyLosses
+from skyrl_train.models.cost import Cost
+from skyrl_train.models.ranks import ALONE, Ranks
+from skyrl_train.models.router_loss import RouterLoss
+from skyrl_train.packing.balance import balance
+from skyrl_train.packing.tree import FILLER, Tree
+
+
+@dataclass(frozen=True)
+class Replicas:
+    """The copies of a model that divide the batch, as one rank sees them."""
+
+    ranks: Ranks = ALONE  # of all replicas
+    index: int = 0
+    count: int = 1
+    reports: bool = True  # False on a rank that finds just what another rank of its replica does
+    whole_trees: bool = True  # False if a tree's targets are divided among a replica's ranks
+
+
+@dataclass
+class Found:
+    """One rank's findings. Summed over the ranks that report, they are the mini-batch's."""
+
+    scores: Tensor  # an entry for each target of the mini-batch
+    loads: Tensor | None = None  # [layers, experts], if the runner must add each layer's `expert_loads` to it
+    entropy: float = 0.0
+    loss: float = 0.0
+
+    def add(self, targets: Tensor, scores: Tensor, entropies: Tensor | None = None, loss: Tensor | None = None) -> None:
+        self.scores[targets] = scores.detach().float().cpu()
+        self.entropy += 0.0 if entropies is None else entropies.sum().item()
+        self.loss += 0.0 if loss is None else loss.item()
+
+
+class Score(Protocol):
+    def __call__(self, trees: Sequence[Tree], temperature: float, found: Found, /) -> None:
+        """Runs this replica's trees without a gradient."""
+
+
+type Train[Losses] = Callable[[Sequence[Tree], Losses, Found], None]
+"""Runs this replica's trees and adds their gradient. Over trees and replicas, gradients are summed, never averaged."""
+
+
+@dataclass(frozen=True)
+class Passes:
+    """Every rank makes the same calls with the same mini-batch, and gets the same result."""
+
+    score: Score
+    cost: Cost
+    budget: Callable[[int], int]  # nodes in a tree, given the longest path
+    replicas: Replicas = field(default_factory=Replicas)
+    backward_passes: int = 2  # the inputs' gradient, and unless the weights are frozen under an adapter, theirs
+    router_coef: float = 0.0
+    routers: tuple[int, int] = (0, 0)  # layers and experts
+
+    def forward(self, examples: Sequence[Example], temperature: float) -> Pass:
+        found, trees = self._score(examples, temperature)
+        return Pass([*found.scores.split([*map(len, examples)])], *self._work(trees), found.entropy)
+
+    def train_policy(self, examples: Sequence[Example], objective: Objective, train: Train[PolicyLosses]) -> Pass:
+        loss = MiniBatchLoss(examples, objective, may_skip=not self.router_coef)
+        own, trees = self._deal(loss.examples)
+        losses, ahead = self._look_ahead(loss, trees, objective.temperature)
+        found = _nothing(loss.examples)
+        train(own, losses, found)
+        with self.replicas.ranks.together():
+            losses.raise_failure()
+        clipped, scored = self._sum(found, loss.clipped), iter(found.scores.split(loss.lengths.tolist()))
+        scores = [next(scored) if needed else None for needed in loss.needed]
+        return Pass(scores, *self._work(ahead, trees), found.entropy, found.loss, clipped)
+
+    def train_critic(self, examples: Sequence[Example], objective: Objective, train: Train[ValueLoss]) -> Pass:
+        (own, trees), found = self._deal(examples), _nothing(examples)
+        train(own, ValueLoss(examples, objective), found)
+        self._sum(found)
+        return Pass([*found.scores.split([*map(len, examples)])], *self._work([], trees), loss=found.loss)
+
+    def _look_ahead(
+        self, loss: MiniBatchLoss, trees: Sequence[Tree], temperature: float
+    ) -> tuple[PolicyLosses, list[Tree]]:
+        """A pass without a gradient over the examples whose loss needs more than one tree can tell."""
+        wanted = torch.full((len(loss.examples),), bool(self.router_coef) or loss.needs_figures)
+        if loss.needs_figures and self.replicas.whole_trees and not self.router_coef and trees:
+            wanted = _split_scopes(loss, trees)
+        examples = [loss.examples[at] for at in wanted.nonzero()]
+        found, ahead = self._score(examples, temperature, count_loads=bool(self.router_coef))
+        tokens = sum(int(tree.uses.sum()) for tree in ahead)
+        router = None if found.loads is None else RouterLoss(self.router_coef, found.loads, tokens)
+        return PolicyLosses(loss, temperature, wanted.repeat_interleave(loss.lengths), found.scores, router), ahead
+
+    def _score(
+        self, examples: Sequence[Example], temperature: float, *, count_loads: bool = False
+    ) -> tuple[Found, list[Tree]]:
+        (own, trees), found = self._deal(examples), _nothing(examples)
+        if trees:
+            found.loads = torch.zeros(self.routers, dtype=torch.int64) if count_loads else None
+            with torch.no_grad():
+                self.score(own, temperature, found)
+            self._sum(found)
+        return found, trees
+
+    def _deal(self, examples: Sequence[Example]) -> tuple[list[Tree], list[Tree]]:
+        """This replica's trees, and those of all without the fillers."""
+        paths = [path for example in examples for path in example.paths]
+        budget = self.budget(max((len(path.ids) for path in paths), default=0))
+        shares = balance(paths, budget, self.replicas.count, functools.partial(_tree_cost, self.cost))
+        return shares[self.replicas.index], [tree for share in shares for tree in share if tree is not FILLER]
+
+    def _sum(self, found: Found, clipped: int = 0) -> int:
+        """Makes `found` the whole mini-batch's, and returns the sum of `clipped`."""
+        totals = torch.tensor([found.entropy, found.loss, clipped], dtype=torch.float64)
+        for part in (found.scores, found.loads, totals):
+            if part is not None:
+                self.replicas.ranks.sum(part if self.replicas.reports else part.zero_())
+        found.entropy, found.loss = totals[:2].tolist()
+        return int(totals[2])
+
+    def _work(self, scored: Sequence[Tree], trained: Sequence[Tree] = ()) -> tuple[int, int]:
+        """Tokens computed, and floating-point operations."""
+        flops = [sum(self.cost.forward(len(tree), tree.predictions) for tree in trees) for trees in (scored, trained)]
+        return sum(map(len, [*scored, *trained])), flops[0] + flops[1] * (1 + self.backward_passes)
+
+
+def _nothing(examples: Sequence[Example]) -> Found:
+    return Found(torch.zeros(sum(map(len, examples))))
+
+
+def _tree_cost(cost: Cost, tree: Tree) -> int:
+    return cost.forward(len(tree), tree.predictions, int(tree.positions.sum()) + len(tree))
+
+
+def _split_scopes(loss: MiniBatchLoss, trees: Sequence[Tree]) -> Tensor:
+    """Whether each example's figures need more than one tree."""
+    scopes = loss.scopes()
+    scope_of_target = scopes.repeat_interleave(loss.lengths)
+    in_trees = torch.cat([scope_of_target[tree.edge_targets].unique() for tree in trees])
+    return in_trees.bincount(minlength=len(scopes))[scopes] > 1

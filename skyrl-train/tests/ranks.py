@@ -1,0 +1,107 @@
+"""Ranks on gloo that start once and run many cases.
+
+    with Ranks(4) as ranks:
+        first, second = ranks.run(2, function, *arguments)
+
+A case runs on the first few processes, in a default process group of its own. The function must be at the top level
+of a module in `tests/` that is not a test file, since the ranks import it by name.
+"""
+
+import datetime
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+DEADLINE = 300  # seconds for a case
+
+
+class Ranks:
+    def __init__(self, count, device="cpu", preload=()):
+        """The ranks are forks of one process, which imports the modules in `preload` for them all."""
+        self._count, self._device, self._processes, self._pipes = count, device, [], []
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload([__name__, *preload])
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *failure):
+        self.stop()
+
+    def run(self, count, function, *arguments, **options):
+        """Each rank's result. If any raised, so does this."""
+        outcomes = self.attempt(count, function, *arguments, **options)
+        for outcome in outcomes:
+            if isinstance(outcome, BaseException):
+                raise outcome
+        return outcomes
+
+    def attempt(self, count, function, *arguments, **options):
+        """Each rank's result, or its exception."""
+        if not self._processes:
+            self._start()
+        outcomes, end = {}, time.monotonic() + DEADLINE
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                for pipe in self._pipes[:count]:
+                    pipe.send_bytes(pickle.dumps((count, str(Path(folder, "store")), function, arguments, options)))
+                while waiting := [pipe for pipe in self._pipes[:count] if pipe not in outcomes]:
+                    if not (ready := multiprocessing.connection.wait(waiting, max(0, end - time.monotonic()))):
+                        raise TimeoutError(f"{len(waiting)} ranks did not answer; the others gave {outcomes.values()}")
+                    outcomes |= {pipe: pickle.loads(pipe.recv_bytes()) for pipe in ready}
+        except BaseException:
+            self.stop()
+            raise
+        return [outcomes[pipe] for pipe in self._pipes[:count]]
+
+    def stop(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._processes, self._pipes = [], []
+
+    def _start(self):
+        # The fork server of Python 3.12 ignores `sys.path`, and passes over a module that it cannot find.
+        before = os.environ.get("PYTHONPATH")
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), before]))
+        try:
+            for rank in range(self._count):
+                ours, theirs = self._context.Pipe()
+                self._processes.append(
+                    self._context.Process(target=_serve, args=(rank, self._device, theirs), daemon=True)
+                )
+                self._processes[-1].start()
+                self._pipes.append(ours)
+                theirs.close()
+        finally:
+            os.environ.pop("PYTHONPATH") if before is None else os.environ.update(PYTHONPATH=before)
+
+
+def _serve(rank, device, pipe):
+    torch.set_num_threads(1)
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+    backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
+    while True:
+        try:
+            count, store, function, arguments, options = pickle.loads(pipe.recv_bytes())
+        except EOFError:
+            return
+        timeout = datetime.timedelta(seconds=DEADLINE / 2)
+        dist.init_process_group(backend, f"file://{store}", timeout, count, rank)
+        dist.all_reduce(torch.zeros(1))  # none may leave the group while another is still joining it
+        try:
+            outcome = function(*arguments, **options)
+        except Exception as error:
+            error.add_note(f"on rank {rank}:\n{traceback.format_exc()}")
+            outcome = error
+        dist.destroy_process_group()
+        pipe.send_bytes(pickle.dumps(outcome))
