@@ -8,6 +8,7 @@ of a module in `tests/` that is not a test file, since the ranks import it by na
 """
 
 import datetime
+import io
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -52,7 +53,7 @@ class Ranks:
         try:
             with tempfile.TemporaryDirectory() as folder:
                 for pipe in self._pipes[:count]:
-                    pipe.send_bytes(pickle.dumps((count, str(Path(folder, "store")), function, arguments, options)))
+                    pipe.send_bytes(_dumps((count, str(Path(folder, "store")), function, arguments, options)))
                 while waiting := [pipe for pipe in self._pipes[:count] if pipe not in outcomes]:
                     if not (ready := multiprocessing.connection.wait(waiting, max(0, end - time.monotonic()))):
                         raise TimeoutError(f"{len(waiting)} ranks did not answer; the others gave {outcomes.values()}")
@@ -85,6 +86,25 @@ class Ranks:
             os.environ.pop("PYTHONPATH") if before is None else os.environ.update(PYTHONPATH=before)
 
 
+class _Pickler(pickle.Pickler):
+    """Tensors go as plain bytes, since importing Megatron-Core breaks torch's own way of unpickling them."""
+
+    def reducer_override(self, value):
+        if not isinstance(value, torch.Tensor):
+            return NotImplemented
+        flat = torch.empty(value.numel(), dtype=value.dtype).copy_(value.detach().flatten())
+        return _tensor, (flat.view(torch.uint8).numpy(), value.dtype, value.shape)
+
+
+def _tensor(data, dtype, shape):
+    return torch.tensor(data).view(dtype).view(shape) if len(data) else torch.empty(shape, dtype=dtype)
+
+
+def _dumps(value):
+    _Pickler(buffer := io.BytesIO()).dump(value)
+    return buffer.getvalue()
+
+
 def _serve(rank, device, pipe):
     torch.set_num_threads(1)
     if device == "cuda":
@@ -104,4 +124,4 @@ def _serve(rank, device, pipe):
             error.add_note(f"on rank {rank}:\n{traceback.format_exc()}")
             outcome = error
         dist.destroy_process_group()
-        pipe.send_bytes(pickle.dumps(outcome))
+        pipe.send_bytes(_dumps(outcome))

@@ -1,0 +1,152 @@
+"""What the tests of sharded learners do, on each rank and in one process alike."""
+
+import tempfile
+from pathlib import Path as Folder
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from skyrl_train import load_config
+from skyrl_train.algorithms import LossTerms, register_policy_loss
+from skyrl_train.config import AlgorithmConfig
+from skyrl_train.entrypoints.fsdp_parts import FsdpParts
+from skyrl_train.entrypoints.parts import Parts
+from skyrl_train.learners.base import Example, Objective
+from skyrl_train.packing.tree import Path
+
+ALGORITHM = AlgorithmConfig(clip_cov={"clip_ratio": 0.2, "clip_cov_lb": 0}, kl_cov={"kl_cov_frac": 0.2})
+REGULAR = Objective("regular", "token_mean", ALGORITHM, 0.8)
+# Three pairs, with shared prompts, branching episodes and one without advantage.
+EPISODES = [
+    ([Path([5, 6, 7, 8, 9], [2, 3, 4]), Path([5, 6, 20, 21, 22, 23], [4, 5])], 1.0),
+    ([Path([5, 6, 7, 10], [2, 3])], 0.0),
+    ([Path([11, 12, 13, 14, 15, 16], [2, 3, 5])], -2.0),
+    ([Path([11, 12, 17], [2]), Path([30, 31, 32], [1, 2])], 0.5),
+    ([Path([*range(3, 14), 2], [9, 10, 11])], 1.5),
+    ([Path([*range(3, 12), 40, 41, 2], [9, 10, 11])], -1.0),
+]
+
+
+def batch():
+    random, examples = torch.Generator().manual_seed(0), []
+    for paths, advantage in EPISODES:
+        noise = 0.3 * torch.randn(6, sum(len(path.targets) for path in paths), generator=random)
+        examples.append(
+            Example(paths, torch.full_like(noise[0], advantage), *(noise[:3] - 3.8), noise[3].exp(), *noise[4:])
+        )
+    return examples
+
+
+def parts(folder, *settings):
+    """Sharded on a rank, plain in the test's own process."""
+    fixed = ["trainer.device=cpu", "generator.kv_cache_tokens=64", "trainer.max_tokens_per_micro_batch=16"]
+    plain = Parts(load_config([f"trainer.policy.model.path={folder}", *fixed, *settings]))
+    return FsdpParts(plain) if dist.is_initialized() else plain
+
+
+def make(folder, *settings, role="policy"):
+    made = parts(folder, *settings)
+    if role == "critic":
+        return made.critic()
+    return made.learner(load_config([*settings]).trainer.policy.optimizer_config)
+
+
+def saved(learner):
+    """The checkpoint's tensors, on rank 0."""
+    with tempfile.TemporaryDirectory() as folder:
+        learner.save(Folder(folder))
+        return {name: each.clone() for file in Folder(folder).iterdir() for name, each in load_file(file).items()}
+
+
+def update(learner, examples=None, objective=REGULAR, lr=0.0):
+    """The pass, the norm and the gradient, which is the first moment if `adam_betas` starts with 0."""
+    result = learner.forward_backward(batch() if examples is None else examples, objective)
+    norm = learner.optim_step(lr)
+    return result, norm, {name[:-8]: each for name, each in saved(learner).items() if name.endswith(":exp_avg")}
+
+
+def gradients(folder, *settings, role="policy", objectives=(REGULAR,), examples=None, start=None):
+    """An `update` for each objective, from the same weights: the model's, or those of the checkpoint `start`."""
+    plain = [f"trainer.{role}.optimizer_config.{key}" for key in ("adam_betas=[0,0.9]", "max_grad_norm=0")]
+    learner = make(folder, *settings, *plain, role=role)
+    if start is not None:
+        learner.load(start)
+    return [update(learner, examples, objective) for objective in objectives]
+
+
+def train(folder, *settings, role="policy", steps=1, load=None, save=None, export=None):
+    """The norms, the scores after the last step, and the state."""
+    learner = make(folder, *settings, role=role)
+    if load is not None:
+        learner.load(load)
+    learner.forward(batch(), 1.0)  # which must leave no stale weights behind
+    norms = [update(learner, lr=1e-3)[1] for _ in range(steps)]
+    if save is not None:
+        learner.save(save)
+    if export is not None:
+        learner.export(export / "model")
+        if learner.adapter is not None:
+            learner.export_adapter(export / "adapter")
+    return norms, torch.cat(learner.forward(batch(), 1.0).scores), saved(learner)
+
+
+def weights(folder, *settings, load):
+    learner = make(folder, *settings)
+    learner.load(load)
+    return dict(learner.weights())
+
+
+def weights_and_moments(folder, *settings, load):
+    learner = make(folder, *settings)
+    learner.load(load)
+    return saved(learner)
+
+
+def reference_scores(folder, *settings, own_ranks=False):
+    """Before and after an update of the policy, and that update's norm."""
+    made = parts(folder, *settings)
+    learner = made.learner(load_config([]).trainer.policy.optimizer_config)
+    reference = made.reference(None if own_ranks else learner)
+    before = torch.cat(reference.forward(batch(), 1.0).scores)
+    norm = update(learner, lr=0.01)[1]
+    return before, torch.cat(reference.forward(batch(), 1.0).scores), norm
+
+
+def held(folder, *settings):
+    """The numbers in this rank's shares of the weights."""
+    return sum(weight.to_local().numel() for weight in make(folder, *settings).model.parameters())
+
+
+def after_a_failure(folder, action, target):
+    """The error of `save`, `load` or `export`, and the norm of an update after it."""
+    learner = make(folder)
+    try:
+        getattr(learner, action)(target[dist.get_rank()])
+    except Exception as error:
+        return error, update(learner)[1]
+    return None, None
+
+
+def not_finite(folder):
+    """The norms of a bad update and of the next, and the count of steps."""
+    learner, examples = make(folder), batch()
+    examples[0].advantages[0] = torch.inf
+    return update(learner, examples, lr=0.01)[1], update(learner)[1], learner.updates
+
+
+def small_updates(folder):
+    learner = make(folder, "trainer.dtype=bfloat16")
+    weight = learner.model.model.norm.weight
+    weight.detach().to_local().fill_(1.0)
+    for _ in range(100):
+        weight.grad.to_local().fill_(0.01)
+        learner.optim_step(1e-6)
+    return learner.weights()["model.norm.weight"]
+
+
+@register_policy_loss("fails_on_large_advantages")
+def _fails(inputs, config):
+    if (inputs.advantages == 1.5).any():
+        raise ValueError("too large")
+    return LossTerms(-inputs.advantages * inputs.logprobs)
