@@ -1,7 +1,9 @@
 """`eval` and `synthesize`: episodes without training, on a local model or an endpoint."""
 
+import contextlib
 import logging
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from skyrl_gym.rollout import ChatFormat
 from skyrl_train.checkpoints.folders import ELSEWHERE, claim, folder_of, holds_another, write_config
@@ -13,33 +15,71 @@ from skyrl_train.dataset.prompts import Prompts
 from skyrl_train.entrypoints.blocking import RunResult, run_blocking
 from skyrl_train.entrypoints.plan import Plan
 from skyrl_train.entrypoints.restoring import find_checkpoints, with_model_of
-from skyrl_train.error import CheckpointError
+from skyrl_train.error import CheckpointError, Error
 from skyrl_train.evaluation.evaluator import Evaluator
 from skyrl_train.evaluation.synthesis import Progress, Synthesizer
+from skyrl_train.generators.base import GeneratorInterface
+from skyrl_train.inference_engines.base import InferenceEngine
 from skyrl_train.inference_engines.endpoint import Endpoint, MessageCodec
 from skyrl_train.tracking.tracker import Tracker, track
+
+if TYPE_CHECKING:
+    from skyrl_train.weight_sync.base import WeightSync
 
 logger = logging.getLogger(__name__)
 
 
 class _LocalModel:
-    def __init__(self, plan: Plan[Prompts], config: SkyRLConfig, prompts: Prompts) -> None:
-        from skyrl_train.entrypoints.parts import Parts  # an endpoint needs no torch
+    """Making it checks all that it can. `start` builds or launches the engines."""
 
-        self._parts = parts = Parts(config)
-        prompts.fit(parts.chat, config.trainer.max_prompt_length, parts.prompt_room)
-        self.chat, self._engine = parts.chat, parts.engine()
-        self.generator = plan.make_generator(parts.playing_config, parts.chat.tokenizer, self._engine)
+    def __init__(self, plan: Plan[Prompts], config: SkyRLConfig, prompts: Prompts) -> None:
+        from skyrl_train.entrypoints.engines import check_engines  # an endpoint needs no torch
+        from skyrl_train.entrypoints.parts import Parts
+
+        self._plan, self._parts = plan, Parts(config)
+        check_engines(self._parts, trains=False)
+        prompts.fit(self._parts.chat, config.trainer.max_prompt_length, self._parts.prompt_room)
+        self.chat = self._parts.chat
+        self._learner: Any = None
+
+    def start(self, folder: Path, held: contextlib.ExitStack) -> GeneratorInterface:
+        from skyrl_train.entrypoints.engines import Engines, in_process
+        from skyrl_train.placement.local import LocalLauncher
+        from skyrl_train.weight_sync.sender import Sender
+
+        parts, config = self._parts, self._parts.config
+        self._engine: InferenceEngine
+        self._sync: WeightSync
+        if in_process(config):
+            self._engine, self._has_model = parts.engine(), False
+            self._sync = parts.weight_sync(self, self._engine)
+        else:
+            launcher = held.enter_context(LocalLauncher(config, folder / "logs"))
+            engines = held.enter_context(contextlib.closing(Engines(parts, launcher)))
+            self._engine, self._sync = engines.engine(), engines.weight_sync(Sender(self, True), folder / ".weights")
+            # A server that ran before us may hold any weights.
+            self._has_model = engines.method != "adapter" and not config.generator.remote_inference_engine_urls
+        return parts.generator(self._plan.make_generator, self._engine)
 
     async def load(self, checkpoint: Path | None, version: int) -> None:
+        if checkpoint is None and self._has_model:
+            return
         await self._engine.sleep()
-        learner = await compute(self._parts.learner, None)
+        self._learner = await compute(self._parts.learner, None)
         if checkpoint is not None:
-            await compute(learner.load, checkpoint / "policy")
-        await self._engine.update_weights(learner.weights(), version)
+            await compute(self._learner.load, checkpoint / "policy")
+        await self._sync.publish(version)
+        self._learner = None
+
+    def weights(self) -> Any:
+        return self._learner.weights()
+
+    def export_adapter(self, folder: Path) -> None:
+        self._learner.export_adapter(folder)
 
     async def close(self) -> None:
-        await self._engine.sleep()
+        with contextlib.suppress(Error):  # an engine that is lost holds no memory
+            await self._engine.sleep()
 
 
 class _RemoteModel:
@@ -47,9 +87,12 @@ class _RemoteModel:
         generator = config.generator.model_copy(update={"retokenize_chat_history": True})
         self._endpoint = Endpoint(generator.endpoint, str(config.trainer.policy.model.path))
         self.chat = ChatFormat(MessageCodec(), retokenize_history=True)
-        self.generator = plan.make_generator(
+        self._generator = plan.make_generator(
             config.model_copy(update={"generator": generator}), MessageCodec(), self._endpoint
         )
+
+    def start(self, folder: Path, held: contextlib.ExitStack) -> GeneratorInterface:
+        return self._generator
 
     async def load(self, checkpoint: Path | None, version: int) -> None:
         """The endpoint has its model."""
@@ -70,17 +113,8 @@ def run_eval(plan: Plan[Prompts]) -> RunResult:
         checkpoints, config = {read_state(path).step: path for path in found}, with_model_of(found[-1], config)
     trainer, generator, model = config.trainer, config.generator, _open_model(plan, config, plan.validation)
     folder = folder_of(config, "eval")
-    source = RolloutSource(
-        model.generator,
-        model.chat,
-        plan.validation,
-        generator.eval_sampling_params,
-        generator.eval_n_samples_per_prompt,
-        generator.batch_timeout,
-    )
-    evaluator = Evaluator(source, trainer.eval_batch_size, trainer.seed, folder, alone=True)
 
-    async def evaluate_each(tracker: Tracker) -> None:
+    async def evaluate_each(evaluator: Evaluator, tracker: Tracker) -> None:
         try:
             for step, checkpoint in checkpoints.items():
                 tracker.doing("evaluating")
@@ -89,38 +123,47 @@ def run_eval(plan: Plan[Prompts]) -> RunResult:
         finally:
             await model.close()
 
-    with claim(folder, "eval"):
+    with claim(folder, "eval"), contextlib.ExitStack() as held:
+        source = RolloutSource(
+            model.start(folder, held),
+            model.chat,
+            plan.validation,
+            generator.eval_sampling_params,
+            generator.eval_n_samples_per_prompt,
+            generator.batch_timeout,
+        )
+        evaluator = Evaluator(source, trainer.eval_batch_size, trainer.seed, folder, alone=True)
         write_config(config, "eval", folder)
         with track(None, folder, None) as tracker:
-            run_blocking(evaluate_each(tracker))
+            run_blocking(evaluate_each(evaluator, tracker))
     return RunResult(folder, tracker.record.metrics)
 
 
 def run_synthesis(plan: Plan[Prompts]) -> RunResult:
     config, generator = plan.config, plan.config.generator
     model, folder = _open_model(plan, config, plan.training), folder_of(config, "synthesize")
-    source = RolloutSource(
-        model.generator,
-        model.chat,
-        plan.training,
-        generator.sampling_params,
-        generator.n_samples_per_prompt,
-        generator.batch_timeout,
-    )
 
-    async def synthesize(progress: Progress, tracker: Tracker) -> None:
+    async def synthesize(source: RolloutSource, progress: Progress, tracker: Tracker) -> None:
         try:
             await model.load(None, 0)
             await Synthesizer(config, source, folder).run(progress, tracker)
         finally:
             await model.close()
 
-    with claim(folder, "synthesize"):
+    with claim(folder, "synthesize"), contextlib.ExitStack() as held:
         progress = Progress.read(folder, plan.training.fingerprint)
         if progress.rows and holds_another(folder, config, "synthesize"):
             raise CheckpointError(f"the data in {folder} was made with other settings; {ELSEWHERE}")
+        source = RolloutSource(
+            model.start(folder, held),
+            model.chat,
+            plan.training,
+            generator.sampling_params,
+            generator.n_samples_per_prompt,
+            generator.batch_timeout,
+        )
         write_config(config, "synthesize", folder)
         logger.info("run folder: %s", folder)
         with track(None, folder, progress.step) as tracker:
-            run_blocking(synthesize(progress, tracker))
+            run_blocking(synthesize(source, progress, tracker))
     return RunResult(folder, tracker.record.metrics)

@@ -1,28 +1,28 @@
 """The `InferenceEngine` interface."""
 
-from collections.abc import Mapping
 from typing import Protocol
-
-from torch import Tensor
 
 from skyrl_gym.rollout import Sampler
 
 
 class InferenceEngine(Sampler, Protocol):
-    """A sampler that can take new weights. A request is aborted by cancelling its `sample`."""
+    """A sampler whose weights a `WeightSync` changes. A request is aborted by cancelling its `sample`.
 
-    computed_tokens: int  # through the model, since the engine started
-    end_ids: tuple[int, ...]  # that end the model's turn
+    A request in flight goes on with the new weights, and shares no KV of the old ones with any other.
+    """
 
-    async def update_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
-        """Copies the weights between two decoding steps, and forgets cached prefixes.
+    @property
+    def computed_tokens(self) -> int:
+        """Through the model, since the engine started."""
+        ...
 
-        A request in flight goes on with the new weights over its own older KV, which it shares with no other.
-        """
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        """That end the model's turn."""
         ...
 
     async def sleep(self) -> None:
-        """Frees the weights' memory for the learner. `update_weights` wakes it."""
+        """Frees the weights' memory for a learner on the same device. The next sync wakes it."""
         ...
 
     async def reset_prefix_cache(self) -> None: ...

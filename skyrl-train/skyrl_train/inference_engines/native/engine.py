@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -46,15 +46,33 @@ class NativeEngine:
         self._driver: asyncio.Task[None] | None = None
 
     async def sample(self, prompt_ids: Sequence[int], params: SamplingParams) -> Sample:
-        self._check(prompt_ids, params)
-        request = Request(prompt_ids, params)
-        reply = self._replies[request] = asyncio.get_running_loop().create_future()
-        self._scheduler.waiting.append(request)
-        if self._driver is None or self._driver.done():
-            self._driver = asyncio.create_task(self._drive())
-        return await reply
+        return await self._submit(prompt_ids, params)[1]
+
+    async def stream(self, prompt_ids: Sequence[int], params: SamplingParams) -> AsyncGenerator[tuple[Sample, bool]]:
+        """The tokens as they are drawn, and whether they are the last. Closing it aborts the request."""
+        request, reply = self._submit(prompt_ids, params)
+        news, given, last = asyncio.Event(), 0, False
+        request.on_token = news.set
+        reply.add_done_callback(lambda _: news.set())
+        try:
+            while not last:
+                await news.wait()
+                news.clear()
+                if last := reply.done():
+                    reply.result()  # raises what went wrong
+                part = request.result(given)
+                given += len(part.ids)
+                yield part, last
+        finally:
+            reply.cancel()
+
+    @property
+    def requests(self) -> int:
+        """Running or waiting."""
+        return len(self._replies)
 
     async def update_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
+        """Copies them between two steps. A request in flight goes on over its own older KV."""
         async with self._between_steps:
             self._scheduler.forget_prefixes()
             self._version = None  # in case loading fails halfway
@@ -70,7 +88,7 @@ class NativeEngine:
         async with self._between_steps:
             self._scheduler.forget_prefixes()
 
-    def _check(self, prompt_ids: Sequence[int], params: SamplingParams) -> None:
+    def check(self, prompt_ids: Sequence[int], params: SamplingParams) -> None:
         if not prompt_ids or min(prompt_ids) < 0 or max(prompt_ids) >= self._vocab_size:
             raise Error(f"a prompt needs at least one id, and all from 0 to {self._vocab_size - 1}")
         if len(prompt_ids) + params.max_tokens > self._kv_tokens:
@@ -78,6 +96,15 @@ class NativeEngine:
                 f"a prompt of {len(prompt_ids)} tokens and a reply of up to {params.max_tokens} do not fit in a KV "
                 f"cache of {self._kv_tokens}; raise generator.kv_cache_tokens"
             )
+
+    def _submit(self, prompt_ids: Sequence[int], params: SamplingParams) -> tuple[Request, asyncio.Future[Sample]]:
+        self.check(prompt_ids, params)
+        request = Request(prompt_ids, params)
+        reply = self._replies[request] = asyncio.get_running_loop().create_future()
+        self._scheduler.waiting.append(request)
+        if self._driver is None or self._driver.done():
+            self._driver = asyncio.create_task(self._drive())
+        return request, reply
 
     async def _drive(self) -> None:
         while self._replies:

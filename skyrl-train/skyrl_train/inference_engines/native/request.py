@@ -20,6 +20,7 @@ class Request:
         self.slots = np.zeros(len(self.ids) + params.max_tokens, dtype=np.int64)  # where each id's KV is
         self.held = 0  # how many of the slots are in use
         self.stale = False  # whether its KV comes from older weights
+        self.on_token: Callable[[], None] | None = None
         self._logprobs: list[float] = []
         self._versions: list[int] = []
         # A token is at least one byte. The spare ones take the damage of decoding from the middle of a character.
@@ -33,10 +34,13 @@ class Request:
             self.stop_reason = "stop"
         elif len(self._logprobs) == self.params.max_tokens:
             self.stop_reason = "length"
+        if self.on_token is not None:
+            self.on_token()
 
-    def result(self) -> Sample:
-        assert self.stop_reason is not None
-        return Sample(self.ids[-len(self._logprobs) :], self._logprobs, self._versions, self.stop_reason)
+    def result(self, start: int = 0) -> Sample:
+        """The reply so far, from its token `start` on."""
+        ids = self.ids[len(self.ids) - len(self._logprobs) + start :]
+        return Sample(ids, self._logprobs[start:], self._versions[start:], self.stop_reason or "length")
 
     def _completes_stop_string(self, detokenize: Detokenize) -> bool:
         if not self.params.stop:

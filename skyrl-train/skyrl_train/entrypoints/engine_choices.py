@@ -1,0 +1,132 @@
+"""What the config means for the engines: where they run, how weights reach them, and what cannot work."""
+
+import importlib.util
+import shutil
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from skyrl_train.config import SkyRLConfig
+from skyrl_train.config.engines import EngineKeys, SyncMethod
+from skyrl_train.entrypoints.parts import Parts
+from skyrl_train.error import ConfigError
+
+_SYNC = "generator.weight_sync_backend"
+_FOR_SERVERS = ("engine_timeout", "weight_sync_bucket_mb", "weight_sync_timeout")
+
+
+def in_process(config: SkyRLConfig) -> bool:
+    """Whether the embedded native engine serves."""
+    generator, placement = config.generator, config.trainer.placement
+    return (
+        generator.backend == "native"
+        and generator.num_inference_engines == 1
+        and generator.weight_sync_backend in ("auto", "memory")
+        and not generator.remote_inference_engine_urls
+        and not placement.on_ray
+        and placement.trainer_url is None
+    )
+
+
+def sends_adapter(config: SkyRLConfig) -> bool:
+    chosen = config.generator.weight_sync_backend
+    return chosen == "adapter" or chosen == "auto" and config.trainer.policy.model.lora.rank > 0
+
+
+def sync_method(parts: Parts, colocated: bool) -> SyncMethod:
+    """For engines in other processes. `colocated`: they take turns with the learner on its devices."""
+    config, generator, on_ray = parts.config, parts.config.generator, parts.config.trainer.placement.on_ray
+    shares_gpus = colocated and parts.device.type == "cuda"
+    shares_all = shares_gpus and (
+        on_ray or engine_count(generator) * generator.inference_engine_tensor_parallel_size == 1
+    )
+    if generator.weight_sync_backend == "ipc" and not shares_all:
+        raise ConfigError(f"{_SYNC}=ipc needs a rank of the learner on each engine's GPU; use auto")
+    if generator.weight_sync_backend == "broadcast" and shares_gpus:
+        raise ConfigError(f"{_SYNC}=broadcast: NCCL cannot join two processes on one GPU; use auto")
+    if generator.weight_sync_backend != "auto":
+        return generator.weight_sync_backend
+    if sends_adapter(config):
+        return "adapter"
+    # Other servers have a torch and an NCCL of their own, which need not agree with the learner's. Files always do.
+    if generator.backend != "native" or generator.remote_inference_engine_urls:
+        return "disk"
+    return "ipc" if shares_all else "broadcast" if on_ray and not shares_gpus else "disk"
+
+
+def engine_count(generator: EngineKeys) -> int:
+    return len(generator.remote_inference_engine_urls) or generator.num_inference_engines
+
+
+def engine_url(given: str) -> str:
+    """Takes `host:port`, and the base of an OpenAI-compatible API, too."""
+    url = (given if "://" in given else f"http://{given}").rstrip("/").removesuffix("/v1")
+    try:
+        split = urlsplit(url)
+        if split.scheme in ("http", "https") and split.hostname and split.port != 0 and not split.username:
+            return url
+    except ValueError:
+        pass
+    shown = given.rpartition("@")[2]
+    raise ConfigError(f"generator.remote_inference_engine_urls: '{shown}' is not of the form http://host:port")
+
+
+def check_engines(parts: Parts, trains: bool = True) -> None:
+    """Refuses what no server could do, and lifts the native cache's limit from the others."""
+    config, generator = parts.config, parts.config.generator
+    if in_process(config):
+        if idle := [key for key in _FOR_SERVERS if getattr(generator, key) != EngineKeys.model_fields[key].default]:
+            raise ConfigError(f"generator.{idle[0]} would have no effect, since the engine is in this process")
+        return
+    urls = [*map(engine_url, generator.remote_inference_engine_urls)]
+    if len(set(urls)) < len(urls):
+        raise ConfigError("generator.remote_inference_engine_urls names an engine twice")
+    _check_sync(parts)
+    if generator.backend == "vllm" and trains:
+        _check_vllm_logprobs(config)
+    if generator.backend != "native":
+        if generator.kv_cache_tokens is None and (generator.backend == "vllm" or parts.device.type == "cuda"):
+            parts.limit_context(None)
+        if not urls:
+            _check_launch(parts)
+
+
+def _check_sync(parts: Parts) -> None:
+    config, generator, on_cpu = parts.config, parts.config.generator, parts.device.type == "cpu"
+    # A cluster or a trainer may have GPUs that this process has not seen yet.
+    unseen = config.trainer.device == "auto" and (
+        config.trainer.placement.on_ray or config.trainer.placement.trainer_url is not None
+    )
+    problems = {
+        "memory": "the engines are not in the learner's process",
+        "adapter": not config.trainer.policy.model.lora.rank and "trainer.policy.model.lora.rank is 0",
+        "delta": generator.backend != "native" and "only the native engine can apply our deltas",
+        "ipc": (generator.remote_inference_engine_urls and "engines at URLs are not on the learner's GPUs")
+        or (on_cpu and not unseen and "it shares a GPU's memory, and the run is on a CPU"),
+        "broadcast": generator.backend == "vllm" and on_cpu and not unseen and "vLLM takes one only from a GPU",
+    }
+    if problem := problems.get(generator.weight_sync_backend):
+        raise ConfigError(f"{_SYNC}={generator.weight_sync_backend} cannot work, since {problem}; use auto")
+
+
+def _check_vllm_logprobs(config: SkyRLConfig) -> None:
+    sampling = config.generator.sampling_params
+    if sampling.temperature != 1 and (sampling.top_p < 1 or sampling.top_k > 0):
+        raise ConfigError(
+            "vLLM gives logprobs either before the temperature or after top-k and top-p, and training needs those "
+            "in between; in generator.sampling_params set temperature=1, or leave top_k and top_p unset"
+        )
+
+
+def _check_launch(parts: Parts) -> None:
+    generator, backend = parts.config.generator, parts.config.generator.backend
+    if (heads := parts.model.config.num_attention_heads) % generator.inference_engine_tensor_parallel_size:
+        raise ConfigError(f"generator.inference_engine_tensor_parallel_size must divide the model's {heads} heads")
+    if parts.config.trainer.placement.on_ray:  # the engines' nodes have their own files
+        return
+    if generator.engine_python is None and importlib.util.find_spec(backend) is None:
+        raise ConfigError(
+            f"{backend} is not installed here. It needs an environment of its own: `uv venv ENV && "
+            f"uv pip install --python ENV {backend}`, then set generator.engine_python=ENV/bin/python"
+        )
+    if generator.engine_python is not None and not shutil.which(Path(generator.engine_python).expanduser()):
+        raise ConfigError(f"generator.engine_python: '{generator.engine_python}' is not a program")

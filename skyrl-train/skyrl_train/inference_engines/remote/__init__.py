@@ -1,0 +1,1 @@
+"""Engines in other processes: a client for each kind of server, and the router over them."""

@@ -1,0 +1,121 @@
+"""What the router needs of an engine's server, whatever its kind."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+from typing import Any
+
+from skyrl_gym.rollout import Sample, SamplingParams
+from skyrl_train.error import Error
+from skyrl_train.inference_engines.remote.connection import Connection, EngineFault, Refusal
+from skyrl_train.weight_sync.base import Receiver
+
+ADAPTER = "skyrl-policy"  # its name on SGLang and vLLM
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a run asks of each of its engines."""
+
+    model: str
+    context: int  # tokens of a prompt and its reply
+    adapter: bool  # whether only an adapter is sent
+    health_timeout: float
+    sync_timeout: float
+
+
+@dataclass(frozen=True)
+class Part:
+    """A reply, or as much of it as the server drew."""
+
+    ids: list[int]
+    logprobs: list[float]
+    versions: list[int]
+    stopped: bool  # by a stop string or one of the request's own stop ids
+    computed: int
+    full: bool = False  # the server has no room for more
+
+
+class Client(Receiver, ABC):
+    owner: str  # as its list of models says
+    health_path = "/health"
+
+    def __init__(self, url: str, key: str | None, terms: Terms) -> None:
+        self.url, self._terms = url, terms
+        self._server = Connection(url, key)
+        self.computed_tokens = 0
+
+    async def sample(self, prompt_ids: Sequence[int], params: SamplingParams) -> Sample:
+        """Asks for the rest if the server ended the reply for a reason of its own, such as a sync."""
+        ids, logprobs, versions = list[int](), list[float](), list[int]()
+        while True:
+            with _understanding("a reply"):
+                part = await self._generate(
+                    [*prompt_ids, *ids], replace(params, max_tokens=params.max_tokens - len(ids))
+                )
+                ids, logprobs, versions = ids + part.ids, logprobs + part.logprobs, versions + part.versions
+                sample = Sample(ids, [*map(float, logprobs)], versions, "stop" if part.stopped else "length")
+            self.computed_tokens += part.computed
+            if part.stopped or part.full or len(ids) >= params.max_tokens:
+                return sample
+
+    async def ping(self) -> None:
+        await self._server.get(self.health_path, self._terms.health_timeout)
+
+    async def check(self) -> None:
+        """Raises `Refusal` for a server that the run cannot use, and `EngineFault` for one that is not ready."""
+        await self.ping()
+        with _understanding("its list of models", Refusal):
+            listed = (await self._server.get("/v1/models", self._terms.health_timeout))["data"][0]
+            if listed["owned_by"] != self.owner:
+                raise Refusal(f"is a server of {listed['owned_by']}, not of {self.owner}; check generator.backend")
+            name, context = await self._model_name(listed), int(listed["max_model_len"])
+        if not _same_model(name, self._terms.model):
+            raise Refusal(f"serves {name}, and trainer.policy.model.path is {self._terms.model}")
+        if context < self._terms.context:
+            raise Refusal(f"takes {context} tokens, not {self._terms.context}; set generator.max_sequence_length")
+
+    async def _model_name(self, listed: dict[str, Any]) -> str:
+        return listed.get("root") or listed["id"]
+
+    async def _control(self, path: str, body: Any = None) -> Any:
+        return await self._server.post(path, body, self._terms.sync_timeout)
+
+    @abstractmethod
+    async def _generate(self, prompt_ids: list[int], params: SamplingParams) -> Part: ...
+
+    @abstractmethod
+    async def sleep(self) -> None:
+        """The next update wakes it."""
+
+    @abstractmethod
+    async def reset_prefix_cache(self) -> None: ...
+
+
+@contextlib.contextmanager
+def _understanding(what: str, kind: type[Error] = EngineFault) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise kind(f"sent {what} in a form that we do not know ({error!r}); check generator.backend") from error
+
+
+def versions_of(spans: Sequence[dict[str, Any]], tokens: int) -> list[int]:
+    """From SGLang's and vLLM's labels. Weights that no run has labelled are the model's own."""
+    versions = [0] * tokens
+    for span in spans:
+        for at in range(span["start"], min(span["end"], tokens)):
+            versions[at] = int(span["version"]) if span["version"].isdecimal() else 0
+    return versions
+
+
+def _same_model(theirs: str, ours: str) -> bool:
+    """Machines keep a model in different folders, and the hub's cache names its folder `models--owner--name`."""
+
+    def name(path: str) -> str:
+        parts = PurePosixPath(path).parts or ("",)
+        return parts[-3].rpartition("--")[2] if len(parts) > 2 and parts[-2] == "snapshots" else parts[-1]
+
+    return name(theirs).lower() == name(ours).lower()

@@ -1,0 +1,48 @@
+"""The client of `skyrl-train inference`."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from skyrl_gym.rollout import SamplingParams
+from skyrl_train.inference_engines.remote.client import Client, Part
+from skyrl_train.weight_sync.base import Files, Message
+
+
+class NativeClient(Client):
+    """The server stages an update and swaps it in between two steps, so it is never paused."""
+
+    owner = "skyrl"
+
+    async def _generate(self, prompt_ids: list[int], params: SamplingParams) -> Part:
+        asked = {"prompt_ids": prompt_ids, "params": dataclasses.asdict(params)}
+        reply = await self._server.post("/generate", asked, None)
+        stopped = reply["stop_reason"] == "stop"
+        return Part(reply["ids"], reply["logprobs"], reply["versions"], stopped, reply["computed_tokens"])
+
+    async def sleep(self) -> None:
+        await self._control("/sleep")
+
+    async def reset_prefix_cache(self) -> None:
+        await self._control("/reset_prefix_cache")
+
+    async def begin_update(self) -> None:
+        await self._control("/weights/begin")
+
+    async def load_files(self, kind: Files, folder: Path) -> None:
+        await self._control("/weights/files", {"kind": kind, "path": str(folder)})
+
+    async def join(self, group: Message) -> None:
+        await self._control("/weights/join", group)
+
+    async def leave(self, group: Message) -> None:
+        await self._control("/weights/leave")
+
+    async def receive(self, group: Message, bucket: Message) -> None:
+        await self._control("/weights/broadcast", bucket)
+
+    async def open_handles(self, bucket: Message, shared: Sequence[Message]) -> None:
+        await self._control("/weights/ipc", {**bucket, "shared": shared[0]})
+
+    async def finish_update(self, version: int) -> None:
+        await self._control("/weights/commit", {"version": version})

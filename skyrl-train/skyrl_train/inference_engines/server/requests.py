@@ -1,0 +1,43 @@
+"""Reading a request within its size limit, and noticing that its client has gone."""
+
+import asyncio
+from collections.abc import Awaitable
+
+from fastapi import Request
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from skyrl_gym.chat import MAX_BODY_BYTES, ApiError, read_json
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+async def read_body(request: Request) -> bytes:
+    """Stops just past the limit, which `read_json` then refuses."""
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > MAX_BODY_BYTES:
+            break
+    return bytes(body)
+
+
+async def read_as[Kind: Body](kind: type[Kind], request: Request) -> Kind:
+    try:
+        return kind.model_validate(read_json(await read_body(request)))
+    except ValidationError as error:
+        raise ApiError.invalid(error) from None
+
+
+async def while_connected[Result](request: Request, work: Awaitable[Result]) -> Result:
+    """Cancels the work if the client leaves. The body has been read, so the only message left is that it did."""
+    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ApiError("the client has gone", 499)
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()

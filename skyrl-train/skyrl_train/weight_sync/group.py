@@ -1,0 +1,107 @@
+"""A broadcast from the learner's first rank to one engine, in a process group of their own.
+
+Each engine has its own group: in a common one, an engine that died would leave all the others waiting.
+"""
+
+import base64
+import socket
+import uuid
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.cuda.nccl
+import torch.distributed as dist
+from torch import Tensor
+
+from skyrl_train.weight_sync.base import Message
+
+JOIN_SECONDS = 120.0
+
+
+class Group:
+    """`card` tells the others how to join. Rank 0 sends."""
+
+    def __init__(self, card: Message, rank: int, address: str, store: Any = None) -> None:
+        self.card, self._rank, self._address, self._store = card, rank, address, store
+        self.device = torch.device("cuda" if card["backend"] == "nccl" else "cpu")
+        self._timeout = timedelta(seconds=card["timeout"])
+        self._backend: Any = None
+
+    @classmethod
+    def listening(cls, peer: str, size: int, backend: str, timeout: float) -> "Group":
+        """Listens only on the address by which this machine reaches `peer`."""
+        family, address = address_toward(peer)
+        listener = socket.create_server((address, 0), family=family)
+        port, name = listener.getsockname()[1], f"skyrl-{uuid.uuid4().hex}"
+        store = dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+        card = {"host": address, "port": port, "name": name, "size": size, "backend": backend, "timeout": timeout}
+        return cls(card, 0, address, store)
+
+    def connect(self) -> None:
+        """Blocks until all have called it."""
+        card, name, joining = self.card, self.card["name"], min(self._timeout, timedelta(seconds=JOIN_SECONDS))
+        self._store = self._store or dist.TCPStore(card["host"], card["port"], timeout=joining)
+        self._store.set_timeout(joining)
+        # The keys under which SGLang, through torch's own group helper, looks for its peers.
+        store = dist.PrefixStore(
+            f"{self.device.type}/", dist.PrefixStore(f"{name}/", dist.PrefixStore(name, self._store))
+        )
+        kind: Any = dist.ProcessGroupNCCL if card["backend"] == "nccl" else dist.ProcessGroupGloo
+        if card["backend"] == "nccl":
+            options = kind.Options()
+            options._timeout = self._timeout
+        else:
+            options = kind._Options()
+            options._timeout, options._devices = joining, [kind.create_device(hostname=self._address)]
+        self._backend = kind(store, self._rank, card["size"], options)
+
+    def start(self, tensors: Sequence[Tensor]) -> list[Any]:
+        options = dist.BroadcastOptions()
+        options.rootRank, options.timeout = 0, self._timeout
+        return [self._backend.broadcast([tensor], options) for tensor in tensors]
+
+    def wait(self, started: list[Any]) -> None:
+        for work in started:
+            work.wait(self._timeout)
+
+    def close(self) -> None:
+        if self._backend is not None:
+            self._backend.abort()
+        self._backend = self._store = None
+
+
+class BareNcclGroup:
+    """For vLLM, whose workers join an NCCL communicator by its id, and not through torch.distributed."""
+
+    device = torch.device("cuda")
+
+    def __init__(self, size: int) -> None:
+        self._id = torch.cuda.nccl.unique_id()
+        self.card: Message = {"name": uuid.uuid4().hex, "size": size, "id": base64.b64encode(self._id).decode()}
+        self._communicators: list[Any] = []
+
+    def connect(self) -> None:
+        self._communicators = [torch.cuda.nccl.init_rank(self.card["size"], self._id, 0)]
+        torch.cuda.nccl.all_reduce([torch.zeros(1, device=self.device)], comms=self._communicators)  # vLLM's greeting
+        torch.cuda.synchronize()
+
+    def start(self, tensors: Sequence[Tensor]) -> list[Any]:
+        for tensor in tensors:
+            torch.cuda.nccl.broadcast([tensor], comms=self._communicators)
+        return []
+
+    def wait(self, started: list[Any]) -> None:
+        torch.cuda.synchronize()
+
+    def close(self) -> None:
+        self._communicators = []
+
+
+def address_toward(peer: str) -> tuple[socket.AddressFamily, str]:
+    """This machine's address on the way to a host. Nothing is sent."""
+    family, _, _, _, address = socket.getaddrinfo(peer, 9, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)
+        return family, probe.getsockname()[0]

@@ -1,0 +1,129 @@
+"""The learner's side of a sync. Every rank carries out each order, since reading a weight is a collective."""
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from skyrl_train import storage
+from skyrl_train.error import Error
+from skyrl_train.weight_sync import delta, handles
+from skyrl_train.weight_sync.base import Message, Source
+from skyrl_train.weight_sync.buckets import Bucket, buckets, describe, size_of
+from skyrl_train.weight_sync.files import folder_size, write_bucket
+from skyrl_train.weight_sync.group import BareNcclGroup, Group
+from skyrl_train.weight_sync.layout import stored_weights
+
+
+class Sender:
+    """An order's `do` names the method, and its other entries are the arguments. Only one rank `writes`."""
+
+    def __init__(self, source: Source, writes: bool) -> None:
+        self._source, self._writes = source, writes
+        self._stream: Iterator[Bucket] = iter(())
+        self._bucket: Bucket = {}
+        self._sent: Bucket = {}  # on the host: what the engines have, which the next delta is from
+        self._groups: dict[str, Group | BareNcclGroup] = {}
+
+    def __call__(self, order: Message) -> Message:
+        orders: dict[str, Callable[..., Message]] = {
+            "write": self._write,
+            "write_adapter": self._write_adapter,
+            "open": self._open,
+            "next": self._next,
+            "listen": self._listen,
+            "connect": self._connect,
+            "broadcast": self._broadcast,
+            "leave": self._leave,
+            "share": self._share,
+        }
+        arguments = dict(order)
+        if (name := arguments.pop("do", None)) not in orders:
+            raise Error(f"a weight sync has no order {name!r}; the learners and the run must be of one release")
+        return orders[name](**arguments)
+
+    def _read(self, dtype: str, tied: bool, bucket_bytes: int) -> Iterator[Bucket]:
+        return buckets(stored_weights(self._source.weights(), tied), getattr(torch, dtype), bucket_bytes)
+
+    def _write(self, folder: str, reading: Message, as_delta: bool = False, remember: bool = False) -> Message:
+        failure = None
+        for index, bucket in enumerate(self._read(**reading)):
+            if self._writes and failure is None:
+                try:
+                    self._write_bucket(Path(folder), index, bucket, as_delta, remember)
+                except Error as error:  # the other ranks wait for this one to read on
+                    failure = error
+        if failure is not None:
+            raise failure
+        return {"bytes": folder_size(Path(folder))} if self._writes else {}
+
+    def _write_bucket(self, folder: Path, index: int, bucket: Bucket, as_delta: bool, remember: bool) -> None:
+        bucket = {name: tensor.to("cpu", copy=True) for name, tensor in bucket.items()}
+        if as_delta:
+            write_bucket(
+                folder, "delta", index, {name: delta.encode(self._sent[name], bucket[name]) for name in bucket}
+            )
+        else:
+            write_bucket(folder, "model", index, bucket)
+        if remember:
+            self._sent |= bucket
+
+    def _write_adapter(self, folder: str) -> Message:
+        with storage.reporting(Path(folder)):
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            self._source.export_adapter(Path(folder))
+        return {"bytes": folder_size(Path(folder))} if self._writes else {}
+
+    def _open(self, reading: Message) -> Message:
+        self._stream = self._read(**reading)
+        return {}
+
+    def _next(self) -> Message:
+        """Describes the next bucket, which has no names once all are sent."""
+        self._bucket = {}  # before the next is gathered
+        self._bucket = next(self._stream, {})
+        return {"bucket": describe(self._bucket), "bytes": size_of(self._bucket)}
+
+    def _listen(self, peer: str, size: int, backend: str, timeout: float) -> Message:
+        if not self._writes:
+            return {}
+        group = BareNcclGroup(size) if backend == "bare_nccl" else Group.listening(peer, size, backend, timeout)
+        self._groups[group.card["name"]] = group
+        return group.card
+
+    def _connect(self, groups: list[str]) -> Message:
+        return {"failed": self._in_each(groups, lambda group: group.connect())}
+
+    def _broadcast(self, groups: list[str]) -> Message:
+        if not self._writes or not groups:
+            return {"failed": {}}
+        tensors = [tensor.to(self._groups[groups[0]].device) for tensor in self._bucket.values()]
+        started: dict[Any, list[Any]] = {}
+        failed = self._in_each(groups, lambda group: started.setdefault(group, group.start(tensors)))
+        waiting = [name for name in groups if name not in failed]
+        return {"failed": failed | self._in_each(waiting, lambda group: group.wait(started[group]))}
+
+    def _leave(self, groups: list[str]) -> Message:
+        for name in self._groups.keys() & groups:
+            self._groups.pop(name).close()
+        return {}
+
+    def _share(self, folder: str, ranks: int) -> Message:
+        """Each of the first ranks leaves the handles of its copy in a file, since only one rank answers."""
+        if (rank := dist.get_rank() if dist.is_initialized() else 0) < ranks:
+            self._bucket = {name: tensor.cuda() for name, tensor in self._bucket.items()}
+            storage.write_file(Path(folder, f"{rank}.json"), json.dumps(handles.share([*self._bucket.values()])))
+        return {}
+
+    def _in_each(self, groups: list[str], step: Callable[[Group | BareNcclGroup], object]) -> dict[str, str]:
+        """Returns why the step failed in some. A lost engine must not end the learner."""
+        failed = {}
+        for name in groups if self._writes else ():
+            try:
+                step(self._groups[name])
+            except RuntimeError as error:
+                failed[name] = str(error).partition("\n")[0]
+        return failed

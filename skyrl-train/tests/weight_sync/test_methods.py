@@ -1,0 +1,118 @@
+"""Each method, from a real learner to real native servers, against transformers."""
+
+import asyncio
+import contextlib
+import functools
+
+import pytest
+import torch
+from servers import PROMPT, native_server, policy_on, until
+
+from skyrl_gym.rollout import SamplingParams
+from skyrl_train.error import Error
+
+SYNC, LORA = "generator.weight_sync_backend", "trainer.policy.model.lora"
+SMALL = "generator.weight_sync_bucket_mb=0.02"
+METHODS = {
+    "disk": [f"{SYNC}=disk", SMALL],
+    "delta": [f"{SYNC}=delta", SMALL],
+    "broadcast": [f"{SYNC}=broadcast", SMALL],
+    "adapter": [f"{SYNC}=adapter", f"{LORA}.rank=2", f"{LORA}.alpha=5"],
+    "merged": [f"{SYNC}=broadcast", f"{LORA}.rank=2"],
+}
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model):
+    with contextlib.ExitStack() as held:
+        yield functools.cache(
+            lambda kind, index=0: held.enter_context(contextlib.closing(native_server(tiny_model(kind))))
+        )
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("method", METHODS)
+async def test_a_request_started_after_a_sync_uses_its_version(server, tiny_model, tmp_path, method, kind):
+    with policy_on([server(kind), server(kind, 1)], tiny_model(kind), tmp_path, *METHODS[method]) as policy:
+        for version in (3, 4, 5):
+            metrics = await policy.publish(version)
+            await asyncio.gather(policy.check(version), policy.check(version, PROMPT[1:]))  # one on each engine
+            assert metrics["sync/bytes"] > 0 and metrics["sync/seconds"] > 0
+        assert len(policy.router.urls) == 2 and len(list(tmp_path.glob("sync/*"))) <= 1
+    assert not (tmp_path / "sync").exists()
+
+
+@pytest.mark.parametrize("method", ["disk", "delta", "broadcast", "adapter"])
+async def test_a_reply_in_flight_goes_on_and_each_token_has_its_version(server, tiny_model, tmp_path, method):
+    with policy_on([server("llama")], tiny_model(), tmp_path, *METHODS[method]) as policy:
+        await policy.publish(0)
+        # More than the cache holds at once, so the last replies end long after the sync.
+        asked = [SamplingParams(max_tokens=480, seed=seed) for seed in range(8)]
+        replies = asyncio.gather(*(policy.router.sample(PROMPT, params) for params in asked))
+        await until(lambda: server("llama").health()["requests"] == len(asked))
+        await policy.publish(1)
+        await policy.check(1)  # its prompt is cached under the old weights
+        sample = (await replies)[0]
+    old = sample.versions.count(0)
+    assert 0 < old < 480 and sample.versions == [0] * old + [1] * (480 - old)
+    as_old = policy.expected(0, PROMPT, sample.ids) - torch.tensor(sample.logprobs)
+    assert as_old[:old].abs().max() < 1e-4 < as_old[old].abs()
+
+
+async def test_buckets_are_bounded_and_a_tied_head_is_sent_once(server, tiny_model, tmp_path):
+    with policy_on([server("llama")], tiny_model(), tmp_path, *METHODS["broadcast"]) as policy:
+        answers, send = [], policy.sender
+        policy.sender = lambda order: answers.append(send(order)) or answers[-1]
+        metrics = await policy.publish(1)
+    sizes = [answer["bytes"] for answer in answers if "bucket" in answer]
+    assert len(sizes) > 3 and max(sizes) <= 0.02 * 2**20
+    assert metrics["sync/bytes"] == sum(parameter.nbytes for parameter in policy.learner.model.parameters())
+
+
+async def test_only_colocated_engines_sleep_and_a_sync_wakes_them(server, tiny_model, tmp_path):
+    for colocated in (False, True):
+        with policy_on([server("llama")], tiny_model(), tmp_path, f"{SYNC}=delta", colocated=colocated) as policy:
+            await policy.publish(1)
+            await policy.check(1)
+            await policy.router.sleep()
+            assert server("llama").health()["asleep"] == colocated
+            await policy.publish(2)
+            await policy.check(2)
+
+
+@pytest.mark.parametrize(("method", "back_at"), [("disk", 3), ("broadcast", 3), ("delta", 4)])
+async def test_an_engine_that_missed_a_sync_is_not_used_until_it_has_whole_weights(
+    server, tiny_model, tmp_path, method, back_at
+):
+    other = native_server(tiny_model())
+    settings = [*METHODS[method], "generator.weight_sync_snapshot_interval=3"]
+    with policy_on([other, server("llama")], tiny_model(), tmp_path, *settings) as policy:
+        await policy.publish(1)
+        other.close()
+        await policy.publish(2)
+        with contextlib.closing(native_server(tiny_model(), port=other.port)):
+            for version in (2, 3, 4):
+                if version > 2:
+                    await policy.publish(version)
+                assert (other.url in policy.router.urls) == (version >= back_at)
+                await asyncio.gather(policy.check(version), policy.check(version, PROMPT[1:]))
+
+
+async def test_a_delta_on_other_weights_is_refused(server, tiny_model, tmp_path):
+    with policy_on([server("llama")], tiny_model(), tmp_path, f"{SYNC}=delta") as policy:
+        await policy.publish(1)
+        with policy_on([server("llama")], tiny_model(), tmp_path / "other", f"{SYNC}=disk") as another_run:
+            await another_run.publish(7)
+            with pytest.raises(Error, match="(?s)no engine is left.*from other weights than the engine has"):
+                await policy.publish(2)
+            await another_run.check(7)
+
+
+async def test_a_folder_that_cannot_be_written_leaves_the_engine_as_it_was(server, tiny_model, tmp_path):
+    with policy_on([server("llama")], tiny_model(), tmp_path, f"{SYNC}=disk") as policy:
+        await policy.publish(1)
+        (tmp_path / "sync").rename(tmp_path / "moved")
+        (tmp_path / "sync").touch()
+        with pytest.raises(Error, match="cannot write"):
+            await policy.publish(2)
+        await policy.check(1)
