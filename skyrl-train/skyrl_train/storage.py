@@ -58,6 +58,12 @@ def remove_leftovers(folder: Path) -> None:
         shutil.rmtree(leftover, ignore_errors=True)
 
 
+def free_bytes(path: Path) -> int:
+    """On the disk that `path` is on, or would be."""
+    path = path.absolute()
+    return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
+
+
 @contextlib.contextmanager
 def reporting(path: Path) -> Iterator[None]:
     try:

@@ -12,6 +12,7 @@ import filelock
 
 from skyrl_train import storage
 from skyrl_train.config import SkyRLConfig
+from skyrl_train.config.engines import EngineKeys
 from skyrl_train.config.files import read_file, stored_settings, to_toml
 from skyrl_train.config.keys import flatten
 from skyrl_train.config.layers import from_mapping
@@ -22,7 +23,9 @@ HOUSEKEEPING = re.compile(
     r"data\.val_data"
     r"|trainer\.(output_dir|epochs|max_training_steps|eval_.*|ckpt_.*|max_ckpts_to_keep|resume_mode|logprob_gap\..*"
     r"|device|max_tokens_per_micro_batch|gradient_checkpointing|hf_save_interval|export_path|logger|project_name"
-    r"|tinker\..*)"
+    r"|stall_seconds|max_failure_rate"
+    r"|tinker\..*|strategy|placement\..*|remote_ckpt_path|\w+\.((fsdp|megatron)_config\..*|\w+_parallel_size))"
+    rf"|generator\.({'|'.join(EngineKeys.model_fields.keys() - {'backend'})})(\..*)?"
     r"|generator\.(eval_.*|.*_timeout|max_num_seqs|kv_cache_tokens|endpoint\.(api_key_env|max_concurrency))"
 )
 ELSEWHERE = "give this run another trainer.output_dir"
@@ -96,4 +99,8 @@ def _defining(config: SkyRLConfig, command: str) -> dict[str, Any]:
     """Settings at their defaults are left out, so that a release with new keys finds the same folder."""
     ignored = re.compile(r"trainer\.output_dir") if command == "eval" else HOUSEKEEPING
     settings, defaults = flatten(stored_settings(config)), flatten(stored_settings(SkyRLConfig()))
-    return {key: value for key, value in settings.items() if value != defaults.get(key) and not ignored.fullmatch(key)}
+    changed = {key: value for key, value in settings.items() if value != defaults.get(key)}
+    if command != "eval" and changed.get("generator.backend") in ("sglang", "vllm"):
+        del changed["generator.backend"]
+    on_tinker = ("trainer.strategy", "tinker")  # the one strategy whose checkpoints no other can take
+    return {key: value for key, value in changed.items() if not ignored.fullmatch(key) or (key, value) == on_tinker}

@@ -11,7 +11,9 @@ from typing import Any
 
 from skyrl_train import storage
 from skyrl_train.checkpoints.folders import ELSEWHERE, HOUSEKEEPING, claim, folder_of
-from skyrl_train.checkpoints.store import Checkpoints, RunState, read_state
+from skyrl_train.checkpoints.remote import RemoteCheckpoints
+from skyrl_train.checkpoints.store import STATE_FILE, Checkpoints, RunState, parse_state, read_state, step_of
+from skyrl_train.checkpoints.uploads import Uploads
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.files import stored_settings
 from skyrl_train.config.keys import flatten
@@ -23,7 +25,7 @@ logger = logging.getLogger(__name__)
 # Changing one of these gives another run.
 _IDENTITY = (
     *(f"trainer.policy.model.{key}" for key in ("path", "lora.rank", "lora.alpha", "lora.target_modules")),
-    *("trainer.seed", "trainer.strategy", "environment.env_class"),
+    *("trainer.seed", "environment.env_class"),
 )
 _EVALUATION = re.compile(r"data\.val_data|generator\.eval_.*")
 
@@ -45,18 +47,61 @@ class RunFolder:
 
 
 @contextlib.contextmanager
-def open_run_folder(config: SkyRLConfig, command: str, fingerprint: str) -> Iterator[RunFolder]:
-    """Holds the folder's lock. It changes nothing that the folder holds."""
-    path = folder_of(config, command)
-    checkpoints = Checkpoints(path / "checkpoints", config.trainer.max_ckpts_to_keep)
+def open_run_folder(config: SkyRLConfig, command: str, fingerprint: str, size: int = 0) -> Iterator[RunFolder]:
+    """Holds the folder's lock. All that it changes there is to fetch a newer remote checkpoint, of `size` bytes."""
+    path, url, keep = folder_of(config, command), config.trainer.remote_ckpt_path, config.trainer.max_ckpts_to_keep
+    uploads = None if url is None else Uploads(RemoteCheckpoints(url), path, keep)
+    checkpoints = Checkpoints(path / "checkpoints", keep, size, uploads)
     fresh = RunState(command=command, settings=stored_settings(config), fingerprint=fingerprint)
     with claim(path, command):
+        if uploads is not None:
+            _catch_up(config, checkpoints, uploads, fresh)
+        if not checkpoints.all():
+            checkpoints.check_room()
         if not checkpoints.all() and (path / "export").exists():
             raise CheckpointError(f"{path} holds a trained model but no checkpoint to go on from; {ELSEWHERE}")
         start, exports = _find_start(config, checkpoints, fresh), path / "exports"
         if config.trainer.export_path is not None:
             _claim_exports(exports := Path(config.trainer.export_path).expanduser(), path)
-        yield RunFolder(path, exports, checkpoints, *start)
+        with _uploading(checkpoints):
+            yield RunFolder(path, exports, checkpoints, *start)
+
+
+def _catch_up(config: SkyRLConfig, checkpoints: Checkpoints, uploads: Uploads, fresh: RunState) -> None:
+    remote, own = uploads.remote, checkpoints.all()
+    remote.check_writable()
+    if not (steps := remote.steps()):
+        return
+    name, elsewhere = f"global_step_{steps[-1]}", "give this run another trainer.remote_ckpt_path"
+    stored = parse_state(remote.read(steps[-1], STATE_FILE), f"{remote.url}/{name}")
+    differences = _differences(stored, fresh) + [f"it is of {stored.command}"] * (stored.command != fresh.command)
+    if differences:
+        raise CheckpointError(f"{remote.url} holds another run ({'; '.join(differences)}); {elsewhere}")
+    if config.trainer.resume_mode == "none":
+        raise CheckpointError(f"{remote.url} holds checkpoints, and trainer.resume_mode is none; {elsewhere}")
+    if own and (differences := _differences(read_state(own[-1]), fresh)):
+        raise CheckpointError(f"{own[-1]} belongs to another run ({'; '.join(differences)}); {ELSEWHERE}")
+    if not own or step_of(own[-1]) < steps[-1]:
+        logger.info("fetching %s/%s", remote.url, name)
+        checkpoints.check_room()
+        remote.download(steps[-1], checkpoints.folder / name, checkpoints.folder.parent)
+
+
+@contextlib.contextmanager
+def _uploading(checkpoints: Checkpoints) -> Iterator[None]:
+    """However the run ends, its last checkpoint is uploaded; and so is one that an earlier run left."""
+    if (uploads := checkpoints.uploads) is None:
+        yield
+        return
+    if (own := checkpoints.all()) and step_of(own[-1]) not in uploads.remote.steps():
+        uploads.start(step_of(own[-1]), own[-1])
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(CheckpointError):  # it was logged, and must not hide why the run stopped
+            uploads.finish()
+        raise
+    uploads.finish()
 
 
 def _find_start(config: SkyRLConfig, checkpoints: Checkpoints, fresh: RunState) -> tuple[RunState, Path | None]:
@@ -123,6 +168,8 @@ def _claim_exports(exports: Path, run: Path) -> None:
 def _differences(stored: RunState, fresh: RunState) -> list[str]:
     before, now = _settings_of(stored), _settings_of(fresh)
     found = [f"{key} was {before.get(key)!r}" for key in _IDENTITY if before.get(key) != now.get(key)]
+    if (before.get("trainer.strategy") == "tinker") != (now.get("trainer.strategy") == "tinker"):
+        found.append(f"trainer.strategy was {before.get('trainer.strategy')!r}")
     if stored.fingerprint != fresh.fingerprint:
         found.append("it was trained on other rows")
     return found

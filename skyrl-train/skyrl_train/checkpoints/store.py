@@ -4,12 +4,15 @@ import json
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from skyrl_train import storage
 from skyrl_train.error import CheckpointError
+
+if TYPE_CHECKING:
+    from skyrl_train.checkpoints.uploads import Uploads
 
 FORMAT_VERSION = 1
 STATE_FILE = "state.json"
@@ -33,33 +36,42 @@ class RunState(BaseModel):
 
 def read_state(checkpoint: Path) -> RunState:
     try:
-        stored = json.loads((checkpoint / STATE_FILE).read_bytes())
+        return parse_state((checkpoint / STATE_FILE).read_bytes(), str(checkpoint))
+    except OSError as error:
+        raise CheckpointError(f"{checkpoint} is not a checkpoint: {STATE_FILE}: {error.strerror}") from error
+
+
+def parse_state(data: bytes, checkpoint: str) -> RunState:
+    try:
+        stored = json.loads(data)
         if (version := stored["format_version"]) != FORMAT_VERSION:
             raise CheckpointError(
                 f"{checkpoint} has format version {version}, and this skyrl-train reads {FORMAT_VERSION}; upgrade it"
             )
         return RunState.model_validate(stored)
-    except OSError as error:
-        raise CheckpointError(f"{checkpoint} is not a checkpoint: {STATE_FILE}: {error.strerror}") from error
     except (ValueError, KeyError, TypeError, ValidationError) as error:
         raise CheckpointError(
-            f"{checkpoint / STATE_FILE} is damaged. Move this checkpoint out of its folder to go on from an earlier one"
+            f"{checkpoint}/{STATE_FILE} is damaged. Move this checkpoint out of its folder to go on from an earlier one"
         ) from error
 
 
 class Checkpoints:
     """A checkpoint gets its name only once it is whole, so the names are the index and there is no "latest" marker."""
 
-    def __init__(self, folder: Path, keep: int = -1) -> None:
-        self.folder, self._keep = folder, keep
+    def __init__(self, folder: Path, keep: int = -1, size: int = 0, uploads: "Uploads | None" = None) -> None:
+        """`size` is a checkpoint's, in bytes."""
+        self.folder, self._keep, self._size, self.uploads = folder, keep, size, uploads
 
     def all(self) -> list[Path]:
         """Oldest first."""
         found = [path for path in self.folder.glob("global_step_*") if re.fullmatch(r"global_step_\d+", path.name)]
-        return sorted(found, key=lambda path: int(path.name.rpartition("_")[2]))
+        return sorted(found, key=step_of)
 
     def save(self, state: RunState, write_tensors: Callable[[Path], None], *, prune: bool = True) -> Path:
+        if self.uploads is not None:
+            self.uploads.wait()
         storage.remove_leftovers(self.folder)
+        self._make_room()
         checkpoint = self.folder / f"global_step_{state.step}"
         with storage.write_folder(checkpoint) as partial:
             write_tensors(partial)
@@ -67,4 +79,26 @@ class Checkpoints:
         if prune and self._keep > 0:
             for old in self.all()[: -self._keep]:
                 storage.remove_folder(old)
+        if self.uploads is not None:
+            self.uploads.start(state.step, checkpoint)
         return checkpoint
+
+    def check_room(self) -> None:
+        if (free := storage.free_bytes(self.folder)) < self._size:
+            raise CheckpointError(
+                f"a checkpoint takes {self._size / 1e9:.3g} GB, and {self.folder} has {free / 1e9:.3g} GB free; "
+                "free some space, or move trainer.output_dir"
+            )
+
+    def _make_room(self) -> None:
+        """When space is short, a checkpoint goes early if its remote copy reads back whole."""
+        remote = self.uploads and self.uploads.remote
+        for old in self.all():
+            if remote and storage.free_bytes(self.folder) < self._size and step_of(old) in remote.steps():
+                remote.verify(step_of(old))
+                storage.remove_folder(old)
+        self.check_room()
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.rpartition("_")[2])

@@ -28,7 +28,7 @@ _ALL = (
 _TRAINING = (
     r"data\.(train|val)_data|trainer\.(policy\..*|epochs|max_training_steps|train_batch_size|gradient_checkpointing"
     r"|max_tokens_per_micro_batch|eval_(before_train|interval|batch_size)|.*ckpt.*|resume_.*|hf_save_interval"
-    r"|export_path|logger|project_name|strategy|tinker\..*|placement\..*)"
+    r"|export_path|logger|project_name|strategy|tinker\..*|placement\..*|stall_seconds)"
 )
 _PLAYING = (
     r"environment\..*|generator\.(backend|generator_class|max_.*|retokenize_chat_history|.*_timeout|lockstep"
@@ -124,8 +124,8 @@ def _idle_keys(config: SkyRLConfig, command: Command) -> Iterator[tuple[str, str
             yield rf"trainer\.{name}\.optimizer_config\.min_lr_ratio", "the scheduler is constant"
     if trainer.strategy == "tinker" and command in ("rl", "sft", "dpo"):
         yield (
-            r"trainer\.(device|dtype|max_tokens_per_micro_batch|gradient_checkpointing)"
-            r"|generator\.(model_dtype|max_num_seqs|kv_cache_tokens)"
+            r"trainer\.(device|dtype|max_tokens_per_micro_batch|gradient_checkpointing|placement\..*)"
+            rf"|generator\.(model_dtype|max_num_seqs|kv_cache_tokens|{'|'.join(EngineKeys.model_fields)})"
         ), "the Tinker server computes in its own way"
     else:
         yield r"trainer\.tinker\..*", "trainer.strategy is not tinker"

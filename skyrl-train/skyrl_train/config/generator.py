@@ -69,7 +69,8 @@ class GeneratorConfig(EngineKeys):
     batch_timeout: Positive = 21600.0
     """Seconds for a whole batch of episodes. It is what bounds a generator of your own."""
     lockstep: bool | None = None
-    """Start the turns of a batch in waves, so that timing cannot change the result. Unset: on a CPU."""
+    """Start the turns of a batch in waves, so that timing cannot change the result. Unset: in a synchronous run
+    on a CPU."""
     model_dtype: Dtype = "auto"
     """The engine's weights and KV cache. `auto`: as `trainer.dtype`."""
     max_num_seqs: Count = 256

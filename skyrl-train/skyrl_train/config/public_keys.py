@@ -21,6 +21,7 @@ class Rule:
     becomes: str | None = None  # our key; None: there is none
     value: Any = ...  # for our key; by default the one given
     refuses: bool = False
+    matching: str = ".*"  # a regular expression that the value must fit
 
 
 _MODELS = r"trainer\.(policy|ref|critic)"
@@ -29,6 +30,7 @@ _RENAMED = "that is its name here"
 
 # The first rule that fits decides.
 RULES = (
+    Rule(r"trainer\.ckpt_path", "checkpoints are copied there", becomes="trainer.remote_ckpt_path", matching=r"\w+://"),
     Rule(r"trainer\.ckpt_path", "checkpoints go under checkpoints/ there", becomes="trainer.output_dir"),
     Rule(r"trainer\.resume_mode", "null is spelt none", (None,), "trainer.resume_mode", "none"),
     Rule(r"trainer\.strategy", "there is only FSDP2", ("fsdp",), "trainer.strategy", "fsdp2"),
@@ -49,7 +51,7 @@ RULES = (
     ),
     Rule(rf"{_MODELS}\.optimizer_config\.scheduler", "num_warmup_steps gives the warm-up", ("constant_with_warmup",)),
     Rule(rf"{_MODELS}\.model\.lora\.target_modules", "that is the default", ("all-linear",)),
-    Rule(r"trainer\.algorithm\.use_tis", "there is no correction by default", (False,)),
+    Rule(r"trainer\.algorithm\.use_tis", "a synchronous run has no correction by default", (False,)),
     Rule(
         r"trainer\.algorithm\.use_tis",
         "it is one of several corrections",
@@ -122,5 +124,5 @@ def translate(layer: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _rule_for(key: str, value: Any) -> Rule | None:
-    fitting = (rule for rule in RULES if re.fullmatch(rule.keys, key))
+    fitting = (rule for rule in RULES if re.fullmatch(rule.keys, key) and re.match(rule.matching, str(value)))
     return next((rule for rule in fitting if rule.values is None or value in rule.values), None)

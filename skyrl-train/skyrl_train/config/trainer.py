@@ -190,6 +190,9 @@ class TrainerConfig(AsyncKeys):
             )
         if (self.resume_mode == "from_path") != (self.resume_path is not None):
             raise ValueError("resume_mode=from_path and resume_path go together; set both or neither")
+        for key in ("output_dir", "resume_path", "export_path"):
+            if "://" in (getattr(self, key) or ""):
+                raise ValueError(f"{key} must be a folder; remote_ckpt_path takes a URL, and resumes from it too")
         if self.max_ckpts_to_keep < 1 and self.max_ckpts_to_keep != -1:
             raise ValueError("max_ckpts_to_keep must be at least 1, or -1 to keep all")
         return self

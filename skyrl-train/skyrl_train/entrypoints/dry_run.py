@@ -5,14 +5,15 @@ from typing import Any
 from skyrl_train.checkpoints.folders import folder_of
 from skyrl_train.config.files import to_toml
 from skyrl_train.config.trainer import LoraConfig
+from skyrl_train.entrypoints.engines import in_process
 from skyrl_train.entrypoints.parts import Parts
 from skyrl_train.entrypoints.plan import Plan
 from skyrl_train.entrypoints.roles import has_critic, has_reference
+from skyrl_train.entrypoints.sizes import checkpoint_bytes, parameters
+from skyrl_train.entrypoints.spread import check_spread
 from skyrl_train.entrypoints.training import check_against_model
 from skyrl_train.inference_engines.native.decoder import kv_bytes_per_token
 from skyrl_train.models.head import CHUNK_LOGITS
-from skyrl_train.models.loading import ModelSource, skeleton
-from skyrl_train.models.lora import adapted_layers
 
 RUNTIME_BYTES = 1.0e9  # Python with torch and transformers loaded, or a CUDA context
 SAMPLED_ROWS = 64
@@ -23,27 +24,32 @@ def describe(plan: Plan[Any]) -> str:
     parts = check_against_model(plan)
     if plan.config.trainer.strategy == "tinker":
         return f"{to_toml(plan.config, plan.command)}\n# the model is on the Tinker server, which was not asked"
-    held, while_sampling, while_training = _memory(plan, parts)
+    layout = check_spread(parts, plan.command)
+    held, while_sampling, while_training = _memory(plan, parts, 1 if layout is None else layout.groups[0].ranks)
     peak = sum(held.values()) + max(sum(while_sampling.values()), sum(while_training.values()))
     lines = [
         f"run folder: {folder_of(plan.config, plan.command)}",
         f"rows: {len(plan.training)} to train on, {len(plan.validation)} to evaluate on",
-        f"estimated memory on {parts.device.type}, in GB:",
+        *([] if layout is None else [f"on Ray: {layout.describe(gpus=parts.device.type == 'cuda')}"]),
+        f"a checkpoint takes {checkpoint_bytes(parts, plan.command) / 1e9:.3g} GB",
+        f"estimated memory {'' if layout is None else 'of each rank '}on {parts.device.type}, in GB:",
         *(f"{size / 1e9:8.2f}  {name}" for name, size in (held | while_sampling | while_training).items()),
         f"{peak / 1e9:8.2f}  at the peak",
     ]
     return "\n".join([to_toml(plan.config, plan.command), *(f"# {line}" for line in lines)])
 
 
-def _memory(plan: Plan[Any], parts: Parts) -> tuple[dict[str, float], ...]:
+def _memory(plan: Plan[Any], parts: Parts, ranks: int) -> tuple[dict[str, float], ...]:
+    """As if all models were sharded over the policy's ranks, and no activation was. Engines elsewhere are left out."""
     trainer, generator, model = plan.config.trainer, plan.config.generator, parts.model.config
-    weights, trained = _parameters(parts.model, trainer.policy.model.lora)
-    held = {"runtime": RUNTIME_BYTES, "policy": 4 * weights, "gradients and optimizer": 12 * trained}
+    weights, trained = parameters(parts.model, trainer.policy.model.lora)
+    held: dict[str, float] = {"policy": 4 * weights, "gradients and optimizer": 12 * trained}
     if has_reference(plan.config, plan.command) and not parts.reference_is_free:
-        held["reference"] = 4 * _parameters(parts.reference_source, LoraConfig())[0]
+        held["reference"] = 4 * parameters(parts.reference_source, LoraConfig())[0]
     if has_critic(plan.config, plan.command):
-        critic_weights, critic_trained = _parameters(parts.critic_source, trainer.critic.model.lora)
+        critic_weights, critic_trained = parameters(parts.critic_source, trainer.critic.model.lora)
         held["critic, with its optimizer"] = 4 * critic_weights + 12 * critic_trained
+    held = {"runtime": RUNTIME_BYTES} | {name: size / ranks for name, size in held.items()}
 
     rows = [plan.training[index] for index in range(0, len(plan.training), -(-len(plan.training) // SAMPLED_ROWS))]
     prompt = max(len(parts.chat.encode(parts.chat.render(text))) for row in rows for text in plan.training.texts(row))
@@ -52,6 +58,7 @@ def _memory(plan: Plan[Any], parts: Parts) -> tuple[dict[str, float], ...]:
     if plan.command == "rl":
         replies = generator.sampling_params.max_generate_length * (generator.max_turns or 1)
         batch = trainer.train_batch_size * (prompt + generator.n_samples_per_prompt * replies)
+    if plan.command == "rl" and in_process(plan.config):
         evaluation = min(len(plan.validation), trainer.eval_batch_size) * (
             prompt + generator.eval_n_samples_per_prompt * replies
         )
@@ -63,14 +70,6 @@ def _memory(plan: Plan[Any], parts: Parts) -> tuple[dict[str, float], ...]:
     tokens = min(batch, max(prompt + replies, parts.execution.budget(parts.device, prompt + replies)))
     head = 4 * (3 * CHUNK_LOGITS + 3 * (trained == weights) * model.vocab_size * model.hidden_size)
     return held, while_sampling, {"activations, while training": tokens * _activation_bytes(parts) + head}
-
-
-def _parameters(source: ModelSource, lora: LoraConfig) -> tuple[int, int]:
-    """All of them, and those that are trained."""
-    model = skeleton(source.config)
-    weights = sum(parameter.numel() for parameter in model.parameters())
-    adapters = sum(lora.rank * sum(layer.weight.shape) for layer in adapted_layers(model, lora).values())
-    return weights + adapters, adapters or weights
 
 
 def _activation_bytes(parts: Parts) -> float:

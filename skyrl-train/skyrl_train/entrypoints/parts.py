@@ -24,6 +24,7 @@ from skyrl_train.models.hardware import choose_device, choose_dtype
 from skyrl_train.models.loading import ModelSource, load_policy, open_model, skeleton
 from skyrl_train.models.lora import adapted_layers, add_adapter
 from skyrl_train.models.matmul import bound_kernel_caches
+from skyrl_train.models.router_loss import check_router_loss
 from skyrl_train.weight_sync.memory import MemorySync
 
 logger = logging.getLogger(__name__)
@@ -36,17 +37,29 @@ class Parts:
 
     def __init__(self, config: SkyRLConfig) -> None:
         bound_kernel_caches()
-        self.config, trainer, generator = config, config.trainer, config.generator
-        self.device = choose_device(trainer.device)
-        dtype = choose_dtype(trainer.dtype, self.device)
-        self.execution = Execution(trainer.max_tokens_per_micro_batch, dtype, trainer.gradient_checkpointing)
-        self.engine_dtype = dtype if generator.model_dtype == "auto" else getattr(torch, generator.model_dtype)
+        self.config, trainer = config, config.trainer
+        elsewhere = trainer.placement.on_ray or trainer.placement.trainer_url is not None
+        self.compute_on(
+            torch.device("cuda") if elsewhere and trainer.device == "cuda" else choose_device(trainer.device)
+        )
         self.model = open_model(str(trainer.policy.model.path))
         self.chat = self._chat_format()
-        self.kv_tokens = generator.kv_cache_tokens or default_kv_tokens(
-            self.model.config, self.device, self.engine_dtype
-        )
         _check_adapter(self.model, trainer.policy.model.lora)
+        check_router_loss(self.model.config, trainer.policy.moe_aux_loss_coef)
+
+    def compute_on(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
+        """The device may be another machine's. A GPU that we cannot ask is taken to have bfloat16."""
+        trainer, engine_dtype = self.config.trainer, self.config.generator.model_dtype
+        unseen = device.type == "cuda" and not torch.cuda.is_available() and trainer.dtype == "auto"
+        self.device, dtype = device, dtype or (torch.bfloat16 if unseen else choose_dtype(trainer.dtype, device))
+        self.execution = Execution(trainer.max_tokens_per_micro_batch, dtype, trainer.gradient_checkpointing)
+        self.engine_dtype = dtype if engine_dtype == "auto" else getattr(torch, engine_dtype)
+        self.__dict__.pop("playing_config", None)
+
+    @functools.cached_property
+    def kv_tokens(self) -> int:
+        given = self.config.generator.kv_cache_tokens
+        return given or default_kv_tokens(self.model.config, self.device, self.engine_dtype)
 
     def limit_context(self, tokens: int | None) -> None:
         """For a server, whose limit takes the place of our KV cache's."""
@@ -66,7 +79,8 @@ class Parts:
         for token in (*generator.sampling_params.stop_token_ids, *generator.eval_sampling_params.stop_token_ids):
             if token >= vocabulary:
                 raise ConfigError(f"stop_token_ids holds {token}; the model's ids end at {vocabulary - 1}")
-        lockstep = self.device.type == "cpu" if generator.lockstep is None else generator.lockstep
+        usual = self.device.type == "cpu" and not self.config.trainer.max_staleness
+        lockstep = usual if generator.lockstep is None else generator.lockstep
         filled = generator.model_copy(update={"max_sequence_length": self._max_sequence_length(), "lockstep": lockstep})
         return self.config.model_copy(update={"generator": filled})
 
@@ -92,10 +106,11 @@ class Parts:
 
     def learner(self, optimizer: OptimizerConfig | None) -> TorchLearner:
         model, adapter = self._load(self.model, self.config.trainer.policy.model.lora)
-        return TorchLearner(model, optimizer, self.execution, adapter)
+        coefficient = self.config.trainer.policy.moe_aux_loss_coef
+        return TorchLearner(model, optimizer, self.execution, adapter, moe_aux_loss_coef=coefficient)
 
     def reference(self, learner: Any) -> Scorer:
-        if self.reference_is_free:
+        if self.reference_is_free and learner is not None:
             return WithoutAdapter(learner)
         return TorchLearner(load_policy(self.reference_source.path, self.device), None, self.execution)
 

@@ -10,7 +10,7 @@ from skyrl_train.entrypoints.parts import Parts
 from skyrl_train.error import ConfigError
 from skyrl_train.inference_engines.tinker_engine import TinkerEngine
 from skyrl_train.learners.tinker_learner import TinkerLearner
-from skyrl_train.models.cost import Cost
+from skyrl_train.models.cost import Cost, peak_memory_gb
 from skyrl_train.models.loading import skeleton
 from skyrl_train.models.tinker_service import TinkerService
 
@@ -36,6 +36,12 @@ class TinkerParts:
     def engine(self, learner: Any) -> TinkerEngine:
         return TinkerEngine(self._service, lambda: learner.client, self._parts.chat)
 
+    def check(self) -> None:
+        """A server that is gone shows at the next call."""
+
+    def peak_memory_gb(self) -> float:
+        return peak_memory_gb(self._parts.device)
+
     def close(self) -> None:
         self._service.close()
 
@@ -44,6 +50,7 @@ def check_offered(config: SkyRLConfig, command: str) -> None:
     trainer, lora, rl = config.trainer, config.trainer.policy.model.lora, command == "rl"
     algorithm, temperature = trainer.algorithm, config.generator.sampling_params.temperature
     lacks = {
+        "has no trainer.policy.moe_aux_loss_coef": trainer.policy.moe_aux_loss_coef,
         "trains only adapters; set trainer.policy.model.lora.rank": not lora.rank,
         f"has a fixed trainer.policy.model.lora.alpha of {ALPHA}": lora.alpha not in (None, ALPHA),
         "adapts all of attention and the MLPs; leave out lora.target_modules": lora.target_modules,

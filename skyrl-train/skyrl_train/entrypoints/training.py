@@ -1,7 +1,9 @@
 """`rl`, `sft` and `dpo`: from a plan to a method, and through the loop."""
 
+import asyncio
 import contextlib
 import logging
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from skyrl_train.algorithms.estimators import ESTIMATORS
@@ -10,30 +12,37 @@ from skyrl_train.checkpoints.folders import write_config
 from skyrl_train.checkpoints.run_folder import open_run_folder
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.entrypoints.blocking import RunResult, run_blocking
+from skyrl_train.entrypoints.engines import in_process
 from skyrl_train.entrypoints.maker import Maker
 from skyrl_train.entrypoints.methods import reinforcement, supervised
 from skyrl_train.entrypoints.parts import Parts
 from skyrl_train.entrypoints.plan import Plan
 from skyrl_train.entrypoints.roles import has_critic, has_reference
+from skyrl_train.entrypoints.sizes import checkpoint_bytes
+from skyrl_train.entrypoints.spread import Spread, check_spread
 from skyrl_train.entrypoints.tinker_parts import TinkerParts, check_offered
-from skyrl_train.error import ConfigError
+from skyrl_train.error import ConfigError, LearnerLost
 from skyrl_train.methods.base import Method
-from skyrl_train.models.cost import peak_memory_gb
+from skyrl_train.methods.correction import correction_of
 from skyrl_train.tracking.tracker import track
 from skyrl_train.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
+WATCH_SECONDS = 1.0
+
 
 def run_training(plan: Plan[Any]) -> RunResult:
     config, parts = plan.config, _open_parts(plan)
     with contextlib.ExitStack() as held:
-        maker: Maker = parts
+        tinker = None
         if config.trainer.strategy == "tinker":
-            maker = held.enter_context(contextlib.closing(TinkerParts(parts)))
-            parts.limit_context(maker.context)
+            tinker = held.enter_context(contextlib.closing(TinkerParts(parts)))
+            parts.limit_context(tinker.context)
         _check_fit(plan, parts)
-        run = held.enter_context(open_run_folder(config, plan.command, plan.training.fingerprint))
+        size = checkpoint_bytes(parts, plan.command)
+        run = held.enter_context(open_run_folder(config, plan.command, plan.training.fingerprint, size))
+        maker: Maker = tinker or Spread(parts, plan.command, run.path, held)
         method: Method[Any] = (
             reinforcement(plan, parts, maker, run.path) if plan.command == "rl" else supervised(plan, parts, maker)
         )
@@ -43,14 +52,39 @@ def run_training(plan: Plan[Any]) -> RunResult:
             logger.info("going on from %s", run.resumes)
         with track(config, run.path, run.state.step if run.resumes else None) as tracker:
             sizes = {"rows": len(plan.training), "held_out": len(plan.validation)}
-            trainer = Trainer(config.trainer, method, run, tracker, lambda: peak_memory_gb(parts.device), **sizes)
+            trainer = Trainer(config.trainer, method, run, tracker, maker.peak_memory_gb, **sizes)
             try:
-                run_blocking(trainer.run())
-            except KeyboardInterrupt:
+                run_blocking(_while_whole(trainer.run(), maker.check))
+            except (KeyboardInterrupt, LearnerLost):
                 if saved := run.checkpoints.all():
                     logger.info("saved up to %s; the same command goes on from there", saved[-1])
                 raise
     return RunResult(run.path, tracker.record.metrics)
+
+
+async def _while_whole(work: Awaitable[None], check: Callable[[], None]) -> None:
+    """A lost rank ends the run at once, even in the middle of a long rollout."""
+    running = asyncio.current_task()
+    assert running is not None
+
+    async def watch() -> LearnerLost:
+        try:
+            while True:
+                await asyncio.sleep(WATCH_SECONDS)
+                check()
+        except LearnerLost as loss:
+            running.cancel()
+            return loss
+
+    watching = asyncio.create_task(watch())
+    try:
+        await work
+    except asyncio.CancelledError:
+        if watching.done():
+            raise watching.result() from None
+        raise
+    finally:
+        watching.cancel()
 
 
 def check_against_model(plan: Plan[Any]) -> Parts:
@@ -65,7 +99,10 @@ def _open_parts(plan: Plan[Any]) -> Parts:
     parts = Parts(plan.config)
     if plan.config.trainer.strategy == "tinker":
         check_offered(plan.config, plan.command)
-        parts.limit_context(None)
+    else:
+        check_spread(parts, plan.command)
+    if plan.config.trainer.strategy == "tinker" or not in_process(plan.config):
+        parts.limit_context(plan.config.generator.kv_cache_tokens)
     return parts
 
 
@@ -84,6 +121,7 @@ def _check_algorithm(config: SkyRLConfig) -> None:
     group_size, estimator = config.generator.n_samples_per_prompt, ESTIMATORS[algorithm.advantage_estimator]
     if POLICY_LOSSES[algorithm.policy_loss_type].scope == "pair":
         raise ConfigError(f"the loss '{algorithm.policy_loss_type}' needs pairs; run `skyrl-train dpo`")
+    correction_of(config.trainer)
     needs = {estimator.name: estimator.min_group_size, "dynamic sampling": 2 if algorithm.dynamic_sampling.type else 1}
     for name, needed in needs.items():
         if group_size < needed:

@@ -32,7 +32,7 @@ class Child:
     def __init__(
         self, name: str, command: Command, host: str, logs: Path | None, environment: Mapping[str, str]
     ) -> None:
-        port, self._name = free_port(host), name
+        port, self.name = free_port(host), name
         self.url, self._folder = f"http://{host}:{port}", Path(tempfile.mkdtemp(prefix="skyrl-train-"))
         values = {"python": sys.executable, "host": host, "port": str(port), "folder": str(self._folder)}
 
@@ -59,13 +59,17 @@ class Child:
             )
         self.pid = self._process.pid
 
+    @property
+    def status(self) -> int | None:
+        return self._process.poll()
+
     def ended(self) -> str | None:
-        if (status := self._process.poll()) is None:
+        if (status := self.status) is None:
             return None
         how = f"exited with status {status}" if status >= 0 else f"was killed by {signal.Signals(-status).name}"
         hint = ", as happens when memory runs out" if status == -signal.SIGKILL else ""
         tail = self._tail()
-        return f"{self._name} {how}{hint}" + (f". The end of {self._log}:\n{tail}" if tail else "")
+        return f"{self.name} {how}{hint}" + (f". The end of {self._log}:\n{tail}" if tail else "")
 
     def interrupt(self) -> None:
         self._process.terminate()

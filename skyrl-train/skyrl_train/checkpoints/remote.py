@@ -1,0 +1,150 @@
+"""Copies of a run's checkpoints in an object store."""
+
+import contextlib
+import hashlib
+import json
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Annotated
+
+import fsspec
+from pydantic import AfterValidator, BaseModel, ValidationError
+
+from skyrl_train import storage
+from skyrl_train.error import CheckpointError, ConfigError
+
+FORMAT_VERSION = 1
+MANIFEST, RECORD = "manifest.json", "record"
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+
+
+def _inside(name: str) -> str:
+    if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+        raise ValueError(f"{name} is outside the checkpoint")
+    return name
+
+
+class _Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    files: dict[Annotated[str, AfterValidator(_inside)], str]  # each one's SHA-256
+    record: list[Annotated[str, AfterValidator(_inside)]]  # the run folder's own files, as they were at this step
+
+
+class RemoteCheckpoints:
+    """A store has no renaming, so a copy counts once it has its manifest, which is written last and removed first."""
+
+    def __init__(self, url: str) -> None:
+        self.url, scheme = re.sub(r"://[^/@]+@", "://", url.rstrip("/")), url.partition(":")[0]
+        try:
+            self._store, self._root = fsspec.core.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
+        except (ImportError, ValueError) as error:
+            mend = f"run `uv sync --extra {_EXTRAS[scheme]}` in skyrl-train" if scheme in _EXTRAS else error
+            raise ConfigError(f"trainer.remote_ckpt_path: cannot open {scheme}://; {mend}") from error
+
+    def steps(self) -> list[int]:
+        """Of the whole copies, oldest first."""
+        with self._reporting("read"):
+            return [step for step in self._begun() if self._store.exists(self._path(step, MANIFEST))]
+
+    def read(self, step: int, name: str) -> bytes:
+        with self._reporting("read"):
+            return self._store.cat_file(self._path(step, name))
+
+    def check_writable(self) -> None:
+        with self._reporting("write to"):
+            self._write(probe := posixpath.join(self._root, ".probe"), b"")
+            self._store.rm_file(probe)
+
+    def upload(self, step: int, checkpoint: Path, record: Mapping[str, bytes]) -> None:
+        files = {path.relative_to(checkpoint).as_posix(): path for path in checkpoint.rglob("*") if path.is_file()}
+        with self._reporting("write to"):
+            for name, path in files.items():
+                self._make_parent(copy := self._path(step, name))
+                self._store.put_file(str(path), copy)
+                if (size := self._store.size(copy)) != path.stat().st_size:
+                    raise OSError(f"{name} has {size} bytes there, and {path.stat().st_size} here")
+            for name, data in record.items():
+                self._write(self._path(step, RECORD, name), data)
+            manifest = _Manifest(files={name: _digest(path) for name, path in files.items()}, record=[*record])
+            self._write(self._path(step, MANIFEST), manifest.model_dump_json(indent=2).encode())
+
+    def verify(self, step: int) -> None:
+        """Reads the whole copy back."""
+        for name, digest in self._manifest(step).files.items():
+            with self._reporting("read"), self._store.open(self._path(step, name), "rb") as copy:
+                found = hashlib.file_digest(copy, "sha256").hexdigest()
+            if found != digest:
+                raise self._damaged(step, name)
+
+    def download(self, step: int, checkpoint: Path, run: Path) -> None:
+        manifest = self._manifest(step)
+        with storage.write_folder(checkpoint) as partial:
+            for name, digest in manifest.files.items():
+                (partial / name).parent.mkdir(parents=True, exist_ok=True)
+                with self._reporting("download from"):
+                    self._store.get_file(self._path(step, name), str(partial / name))
+                if _digest(partial / name) != digest:
+                    raise self._damaged(step, name)
+            for name in manifest.record:
+                storage.write_file(run / name, self.read(step, f"{RECORD}/{name}").decode(errors="replace"))
+
+    def prune(self, keep: int) -> None:
+        """Also removes the broken-off uploads that are older than a whole one."""
+        whole = self.steps()
+        kept = whole[-keep:] if keep > 0 else whole
+        with self._reporting("write to"):
+            for step in self._begun():
+                if whole and step < whole[-1] and step not in kept:
+                    if step in whole:
+                        self._store.rm_file(self._path(step, MANIFEST))
+                    self._store.rm(self._path(step), recursive=True)
+
+    def _begun(self) -> list[int]:
+        try:
+            names = [posixpath.basename(path.rstrip("/")) for path in self._store.ls(self._root, detail=False)]
+        except FileNotFoundError:
+            return []
+        return sorted({int(found[1]) for name in names if (found := re.fullmatch(r"global_step_(\d+)", name))})
+
+    def _manifest(self, step: int) -> _Manifest:
+        try:
+            stored = json.loads(self.read(step, MANIFEST))
+            if (version := stored["format_version"]) != FORMAT_VERSION:
+                raise CheckpointError(
+                    f"{self.url}/global_step_{step} has format version {version}, and this skyrl-train reads "
+                    f"{FORMAT_VERSION}; upgrade it"
+                )
+            return _Manifest.model_validate(stored)
+        except (ValueError, KeyError, TypeError, ValidationError) as error:
+            raise self._damaged(step, MANIFEST) from error
+
+    def _damaged(self, step: int, name: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.url}/global_step_{step}/{name} is damaged. Move that checkpoint away to go on from an earlier one"
+        )
+
+    def _path(self, step: int, *names: str) -> str:
+        return posixpath.join(self._root, f"global_step_{step}", *names)
+
+    def _write(self, path: str, data: bytes) -> None:
+        self._make_parent(path)
+        self._store.pipe_file(path, data)
+
+    def _make_parent(self, path: str) -> None:
+        """An object store has no folders, and would take this for a request to make the bucket."""
+        if not self._store.async_impl:
+            self._store.makedirs(posixpath.dirname(path), exist_ok=True)
+
+    @contextlib.contextmanager
+    def _reporting(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # each store's client has errors of its own
+            raise CheckpointError(f"cannot {doing} {self.url}: {type(error).__name__}: {error}") from error
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,26 @@
+"""How large a run's models are, from their configs alone."""
+
+from skyrl_train.config.trainer import LoraConfig
+from skyrl_train.entrypoints.parts import Parts
+from skyrl_train.entrypoints.roles import has_critic
+from skyrl_train.models.loading import ModelSource, skeleton
+from skyrl_train.models.lora import adapted_layers
+
+
+def parameters(source: ModelSource, lora: LoraConfig) -> tuple[int, int]:
+    """All of them, and those that are trained."""
+    model = skeleton(source.config)
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    adapters = sum(lora.rank * sum(layer.weight.shape) for layer in adapted_layers(model, lora).values())
+    return weights + adapters, adapters or weights
+
+
+def checkpoint_bytes(parts: Parts, command: str) -> int:
+    """A trained weight and its two moments, in float32."""
+    trainer = parts.config.trainer
+    if trainer.strategy == "tinker":
+        return 0
+    trained = parameters(parts.model, trainer.policy.model.lora)[1]
+    if has_critic(parts.config, command):
+        trained += parameters(parts.critic_source, trainer.critic.model.lora)[1]
+    return 12 * trained

@@ -1,0 +1,136 @@
+"""Playing episodes in Ray actors."""
+
+import asyncio
+import atexit
+import collections
+import contextlib
+import shutil
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import Any, cast
+
+import ray
+from ray import cloudpickle
+from ray.exceptions import RayError, RayTaskError
+
+from skyrl_gym import registry
+from skyrl_gym.envs import load_module
+from skyrl_train.config import SkyRLConfig
+from skyrl_train.error import Error, TrainingError
+from skyrl_train.generators.base import GeneratorInput, GeneratorInterface
+from skyrl_train.placement.ray_launcher import RayLauncher
+from skyrl_train.placement.user_code import UserCode
+
+type MakePlayer = Callable[[SkyRLConfig, Sequence[str]], GeneratorInterface]  # from the engines' URLs
+
+RETRIES = 2  # of the episodes of a worker that died
+
+
+class _Worker:
+    def __init__(self, code: UserCode, config: SkyRLConfig, specs: dict[str, bytes], make: bytes) -> None:
+        """The pickles are opened only once the code that they name is here."""
+        self._code = code.install()
+        if self._code.root:
+            atexit.register(shutil.rmtree, self._code.root, ignore_errors=True)
+        sys.path[:0] = self._code.search_path
+        for plugin in config.trainer.plugins:
+            load_module(self._code.locate(plugin))
+        for name in specs.keys() - registry.keys():
+            registry[name] = spec = cloudpickle.loads(specs[name])
+            if isinstance(spec.entry_point, str):
+                registry[name] = replace(spec, entry_point=self._code.locate(spec.entry_point))
+        own = config.generator.generator_class
+        generator = config.generator.model_copy(update={"generator_class": own and self._code.locate(own)})
+        self._config, self._make = config.model_copy(update={"generator": generator}), cloudpickle.loads(make)
+        self._players: dict[tuple[str, ...], GeneratorInterface] = {}
+
+    async def prepare(self, urls: tuple[str, ...]) -> None:
+        """Only the run's own router knows which engines have the newest weights."""
+        if urls not in self._players:
+            self._players[urls] = self._make(self._config, urls)
+
+    async def generate(self, urls: tuple[str, ...], batch: GeneratorInput) -> Any:
+        await self.prepare(urls)
+        names = [self._code.locate(name) for name in batch["env_classes"]]
+        return await self._players[urls].generate({**batch, "env_classes": names})
+
+
+class EnvWorkers(GeneratorInterface):
+    """Each group goes whole to the worker with the fewest episodes."""
+
+    def __init__(
+        self, launcher: RayLauncher, bundles: Sequence[int], config: SkyRLConfig, make: MakePlayer, router: Any
+    ) -> None:
+        self._router, self._load = router, [0] * len(bundles)
+        options = {"max_restarts": -1, "max_task_retries": RETRIES, "max_concurrency": 2**16}
+        arguments = launcher.code, config, _portable_specs(), cloudpickle.dumps(make)
+        self._workers = [launcher.actor(_Worker, bundle, **options).remote(*arguments) for bundle in bundles]
+        launcher.wait([worker.prepare.remote(tuple(router.urls)) for worker in self._workers])
+
+    async def generate(self, input_batch: GeneratorInput) -> Any:
+        groups, shares = collections.defaultdict(list), collections.defaultdict[int, list[int]](list)
+        for episode, name in enumerate(input_batch["trajectory_ids"]):
+            groups[name.instance_id].append(episode)
+        for episodes in groups.values():
+            worker = min(range(len(self._load)), key=lambda each: self._load[each] + len(shares.get(each, ())))
+            shares[worker] += episodes
+        playing = [self._start(worker, episodes, input_batch) for worker, episodes in shares.items()]
+        try:
+            outputs = await asyncio.gather(*playing)
+        finally:
+            for each in playing:
+                each.cancel()
+        return _merged(outputs, [episode for episodes in shares.values() for episode in episodes])
+
+    def _start(self, worker: int, episodes: list[int], batch: GeneratorInput) -> asyncio.Task[Any]:
+        def finished(task: object) -> None:
+            self._load[worker] -= len(episodes)
+
+        self._load[worker] += len(episodes)
+        part = {name: [each[at] for at in episodes] if isinstance(each, list) else each for name, each in batch.items()}
+        task = asyncio.create_task(self._play(worker, cast(GeneratorInput, part)))
+        task.add_done_callback(finished)
+        return task
+
+    async def _play(self, worker: int, batch: GeneratorInput) -> Any:
+        result = self._workers[worker].generate.remote(tuple(self._router.urls), batch)
+        try:
+            return await result
+        except asyncio.CancelledError:
+            ray.cancel(result)
+            raise
+        except RayTaskError as error:
+            raise error.cause if isinstance(error.cause, Error) else error from None
+        except RayError as error:
+            raise TrainingError(f"environment worker {worker} died {RETRIES + 1} times in a row: {error}") from error
+
+
+def _portable_specs() -> dict[str, bytes]:
+    """One that cannot be pickled may still be built in, or come from a plug-in. If not, its episodes say so."""
+    specs = {}
+    for name, spec in registry.items():
+        with contextlib.suppress(Exception):
+            specs[name] = cloudpickle.dumps(spec)
+    return specs
+
+
+def _merged(outputs: Sequence[Any], order: list[int]) -> Any:
+    """The workers' outputs as one, whether they are trajectories or flat."""
+
+    def in_order(parts: Sequence[Any]) -> list[Any]:
+        items = [item for part in parts for item in part]
+        if len(items) != len(order):
+            raise TrainingError(f"the generator gave {len(items)} episodes for {len(order)} prompts")
+        return [items[at] for at in sorted(range(len(order)), key=order.__getitem__)]
+
+    if not isinstance(outputs[0], Mapping):
+        return in_order(outputs)
+    columns = [name for name, value in outputs[0].items() if isinstance(value, list)]
+    merged: dict[str, Any] = {name: in_order([output[name] for output in outputs]) for name in columns}
+    metrics = collections.defaultdict(list)
+    for output in outputs:
+        for name, value in (output.get("rollout_metrics") or {}).items():
+            metrics[name] += [value] if isinstance(value, int | float) else []
+    return merged | {"rollout_metrics": {name: fmean(values) for name, values in metrics.items() if values}}

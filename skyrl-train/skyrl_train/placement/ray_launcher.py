@@ -1,0 +1,126 @@
+"""Reserving a run's bundles on Ray, and starting its programs on them."""
+
+import contextlib
+import secrets
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from skyrl_train.config.trainer import TrainerConfig
+from skyrl_train.error import ConfigError, TrainingError
+from skyrl_train.placement.launcher import Command
+from skyrl_train.placement.layout import Layout, Node, RankGroup
+from skyrl_train.placement.station import Station
+from skyrl_train.placement.user_code import Installed, UserCode
+
+RESERVE_SECONDS, WATCH_SECONDS, STOP_SECONDS = 20.0, 1.0, 20.0
+
+
+@dataclass(frozen=True)
+class Started:
+    url: str
+    ended: Callable[[], str | None]
+
+
+class RayLauncher:
+    def __init__(self, config: TrainerConfig, layout: Layout, logs: Path, held: contextlib.ExitStack) -> None:
+        """`held` gives everything back."""
+        self._placement, self._layout, self.code = config.placement, layout, UserCode.of_this_process()
+        nodes = [Node(*(node["Resources"].get(k, 0) for k in ("CPU", "GPU"))) for node in ray.nodes() if node["Alive"]]
+        self.gpus = config.device == "cuda" or config.device == "auto" and any(node.gpus for node in nodes)
+        self.key, self.colocated = secrets.token_hex(32), layout.colocated
+        layout.check_fits(nodes, gpus=self.gpus)
+        self._resources = layout.resources(gpus=self.gpus)
+        self._reserved = held.enter_context(self._reserve())
+        self._stations = {
+            bundle: self.actor(Station, bundle).remote(self.code, logs.absolute())
+            for bundle in range(len(layout.bundles))
+            if bundle not in layout.env_workers
+        }
+        self._names: dict[int, list[str]] = {bundle: [] for bundle in self._stations}
+        self._endings: dict[str, tuple[int, str]] = {}  # in the order in which they were seen
+        self._closing = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        self._watcher.start()
+        held.callback(self._stop)
+
+    def actor(self, kind: type, bundle: int, **options: Any) -> Any:
+        asked, where = self._resources[bundle], PlacementGroupSchedulingStrategy(self._reserved, bundle)
+        return ray.remote(kind).options(
+            num_cpus=asked["CPU"], num_gpus=asked.get("GPU", 0), scheduling_strategy=where, **options
+        )
+
+    def start_ranks(self, group: RankGroup, command: Callable[[Installed], Command]) -> Started:
+        """Sets the variables that torchrun would. The group has ended once any rank has."""
+        places = self.wait([self._stations[bundle].describe.remote() for bundle in group.bundles])
+        names, urls = [f"{group.roles[0]} rank {rank}" for rank in range(group.ranks)], []
+        for rank, name in enumerate(names):
+            node, local = divmod(rank, group.per_bundle)
+            own = command(places[node][2])
+            variables = {"MASTER_ADDR": places[0][0], "MASTER_PORT": places[0][1], "WORLD_SIZE": group.ranks}
+            variables |= {"RANK": rank, "LOCAL_RANK": local, "LOCAL_WORLD_SIZE": group.per_bundle}
+            own = replace(own, environment={**own.environment, **{k: str(v) for k, v in variables.items()}})
+            urls.append(self._start(group.bundles[node], name, own, range(group.per_bundle)))
+        return Started(urls[0], lambda: self._first_ending(names))
+
+    def start_engine(self, index: int, command: Command) -> Started:
+        slot, name = self._layout.engines[index], f"engine {index}"
+        return Started(self._start(slot.bundle, name, command, slot.devices), lambda: self._first_ending([name]))
+
+    def wait(self, results: list[Any]) -> list[Any]:
+        try:
+            return ray.get(results, timeout=self._placement.start_timeout)
+        except GetTimeoutError:
+            raise TrainingError("Ray's workers did not start within trainer.placement.start_timeout") from None
+        except RayError as error:
+            raise TrainingError(f"a Ray worker could not start: {error}") from error
+
+    @contextlib.contextmanager
+    def _reserve(self) -> Iterator[Any]:
+        reserved = ray.util.placement_group(self._resources, strategy="PACK")
+        try:
+            if not reserved.wait(RESERVE_SECONDS):
+                free = ray.available_resources()
+                raise ConfigError(
+                    f"Ray finds no room for {self._layout.describe(gpus=self.gpus)}. The cluster has "
+                    f"{free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs free; `ray status` shows their use"
+                )
+            yield reserved
+        finally:
+            ray.util.remove_placement_group(reserved)  # which ends its actors
+
+    def _start(self, bundle: int, name: str, command: Command, devices: range) -> str:
+        self._names[bundle].append(name)
+        threads = max(1, int(self._placement.cpus_per_worker))
+        return self.wait([self._stations[bundle].start.remote(name, command, devices, threads)])[0]
+
+    def _first_ending(self, names: list[str]) -> str | None:
+        """A rank that was killed is the cause of the others' exits, even if they were seen together."""
+        endings = [ending for name, ending in list(self._endings.items()) if name in names]
+        return min(endings, key=lambda ending: ending[0] >= 0)[1] if endings else None
+
+    def _watch(self) -> None:
+        asked: dict[int, Any] = {}
+        while not self._closing.wait(WATCH_SECONDS):
+            asked |= {bundle: each.endings.remote() for bundle, each in self._stations.items() if bundle not in asked}
+            ready, seen = ray.wait([*asked.values()], num_returns=len(asked), timeout=WATCH_SECONDS)[0], {}
+            for bundle in [bundle for bundle, answer in asked.items() if answer in ready]:
+                try:
+                    seen |= ray.get(asked.pop(bundle))
+                except RayError as error:
+                    seen |= {
+                        name: (-1, f"{name} was lost with its Ray worker: {error}") for name in self._names[bundle]
+                    }
+            self._endings = {**self._endings, **seen, **self._endings}
+
+    def _stop(self) -> None:
+        self._closing.set()
+        self._watcher.join(STOP_SECONDS)
+        stopping = [station.stop.remote() for station in self._stations.values()]
+        ray.wait(stopping, num_returns=len(stopping), timeout=STOP_SECONDS)

@@ -1,0 +1,44 @@
+import subprocess
+import sys
+
+import psutil
+import pytest
+from processes import alive, until
+
+from skyrl_train.placement.child import Child
+from skyrl_train.placement.launcher import Command
+
+STUBBORN = ["sh", "-c", "trap '' TERM; sleep 600 & sleep 600"]
+
+
+def sleepers(pid):
+    family = psutil.Process(pid).children(recursive=True)
+    return family if sum(each.name() == "sleep" for each in family) == 2 else None
+
+
+def test_a_child_gets_its_files_and_its_end_is_told(tmp_path):
+    script = "import os, sys; print(open(sys.argv[1]).read(), os.environ['AT'], {1: 2}); sys.exit(3)"
+    command = Command(["{python}", "-c", script, "{folder}/a/b"], {"AT": "http://{host}:{port}"}, {"a/b": "{port}"})
+    (tmp_path / "engine-0.log").write_text("of an earlier run\n")
+    child = Child("engine 0", command, "127.0.0.1", tmp_path, {})
+    told = until(child.ended)
+    child.stop()
+    assert told.startswith("engine 0 exited with status 3") and told.endswith(f":\n{{port}} {child.url} {{1: 2}}")
+
+
+def test_stopping_ends_all_that_it_started(monkeypatch):
+    monkeypatch.setattr("skyrl_train.placement.child.GRACE_SECONDS", 0.2)
+    child = Child("a", Command(STUBBORN), "127.0.0.1", None, {})
+    family = until(lambda: sleepers(child.pid))
+    child.stop()
+    assert until(lambda: not alive(family), 30) and "killed by SIGKILL" in child.ended()
+
+
+@pytest.mark.parametrize("signal", [9, 15])
+def test_it_does_not_outlive_a_killed_parent(signal, tmp_path):
+    script = "from skyrl_train.placement.child import *; "
+    script += f"child = Child('a', Command({STUBBORN}), '127.0.0.1', None, {{}}); input()"
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, env={"TMPDIR": tmp_path}) as parent:
+        family = until(lambda: sleepers(parent.pid))
+        parent.send_signal(signal)
+    assert until(lambda: not alive(family), 30)

@@ -1,0 +1,61 @@
+"""The GPU examples pass `--dry-run`, on their models' shapes and with no weights."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import yaml
+
+from skyrl_train import load_config
+from skyrl_train.entrypoints.api import describe_plan
+from skyrl_train.entrypoints.plan import plan_episodes
+
+PACKAGE = Path(__file__).parents[1]
+EXAMPLES = PACKAGE / "examples" / "gsm8k"
+_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+_MOE = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "mlp_only_layers": []}
+SHAPES = {  # from the models' config.json
+    "Qwen/Qwen2.5-1.5B-Instruct": ("qwen2", (1536, 8960, 28, 12, 2), {"tie_word_embeddings": True}),
+    "Qwen/Qwen3-8B": ("qwen3", (4096, 12288, 36, 32, 8), {"head_dim": 128}),
+    "Qwen/Qwen3-30B-A3B": ("qwen3_moe", (2048, 6144, 48, 32, 4), {"head_dim": 128, **_MOE}),
+}
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch, write_rows):
+    """A folder in which the examples' model names and data files are found."""
+    monkeypatch.chdir(tmp_path)
+    for name, (architecture, sizes, own) in SHAPES.items():
+        shape = dict(zip(_SIZES, sizes, strict=True)) | own
+        tiny.config(architecture, vocab_size=151936, max_position_embeddings=32768, **shape).save_pretrained(name)
+        tiny.tokenizer().save_pretrained(name)
+    one, other = (write_rows([{"question": f"{n} and 0?", "answer": f"#### {n}"}], f"{n}.jsonl") for n in (1, 2))
+    gym = Path(sys.executable).with_name("skyrl-gym")
+    subprocess.run([gym, "prepare", "gsm8k", "--train", one, "--validation", other], check=True)
+
+
+def check(printed, gpus, billions):
+    placed = re.search(r"# on Ray: (.*)", printed)[1]
+    assert sum(map(int, re.findall(r"(\d+) GPU", placed))) == gpus
+    assert float(re.search(r"a checkpoint takes ([\d.]+) GB", printed)[1]) == pytest.approx(12 * billions, rel=0.01)
+    assert float(re.search(r"([\d.]+)  at the peak", printed)[1]) < 80
+
+
+@pytest.mark.parametrize("name, gpus, billions", [("qwen3-8b", 8, 8.19), ("qwen3-30b-a3b", 64, 30.5)])
+def test_a_config(name, gpus, billions):
+    check(describe_plan(plan_episodes("rl", load_config([f"@{EXAMPLES / name}.toml"]))), gpus, billions)
+
+
+def test_the_skypilot_task_and_with_it_the_script(tmp_path):
+    (tmp_path / "skyrl-train/.venv/bin").mkdir(parents=True)
+    (tmp_path / "skyrl-train/.venv/bin/activate").write_text(f"PATH={Path(sys.executable).parent}:$PATH")
+    for name, target in (("examples", PACKAGE / "examples"), ("data", "../data"), ("Qwen", "../Qwen")):
+        (tmp_path / "skyrl-train" / name).symlink_to(target)
+    script = yaml.safe_load((EXAMPLES / "skypilot.yaml").read_text())["run"].rstrip() + " --dry-run"
+    printed = subprocess.check_output(["bash", "-ec", script], env={**os.environ, "REMOTE": "s3://a/b"}, text=True)
+    check(printed, 4, 1.54)
+    assert 'remote_ckpt_path = "s3://a/b"' in printed
