@@ -18,10 +18,14 @@ class Chart:
     last_step: int
     lines: list[list[tuple[float, float]]]  # for each run; y grows downward, as in SVG
     latest: list[float | None]
+    names: Sequence[str]  # of the lines, where they are not runs
 
 
 def chart(records: Sequence[Record], key: str) -> Chart | None:
-    series = [record.series(key) for record in records]
+    return lay_out(key, [record.series(key) for record in records])
+
+
+def lay_out(key: str, series: Sequence[Sequence[tuple[int, float]]], names: Sequence[str] = ()) -> Chart | None:
     drawn = [thin(points, MAX_POINTS) for points in series]
     if not any(drawn):
         return None
@@ -34,7 +38,7 @@ def chart(records: Sequence[Record], key: str) -> Chart | None:
         return round(x * WIDTH, 1), round(y * HEIGHT, 1)
 
     lines = [[place(*point) for point in points] for points in drawn]
-    return Chart(key, low, high, first, last, lines, [points[-1][1] if points else None for points in series])
+    return Chart(key, low, high, first, last, lines, [points[-1][1] if points else None for points in series], names)
 
 
 def thin(points: Sequence[tuple[int, float]], most: int) -> list[tuple[float, float]]:

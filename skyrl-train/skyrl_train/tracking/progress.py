@@ -13,6 +13,7 @@ _SHOWN = {
     "reward/avg_raw_reward": "reward {:.3f}",
     "rollout/reply_length": "reply {:.0f} tokens",
     "policy/logprob_gap": "gap {:.0e}",
+    "staleness/version_gap": "{:.1f} versions old",
     "policy/loss": "loss {:.3f}",
     "synthesize/kept": "kept {:.0f}",
     "timing/step": "{:.1f} s",

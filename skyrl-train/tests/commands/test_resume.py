@@ -15,7 +15,10 @@ from skyrl_train.error import CheckpointError
 def outcome(folder):
     """The final weights, and every metric that is not a clock's."""
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    metrics = [{key: value for key, value in line.items() if not key.startswith(("timing", "perf"))} for line in lines]
+    metrics = [
+        {key: value for key, value in line.items() if not key.startswith(("timing", "perf", "sync/seconds"))}
+        for line in lines
+    ]
     return (folder / "export" / "model.safetensors").read_bytes(), metrics
 
 
