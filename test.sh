@@ -63,7 +63,7 @@ case "${1:-}" in
     bash scripts/install-postgres.sh
     bash scripts/install-chromium.sh
     uv sync --quiet --project skyrl-tx --extra dev --extra integrations
-    uv sync --quiet --project skyrl-train --all-extras
+    uv sync --quiet --project skyrl-train "${TRAIN_EXTRAS[@]}"
     side_by_side integrate_gym integrate_tx_and_train
     marked skyrl-tx slow
     marked skyrl-train slow
