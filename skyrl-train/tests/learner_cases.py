@@ -3,6 +3,9 @@
 import tempfile
 from pathlib import Path as Folder
 
+import numpy.ma  # noqa: F401  (once, and not in each case)
+import peft.helpers  # noqa: F401
+import tiny
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
@@ -13,7 +16,11 @@ from skyrl_train.config import AlgorithmConfig
 from skyrl_train.entrypoints.fsdp_parts import FsdpParts
 from skyrl_train.entrypoints.parts import Parts
 from skyrl_train.learners.base import Example, Objective
+from skyrl_train.models.loading import skeleton
 from skyrl_train.packing.tree import Path
+
+for architecture in tiny.ARCHITECTURES:  # likewise
+    skeleton(tiny.config(architecture))
 
 ALGORITHM = AlgorithmConfig(clip_cov={"clip_ratio": 0.2, "clip_cov_lb": 0}, kl_cov={"kl_cov_frac": 0.2})
 REGULAR = Objective("regular", "token_mean", ALGORITHM, 0.8)

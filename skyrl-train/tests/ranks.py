@@ -3,17 +3,23 @@
     with Ranks(4) as ranks:
         first, second = ranks.run(2, function, *arguments)
 
-A case runs on the first few processes, in a default process group of its own. The function must be at the top level
-of a module in `tests/` that is not a test file, since the ranks import it by name.
+A case runs on the first few ranks, in new forks and a default process group of its own.
+The function must be at the top level of a module in `tests/` that is not a test file, since the ranks import it by
+name. What it imports only when it runs is imported again for each case.
 """
 
+import contextlib
 import datetime
+import faulthandler
+import gc
+import importlib
 import io
 import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
 import tempfile
+import threading
 import time
 import traceback
 from pathlib import Path
@@ -27,7 +33,7 @@ DEADLINE = 300  # seconds for a case
 class Ranks:
     def __init__(self, count, device="cpu", preload=()):
         """The ranks are forks of one process, which imports the modules in `preload` for them all."""
-        self._count, self._device, self._processes, self._pipes = count, device, [], []
+        self._count, self._device, self._preload, self._processes, self._pipes = count, device, preload, [], []
         self._context = multiprocessing.get_context("forkserver")
         self._context.set_forkserver_preload([__name__, *preload])
 
@@ -77,7 +83,7 @@ class Ranks:
             for rank in range(self._count):
                 ours, theirs = self._context.Pipe()
                 self._processes.append(
-                    self._context.Process(target=_serve, args=(rank, self._device, theirs), daemon=True)
+                    self._context.Process(target=_serve, args=(rank, self._device, self._preload, theirs), daemon=True)
                 )
                 self._processes[-1].start()
                 self._pipes.append(ours)
@@ -105,23 +111,41 @@ def _dumps(value):
     return buffer.getvalue()
 
 
-def _serve(rank, device, pipe):
+def _serve(rank, device, preload, pipe):
+    """Imports what a case needs, and runs it in a fork. A process group's threads outlive it, and would pile up."""
     torch.set_num_threads(1)
+    faulthandler.enable()
+    for module in preload:  # if another pool started the fork server
+        importlib.import_module(module)
+    lifeline, held = os.pipe()
+    with contextlib.suppress(EOFError):
+        while True:
+            case = pickle.loads(pipe.recv_bytes())
+            gc.freeze()  # or the fork's first collection would copy every page
+            if not (child := os.fork()):
+                os.close(held)
+                threading.Thread(target=lambda: (os.read(lifeline, 1), os._exit(1)), daemon=True).start()
+                try:
+                    pipe.send_bytes(_dumps(_outcome(rank, device, *case)))
+                except BaseException:
+                    traceback.print_exc()
+                    os._exit(1)
+                os._exit(0)
+            if os.waitpid(child, 0)[1]:
+                return
+
+
+def _outcome(rank, device, count, store, function, arguments, options):
     if device == "cuda":
         torch.cuda.set_device(rank)
     backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
-    while True:
-        try:
-            count, store, function, arguments, options = pickle.loads(pipe.recv_bytes())
-        except EOFError:
-            return
-        timeout = datetime.timedelta(seconds=DEADLINE / 2)
-        dist.init_process_group(backend, f"file://{store}", timeout, count, rank)
-        dist.all_reduce(torch.zeros(1))  # none may leave the group while another is still joining it
-        try:
-            outcome = function(*arguments, **options)
-        except Exception as error:
-            error.add_note(f"on rank {rank}:\n{traceback.format_exc()}")
-            outcome = error
-        dist.destroy_process_group()
-        pipe.send_bytes(_dumps(outcome))
+    dist.init_process_group(backend, f"file://{store}", datetime.timedelta(seconds=DEADLINE / 2), count, rank)
+    leaving = dist.new_group(backend="gloo")
+    try:
+        outcome = function(*arguments, **options)
+    except Exception as error:
+        error.add_note(f"on rank {rank}:\n{traceback.format_exc()}")
+        outcome = error
+    with contextlib.suppress(RuntimeError):  # none leaves while another may still be reading what it sent
+        dist.all_reduce(torch.zeros(1), group=leaving, async_op=True).wait(datetime.timedelta(seconds=20))
+    return outcome

@@ -13,6 +13,7 @@ from transformers import GenerationConfig
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from skyrl_train.checkpoints.streaming import Shapes, write_tensors
+from skyrl_train.checkpoints.tensors import TrainingState, as_os_error
 from skyrl_train.models.loading import skeleton
 from skyrl_train.models.ranks import Ranks
 from skyrl_train.models.stored_weights import file_names, file_tensors
@@ -37,6 +38,14 @@ def export_model(folder: Path, path: str, config: Any, weights: Mapping[str, Ten
             if len(groups) > 1:
                 whole = {"metadata": {"total_size": 4 * model.num_parameters()}, "weight_map": index}
                 (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(whole, indent=2), encoding="utf-8")
+
+
+def export_adapter(folder: Path, adapter: Any, state: TrainingState, ranks: Ranks) -> None:
+    """`adapter` is peft's wrapper, which may be around a skeleton."""
+    weights = {f"base_model.model.{name}": state.read(name, "weight").cpu() for name in state.shapes}
+    with ranks.together(), as_os_error():
+        if ranks.rank == 0:
+            adapter.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
 
 
 def _parts(name: str, weight: Tensor, ranks: Ranks) -> list[Tensor]:

@@ -1,6 +1,5 @@
 """A pass over a mini-batch, whatever runs the model: its trees are dealt to the replicas, and their findings summed."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -115,8 +114,11 @@ class Passes:
         """This replica's trees, and those of all without the fillers."""
         paths = [path for example in examples for path in example.paths]
         budget = self.budget(max((len(path.ids) for path in paths), default=0))
-        shares = balance(paths, budget, self.replicas.count, functools.partial(_tree_cost, self.cost))
+        shares = balance(paths, budget, self.replicas.count, self._cost)
         return shares[self.replicas.index], [tree for share in shares for tree in share if tree is not FILLER]
+
+    def _cost(self, tree: Tree) -> int:
+        return self.cost.forward(len(tree), tree.predictions, tree.pairs)
 
     def _sum(self, found: Found, clipped: int = 0) -> int:
         """Makes `found` the whole mini-batch's, and returns the sum of `clipped`."""
@@ -135,10 +137,6 @@ class Passes:
 
 def _nothing(examples: Sequence[Example]) -> Found:
     return Found(torch.zeros(sum(map(len, examples))))
-
-
-def _tree_cost(cost: Cost, tree: Tree) -> int:
-    return cost.forward(len(tree), tree.predictions, int(tree.positions.sum()) + len(tree))
 
 
 def _split_scopes(loss: MiniBatchLoss, trees: Sequence[Tree]) -> Tensor:

@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from skyrl_train.checkpoints.exports import export_model
-from skyrl_train.checkpoints.tensors import as_os_error
+from skyrl_train.checkpoints.exports import export_adapter, export_model
 from skyrl_train.config.trainer import OptimizerConfig
 from skyrl_train.learners.base import Example, Objective, Pass
 from skyrl_train.learners.passes import Found
@@ -53,10 +52,7 @@ class TorchLearner(TreeModel):
         export_model(folder, self.model.name_or_path, self.model.config, self.weights(), self._ranks)
 
     def export_adapter(self, folder: Path) -> None:
-        weights = {f"base_model.model.{name}": self._state.read(name).cpu() for name in self._state.shapes}
-        with self._ranks.together(), as_os_error():
-            if self._ranks.rank == 0:
-                self.adapter.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
+        export_adapter(folder, self.adapter, self._state, self._ranks)
 
     def _score(self, trees: Sequence[Tree], temperature: float, found: Found) -> None:
         def score(piece: Piece) -> tuple[Tensor, Tensor]:

@@ -24,13 +24,13 @@ def all_to_all(parts: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 def _all_gather(part: Tensor, group: dist.ProcessGroup) -> Tensor:
     whole = part.new_empty(len(part) * group.size(), *part.shape[1:])
-    dist.all_gather_single(whole, part, group)
+    dist.all_gather_into_tensor(whole, part, group)
     return whole
 
 
 def _reduce_scatter(whole: Tensor, group: dist.ProcessGroup) -> Tensor:
     part = whole.new_empty(len(whole) // group.size(), *whole.shape[1:])
-    dist.reduce_scatter_single(part, whole, group=group)
+    dist.reduce_scatter_tensor(part, whole, group=group)
     return part
 
 

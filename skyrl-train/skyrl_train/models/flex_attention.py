@@ -44,7 +44,7 @@ def attend_by_blocks(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask,
     padded = [F.pad(part, (0, 0, 0, mask.seq_lengths[0] - nodes)).contiguous() for part in (query, key, value)]
     for part in padded:  # only the length may vary: the kernel is made for a number and a size of heads
         torch._dynamo.mark_static(part, (0, 1, 3))
-    with torch.autocast(query.device.type, enabled=False):
+    with torch.autocast(query.device.type, enabled=False), torch._dynamo.config.patch(recompile_limit=64):
         return _compiled()(*padded, mask, scale)[:, :, :nodes]
 
 
@@ -76,4 +76,4 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: f
 @functools.cache
 def _compiled() -> Callable[..., Tensor]:
     """With `fullgraph` it raises where it would otherwise run uncompiled, which makes a dense mask."""
-    return torch.compile(_attend, dynamic=True, fullgraph=True, recompile_limit=64)
+    return torch.compile(_attend, dynamic=True, fullgraph=True)

@@ -37,6 +37,18 @@ def add_adapter(model: Any, config: LoraConfig, seed: int) -> Any:
         return peft.get_peft_model(model, settings)
 
 
+def add_adapter_to_skeleton(model: Any, config: LoraConfig, seed: int) -> Any:
+    """With the values that one process gives it. peft puts an adapter where its layer's weight is, so each layer
+    has one number in host memory for a while."""
+    layers = adapted_layers(model, config).values()
+    for layer in layers:
+        layer.weight = nn.Parameter(torch.zeros(()).expand(layer.weight.shape))
+    adapter = add_adapter(model, config, seed)
+    for layer in layers:
+        layer.weight = nn.Parameter(torch.empty(layer.weight.shape, device="meta"), requires_grad=False)
+    return adapter
+
+
 def base_name(name: str) -> str:
     """A parameter's name before an adapter was put around its layer."""
     return name.replace(".base_layer.", ".")

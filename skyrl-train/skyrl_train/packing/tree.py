@@ -58,6 +58,11 @@ class Tree:
         """The nodes that an edge leaves."""
         return len(np.unique(self.edge_nodes))
 
+    @property
+    def pairs(self) -> int:
+        """Of a node and one that it sees."""
+        return int(self.positions.sum()) + len(self)
+
     def padded(self, multiple: int) -> "Tree":
         """With a chain of nodes at its end that no path uses, up to a length that is a multiple and not zero."""
         size = len(self)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from skyrl_train.config.parallel import Parallelism
 from skyrl_train.config.trainer import LoraConfig
@@ -12,7 +12,7 @@ from skyrl_train.learners.fsdp.grid import Grid
 from skyrl_train.learners.fsdp.sharding import FsdpSharding
 from skyrl_train.learners.torch_critic import add_value_head
 from skyrl_train.models.loading import build_policy
-from skyrl_train.models.lora import adapted_layers, add_adapter, base_name
+from skyrl_train.models.lora import add_adapter_to_skeleton, base_name
 from skyrl_train.models.ranks import Ranks
 from skyrl_train.models.stored_weights import StoredWeights
 
@@ -30,7 +30,7 @@ class ShardedLoader:
     def trainable(self, lora: LoraConfig, seed: int, *, value_head: bool = False) -> tuple[Any, Any, FsdpSharding]:
         """The model in float32, peft's wrapper if it has an adapter, and its sharding."""
         model = build_policy(self.config, torch.device("meta"))
-        adapter = _add_adapter(model, lora, seed) if lora.rank else None
+        adapter = add_adapter_to_skeleton(model, lora, seed) if lora.rank else None
         if value_head:
             add_value_head(model, "cpu")
         return model, adapter, self._load(model)
@@ -46,7 +46,6 @@ class ShardedLoader:
         model.name_or_path, fresh, keys = self.path, _set_aside(model), self.parallelism
         grid = Grid.of(self.device.type, keys.tensor_parallel_size, keys.sequence_parallel_size)
         sharding = FsdpSharding(model, grid, self.device, self.dtype, offload=keys.fsdp_config.cpu_offload)
-        model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(self.device)  # its tables are not stored
         with Ranks.world().together():
             for name, parameter in model.named_parameters():
                 shape, local = sharding.shape(name, parameter), sharding.local(parameter)
@@ -57,18 +56,6 @@ class ShardedLoader:
                 elif len(local):
                     local.copy_(sharding.share_of_rows(name, stored.read(name, shape, sharding.own_rows(name))))
         return sharding
-
-
-def _add_adapter(model: Any, lora: LoraConfig, seed: int) -> Any:
-    """With the values that one process gives it. peft puts an adapter where its layer's weight is, so each layer
-    has one number in host memory for a while."""
-    layers = adapted_layers(model, lora).values()
-    for layer in layers:
-        layer.weight = nn.Parameter(torch.zeros(()).expand(layer.weight.shape))
-    adapter = add_adapter(model, lora, seed)
-    for layer in layers:
-        layer.weight = nn.Parameter(torch.empty(layer.weight.shape, device="meta"), requires_grad=False)
-    return adapter
 
 
 def _set_aside(model: Any) -> dict[str, Tensor]:

@@ -50,6 +50,7 @@ class FsdpSharding(Sharding):
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
         self._root.to_empty(device="cpu" if offload else device)
+        model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)  # no file has its tables
 
     def piece(self, tree: Tree, kernel: Kernel) -> Piece:
         grid = self._grid

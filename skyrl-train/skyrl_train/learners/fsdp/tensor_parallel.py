@@ -48,10 +48,8 @@ def split_of(name: str) -> Split | None:
 def check_divisible(config: Any, tensor_size: int, sequence_size: int, prefix: str) -> None:
     """`prefix` is that of the settings, such as `trainer.policy`."""
     for size in ("num_key_value_heads", "intermediate_size", "moe_intermediate_size"):
-        if getattr(config, size, 0) % tensor_size:
-            raise ConfigError(
-                f"{prefix}.tensor_parallel_size ({tensor_size}) must divide the model's {size} ({getattr(config, size)})"
-            )
+        if (value := getattr(config, size, 0)) % tensor_size:
+            raise ConfigError(f"{prefix}.tensor_parallel_size ({tensor_size}) must divide the model's {size} ({value})")
     if (heads := config.num_attention_heads // tensor_size) % sequence_size:
         raise ConfigError(
             f"{prefix}.sequence_parallel_size ({sequence_size}) must divide the model's attention heads "
