@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
@@ -25,6 +27,12 @@ PATIENCE = 120  # seconds
 def parts_of(model, *overrides):
     settings = [f"trainer.policy.model.path={model}", "trainer.device=cpu", "generator.kv_cache_tokens=4096"]
     return Parts(load_config([*settings, *overrides]))
+
+
+def engine_python(name):
+    python = Path(os.environ.get("SKYRL_TEST_TOOLS", Path(__file__).parents[2] / ".tools"), name, "bin", "python")
+    assert python.exists(), f"run `bash tests/engine-environments.sh {name}` first"
+    return python
 
 
 class Server:
@@ -62,11 +70,11 @@ def native_server(model, *overrides, key=None, port=0):
 class Launcher:
     """Hands out servers that run already."""
 
-    def __init__(self, *urls, colocated=False, key="unasked"):
-        self._urls, self.colocated, self.key = urls, colocated, key
+    def __init__(self, *urls, colocated=False, key="unasked", ended=lambda: None):
+        self.urls, self.colocated, self.key, self._ended = urls, colocated, key, ended
 
     def start_engine(self, index, command):
-        return SimpleNamespace(url=self._urls[index], ended=lambda: None)
+        return SimpleNamespace(url=self.urls[index], ended=self._ended)
 
 
 class Policy:
@@ -80,7 +88,11 @@ class Policy:
         self.references = {}
 
     async def publish(self, version, scale=0.05):
-        """Moves the weights first, and keeps them as transformers loads them."""
+        self.move(version, scale)
+        return await self.sync.publish(version)
+
+    def move(self, version, scale=0.05):
+        """Changes the learner's weights, and keeps them as transformers loads them."""
         generator = torch.Generator().manual_seed(version)
         with torch.no_grad():
             for parameter in self.learner.model.parameters():
@@ -88,7 +100,6 @@ class Policy:
                     parameter += scale * torch.randn(parameter.shape, generator=generator).to(parameter.device)
         self.learner.export(self.folder / f"export-{version}")
         self.references[version] = tiny.stock(self.folder / f"export-{version}")
-        return await self.sync.publish(version)
 
     @torch.no_grad()
     def expected(self, version, prompt, ids, temperature=1.0):

@@ -28,8 +28,9 @@ def in_process(config: SkyRLConfig) -> bool:
 
 
 def sends_adapter(config: SkyRLConfig) -> bool:
-    chosen = config.generator.weight_sync_backend
-    return chosen == "adapter" or chosen == "auto" and config.trainer.policy.model.lora.rank > 0
+    """SGLang and vLLM must be started for one, and sample slower with it, so `auto` sends them merged weights."""
+    chosen, native = config.generator.weight_sync_backend, config.generator.backend == "native"
+    return chosen == "adapter" or chosen == "auto" and native and config.trainer.policy.model.lora.rank > 0
 
 
 def sync_method(parts: Parts, colocated: bool) -> SyncMethod:
@@ -47,10 +48,12 @@ def sync_method(parts: Parts, colocated: bool) -> SyncMethod:
         return generator.weight_sync_backend
     if sends_adapter(config):
         return "adapter"
-    # Other servers have a torch and an NCCL of their own, which need not agree with the learner's. Files always do.
-    if generator.backend != "native" or generator.remote_inference_engine_urls:
+    # Another environment has a torch and an NCCL of its own, which need not agree with the learner's. Files always do.
+    if generator.engine_python or generator.remote_inference_engine_urls:
         return "disk"
-    return "ipc" if shares_all else "broadcast" if on_ray and not shares_gpus else "disk"
+    if shares_all:
+        return "ipc"
+    return "broadcast" if on_ray and not shares_gpus and generator.backend != "vllm" else "disk"
 
 
 def engine_count(generator: EngineKeys) -> int:
@@ -91,21 +94,23 @@ def check_engines(parts: Parts, trains: bool = True) -> None:
 
 
 def _check_sync(parts: Parts) -> None:
-    config, generator, on_cpu = parts.config, parts.config.generator, parts.device.type == "cpu"
+    trainer, generator = parts.config.trainer, parts.config.generator
+    backend, launches = generator.backend, not generator.remote_inference_engine_urls
     # A cluster or a trainer may have GPUs that this process has not seen yet.
-    unseen = config.trainer.device == "auto" and (
-        config.trainer.placement.on_ray or config.trainer.placement.trainer_url is not None
-    )
-    problems = {
-        "memory": "the engines are not in the learner's process",
-        "adapter": not config.trainer.policy.model.lora.rank and "trainer.policy.model.lora.rank is 0",
-        "delta": generator.backend != "native" and "only the native engine can apply our deltas",
-        "ipc": (generator.remote_inference_engine_urls and "engines at URLs are not on the learner's GPUs")
-        or (on_cpu and not unseen and "it shares a GPU's memory, and the run is on a CPU"),
-        "broadcast": generator.backend == "vllm" and on_cpu and not unseen and "vLLM takes one only from a GPU",
-    }
-    if problem := problems.get(generator.weight_sync_backend):
-        raise ConfigError(f"{_SYNC}={generator.weight_sync_backend} cannot work, since {problem}; use auto")
+    unseen = trainer.device == "auto" and (trainer.placement.on_ray or trainer.placement.trainer_url is not None)
+    on_cpu = parts.device.type == "cpu" and not unseen
+    problems = [
+        ("memory", True, "the engines are not in the learner's process"),
+        ("adapter", not trainer.policy.model.lora.rank, "trainer.policy.model.lora.rank is 0"),
+        ("adapter", backend == "sglang" and launches and on_cpu, "SGLang's LoRA needs a GPU"),
+        ("delta", backend != "native", "only the native engine can apply our deltas"),
+        ("ipc", not launches, "engines at URLs are not on the learner's GPUs"),
+        ("ipc", on_cpu, "it shares a GPU's memory, and the run is on a CPU"),
+        ("broadcast", backend == "vllm" and on_cpu, "vLLM takes one only from a GPU"),
+    ]
+    for method, applies, problem in problems:
+        if applies and method == generator.weight_sync_backend:
+            raise ConfigError(f"{_SYNC}={method} cannot work, since {problem}; use auto")
 
 
 def _check_vllm_logprobs(config: SkyRLConfig) -> None:
@@ -125,8 +130,8 @@ def _check_launch(parts: Parts) -> None:
         return
     if generator.engine_python is None and importlib.util.find_spec(backend) is None:
         raise ConfigError(
-            f"{backend} is not installed here. It needs an environment of its own: `uv venv ENV && "
-            f"uv pip install --python ENV {backend}`, then set generator.engine_python=ENV/bin/python"
+            f"{backend} is not installed; run `uv sync --extra {backend}`, "
+            "or set generator.engine_python to the Python of an environment that has it"
         )
     if generator.engine_python is not None and not shutil.which(Path(generator.engine_python).expanduser()):
         raise ConfigError(f"generator.engine_python: '{generator.engine_python}' is not a program")

@@ -3,13 +3,16 @@
 import asyncio
 import contextlib
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
-from servers import PROMPT, native_server, policy_on, until
+from servers import PROMPT, Policy, native_server, parts_of, policy_on, until
 
 from skyrl_gym.rollout import SamplingParams
 from skyrl_train.error import Error
+from skyrl_train.inference_engines.native.engine import NativeEngine
+from skyrl_train.placement.local import LocalLauncher
 
 SYNC, LORA = "generator.weight_sync_backend", "trainer.policy.model.lora"
 SMALL = "generator.weight_sync_bucket_mb=0.02"
@@ -30,6 +33,20 @@ def server(tiny_model):
         )
 
 
+@pytest.fixture
+def pause(monkeypatch):
+    """Slows the engines' steps, so that a reply outlasts a sync however busy the machine is."""
+    pause, step = SimpleNamespace(value=0, steps=0), NativeEngine._step
+
+    async def slow_step(engine):
+        await asyncio.sleep(pause.value)
+        await step(engine)
+        pause.steps += 1
+
+    monkeypatch.setattr(NativeEngine, "_step", slow_step)
+    return pause
+
+
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
 @pytest.mark.parametrize("method", METHODS)
 async def test_a_request_started_after_a_sync_uses_its_version(server, tiny_model, tmp_path, method, kind):
@@ -43,16 +60,17 @@ async def test_a_request_started_after_a_sync_uses_its_version(server, tiny_mode
 
 
 @pytest.mark.parametrize("method", ["disk", "delta", "broadcast", "adapter"])
-async def test_a_reply_in_flight_goes_on_and_each_token_has_its_version(server, tiny_model, tmp_path, method):
-    with policy_on([server("llama")], tiny_model(), tmp_path, *METHODS[method]) as policy:
+async def test_a_reply_in_flight_goes_on_and_each_token_has_its_version(server, tiny_model, tmp_path, pause, method):
+    with policy_on([server("llama")], tiny_model("llama"), tmp_path, *METHODS[method]) as policy:
         await policy.publish(0)
-        # More than the cache holds at once, so the last replies end long after the sync.
-        asked = [SamplingParams(max_tokens=480, seed=seed) for seed in range(8)]
-        replies = asyncio.gather(*(policy.router.sample(PROMPT, params) for params in asked))
-        await until(lambda: server("llama").health()["requests"] == len(asked))
-        await policy.publish(1)
-        await policy.check(1)  # its prompt is cached under the old weights
-        sample = (await replies)[0]
+        policy.move(1)
+        pause.value = 0.1
+        reply = asyncio.ensure_future(policy.router.sample(PROMPT, SamplingParams(max_tokens=480, seed=0)))
+        await until(lambda: pause.steps > 1)
+        await policy.sync.publish(1)
+        pause.value = 0
+        await policy.check(1)  # its prompt was cached under the old weights
+        sample = await reply
     old = sample.versions.count(0)
     assert 0 < old < 480 and sample.versions == [0] * old + [1] * (480 - old)
     as_old = policy.expected(0, PROMPT, sample.ids) - torch.tensor(sample.logprobs)
@@ -60,7 +78,7 @@ async def test_a_reply_in_flight_goes_on_and_each_token_has_its_version(server, 
 
 
 async def test_buckets_are_bounded_and_a_tied_head_is_sent_once(server, tiny_model, tmp_path):
-    with policy_on([server("llama")], tiny_model(), tmp_path, *METHODS["broadcast"]) as policy:
+    with policy_on([server("llama")], tiny_model("llama"), tmp_path, *METHODS["broadcast"]) as policy:
         answers, send = [], policy.sender
         policy.sender = lambda order: answers.append(send(order)) or answers[-1]
         metrics = await policy.publish(1)
@@ -71,7 +89,9 @@ async def test_buckets_are_bounded_and_a_tied_head_is_sent_once(server, tiny_mod
 
 async def test_only_colocated_engines_sleep_and_a_sync_wakes_them(server, tiny_model, tmp_path):
     for colocated in (False, True):
-        with policy_on([server("llama")], tiny_model(), tmp_path, f"{SYNC}=delta", colocated=colocated) as policy:
+        with policy_on(
+            [server("llama")], tiny_model("llama"), tmp_path, f"{SYNC}=delta", colocated=colocated
+        ) as policy:
             await policy.publish(1)
             await policy.check(1)
             await policy.router.sleep()
@@ -84,13 +104,13 @@ async def test_only_colocated_engines_sleep_and_a_sync_wakes_them(server, tiny_m
 async def test_an_engine_that_missed_a_sync_is_not_used_until_it_has_whole_weights(
     server, tiny_model, tmp_path, method, back_at
 ):
-    other = native_server(tiny_model())
+    other = native_server(tiny_model("llama"))
     settings = [*METHODS[method], "generator.weight_sync_snapshot_interval=3"]
-    with policy_on([other, server("llama")], tiny_model(), tmp_path, *settings) as policy:
+    with policy_on([other, server("llama")], tiny_model("llama"), tmp_path, *settings) as policy:
         await policy.publish(1)
         other.close()
         await policy.publish(2)
-        with contextlib.closing(native_server(tiny_model(), port=other.port)):
+        with contextlib.closing(native_server(tiny_model("llama"), port=other.port)):
             for version in (2, 3, 4):
                 if version > 2:
                     await policy.publish(version)
@@ -99,9 +119,9 @@ async def test_an_engine_that_missed_a_sync_is_not_used_until_it_has_whole_weigh
 
 
 async def test_a_delta_on_other_weights_is_refused(server, tiny_model, tmp_path):
-    with policy_on([server("llama")], tiny_model(), tmp_path, f"{SYNC}=delta") as policy:
+    with policy_on([server("llama")], tiny_model("llama"), tmp_path, f"{SYNC}=delta") as policy:
         await policy.publish(1)
-        with policy_on([server("llama")], tiny_model(), tmp_path / "other", f"{SYNC}=disk") as another_run:
+        with policy_on([server("llama")], tiny_model("llama"), tmp_path / "other", f"{SYNC}=disk") as another_run:
             await another_run.publish(7)
             with pytest.raises(Error, match="(?s)no engine is left.*from other weights than the engine has"):
                 await policy.publish(2)
@@ -109,10 +129,36 @@ async def test_a_delta_on_other_weights_is_refused(server, tiny_model, tmp_path)
 
 
 async def test_a_folder_that_cannot_be_written_leaves_the_engine_as_it_was(server, tiny_model, tmp_path):
-    with policy_on([server("llama")], tiny_model(), tmp_path, f"{SYNC}=disk") as policy:
+    with policy_on([server("llama")], tiny_model("llama"), tmp_path, f"{SYNC}=disk") as policy:
         await policy.publish(1)
         (tmp_path / "sync").rename(tmp_path / "moved")
         (tmp_path / "sync").touch()
         with pytest.raises(Error, match="cannot write"):
             await policy.publish(2)
         await policy.check(1)
+
+
+@pytest.mark.gpu
+async def test_a_colocated_engine_reads_the_learners_gpu_memory(tiny_model, tmp_path):
+    parts = parts_of(tiny_model("llama"), "trainer.device=cuda", "trainer.dtype=float32", f"{SYNC}=ipc", SMALL)
+    with LocalLauncher(parts.config) as launcher, contextlib.closing(Policy(parts, launcher, tmp_path)) as policy:
+        for version in (1, 2):
+            await policy.router.sleep()
+            await policy.publish(version)
+            await policy.check(version, tolerance=1e-3)
+
+
+@pytest.mark.gpu
+async def test_a_broadcast_from_one_gpu_to_another(tiny_model, tmp_path):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    settings = ["trainer.device=cuda", "trainer.dtype=float32", *METHODS["broadcast"]]
+    two = parts_of(tiny_model("llama"), *settings, "generator.num_inference_engines=2")
+    with LocalLauncher(two.config) as launcher:
+        second = SimpleNamespace(
+            key=launcher.key, colocated=False, start_engine=lambda _, command: launcher.start_engine(1, command)
+        )
+        with contextlib.closing(Policy(parts_of(tiny_model("llama"), *settings), second, tmp_path)) as policy:
+            for version in (1, 2):
+                await policy.publish(version)
+                await policy.check(version, tolerance=1e-3)

@@ -22,7 +22,7 @@ READMIT_SECONDS = 3.0
 
 
 class Router:
-    """An `InferenceEngine`, and the `Fleet` of a weight sync. `capacity` is the replies that an engine decodes at once."""
+    """An `InferenceEngine`, and the `Fleet` of a weight sync. Each engine decodes `capacity` replies at once."""
 
     def __init__(self, members: Sequence[Member], end_ids: Sequence[int], capacity: int, colocated: bool) -> None:
         self._members, self._capacity, self._colocated = list(members), capacity, colocated

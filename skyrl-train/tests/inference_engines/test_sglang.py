@@ -1,0 +1,134 @@
+"""One real SGLang server on the CPU, started by our own command: each sync, and training through it."""
+
+import asyncio
+import contextlib
+
+import httpx
+import pytest
+import tiny
+import torch
+from servers import PATIENCE, PROMPT, Launcher, Policy, engine_python, parts_of, until
+
+import skyrl_train
+from skyrl_gym.rollout import SamplingParams
+from skyrl_train.entrypoints.engine_commands import engine_command
+from skyrl_train.entrypoints.engines import Engines
+from skyrl_train.error import Error
+from skyrl_train.placement.local import LocalLauncher
+
+pytestmark = pytest.mark.sglang
+
+SYNC, LORA = "generator.weight_sync_backend", "trainer.policy.model.lora.rank=4"
+METHODS = {
+    "disk": [f"{SYNC}=disk", "generator.weight_sync_bucket_mb=0.02"],
+    "broadcast": [f"{SYNC}=broadcast", "generator.weight_sync_bucket_mb=0.02"],
+    "adapter": [f"{SYNC}=adapter", LORA, "trainer.policy.model.lora.alpha=6"],
+}
+
+
+@pytest.fixture(scope="module")
+def parts(tiny_model):
+    python = f"generator.engine_python={engine_python('sglang')}"
+    return lambda *overrides: parts_of(tiny_model(), "generator.backend=sglang", python, *overrides)
+
+
+@pytest.fixture(scope="module")
+def started(parts, tmp_path_factory):
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        LocalLauncher(parts().config, tmp_path_factory.mktemp("logs")) as launcher,
+    ):
+        patch.setenv("OMP_NUM_THREADS", "1")
+        child = launcher.start_engine(0, engine_command(parts(LORA), launcher.key, "adapter", sleeps=False))
+        yield Launcher(child.url, key=launcher.key, ended=child.ended)
+
+
+@pytest.fixture
+async def server(started, parts, tmp_path):
+    """With the model's own weights, which an adapter is on top of."""
+    with contextlib.closing(Policy(parts(), started, tmp_path / "fresh")) as policy:
+        await policy.publish(0, scale=0)
+    return started
+
+
+@pytest.fixture
+def policy_with(server, parts, tmp_path):
+    return lambda *overrides: contextlib.closing(Policy(parts(*overrides), server, tmp_path))
+
+
+def requests_of(server):
+    headers = {"Authorization": f"Bearer {server.key}"}
+    (load,) = httpx.get(f"{server.urls[0]}/v1/loads", headers=headers, timeout=PATIENCE).json()["loads"]
+    return load["num_running_reqs"] + load["num_waiting_reqs"]
+
+
+@pytest.mark.parametrize("method", METHODS)
+async def test_a_request_started_after_a_sync_uses_its_version(policy_with, method):
+    with policy_with(*METHODS[method]) as policy:
+        for version in (1, 2):
+            await policy.publish(version)
+            await policy.check(version)
+            await policy.check(version, temperature=1.3, top_k=3, top_p=0.8)
+            await policy.check(version, temperature=0)
+
+
+@pytest.mark.parametrize("method", METHODS)
+async def test_a_reply_in_flight_goes_on_and_each_token_has_its_version(policy_with, server, method):
+    with policy_with(*METHODS[method]) as policy:
+        await policy.publish(1)
+        policy.move(2)
+        replies = asyncio.gather(*(policy.router.sample(PROMPT, SamplingParams(max_tokens=400)) for _ in range(4)))
+        await until(lambda: requests_of(server) == 4)
+        await policy.sync.publish(2)
+        await policy.check(2)
+        samples = await replies
+    assert any({*sample.versions} == {1, 2} for sample in samples)
+    for sample in samples:  # SGLang computes the KV again, so each token is just as its version would draw it
+        by_version = {version: policy.expected(version, PROMPT, sample.ids) for version in (1, 2)}
+        expected = torch.where(torch.tensor(sample.versions) == 1, by_version[1], by_version[2])
+        assert len(sample.ids) == 400 and sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+async def test_a_reply_ends_only_where_it_was_asked_to(policy_with, server):
+    with policy_with() as policy:
+        await policy.publish(1)
+        greedy = await policy.check(1, temperature=0)
+        token = next(token for token in greedy.ids[1:] if token > tiny.EOS)
+        for stop in ({"stop": (tiny.TOKENS[token],)}, {"stop_token_ids": (token,)}):
+            sample = await policy.check(1, temperature=0, **stop)
+            assert (sample.ids, sample.stop_reason) == (greedy.ids[: greedy.ids.index(token) + 1], "stop")
+        # At this temperature the model's own end comes about one token in forty, and SGLang would stop there.
+        never = {"temperature": 50, "max_tokens": 200, "stop_token_ids": (len(tiny.TOKENS),)}
+        samples = await asyncio.gather(*(policy.check(1, **never) for _ in range(4)))
+        assert {len(one.ids) for one in samples} == {200} and any(tiny.EOS in one.ids[:-1] for one in samples)
+        with pytest.raises(Error, match="400"):
+            await policy.router.sample(PROMPT * 100, SamplingParams())
+
+
+def test_the_server_wants_its_key(server, parts):
+    with pytest.raises(Error, match="refuses our key"):
+        Engines(parts(), Launcher(*server.urls)).engine()
+
+
+@pytest.fixture
+def train(server, configure, monkeypatch):
+    def train(*overrides):
+        monkeypatch.setenv("SKYRL_API_KEY", server.key)
+        remote = ["generator.backend=sglang", f"generator.remote_inference_engine_urls={server.urls[0]}"]
+        return [line for line in skyrl_train.train(configure(*remote, *overrides)).metrics if line["step"]]
+
+    return train
+
+
+def test_a_task_is_learnt_with_a_small_gap_after_every_sync(train):
+    steps = train("trainer.max_training_steps=15", "data.val_data=[]")
+    assert len(steps) == 15 and max(line["policy/logprob_gap"] for line in steps) < 1e-3
+    rewards = [line["reward/avg_raw_reward"] for line in steps]
+    assert sum(rewards[-3:]) / 3 > rewards[0] + 0.3
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_training_with_weights_that_change_in_flight(train, method):
+    steps = train("trainer.max_staleness=1", "trainer.max_training_steps=5", "data.val_data=[]", *METHODS[method])
+    assert len(steps) == 5 and all(line["rollout/failed"] == 0 for line in steps)
+    assert max(line.get("policy/logprob_gap", 0) for line in steps) < 1e-3

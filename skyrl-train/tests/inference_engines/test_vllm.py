@@ -1,0 +1,132 @@
+"""The vLLM client and command, against the real package's parser, routes and models. No model runs: see vllm_front.py."""
+
+import base64
+import contextlib
+import dataclasses
+from pathlib import Path
+
+import httpx
+import pytest
+from servers import PATIENCE, PROMPT, Launcher, Policy, engine_python, parts_of
+
+from skyrl_gym.rollout import SamplingParams
+from skyrl_train.entrypoints.engine_commands import engine_command
+from skyrl_train.entrypoints.engines import Engines, connect
+from skyrl_train.error import ConfigError, Error
+from skyrl_train.placement.local import LocalLauncher
+
+pytestmark = pytest.mark.vllm
+
+LORA = "trainer.policy.model.lora.rank=4"
+BUCKET = {"names": ["model.norm.weight"], "dtypes": ["float32"], "shapes": [[32]]}
+
+
+@pytest.fixture(scope="module")
+def parts(tiny_model):
+    python = f"generator.engine_python={engine_python('vllm')}"
+    return lambda *overrides: parts_of(tiny_model(), "generator.backend=vllm", python, *overrides)
+
+
+@pytest.fixture(scope="module")
+def server(parts):
+    """Started by our own command, with another program in the place of `-m vllm...`."""
+    with LocalLauncher(parts().config) as launcher:
+        command = engine_command(parts(LORA), launcher.key, "adapter", sleeps=False)
+        words = [command.words[0], str(Path(__file__).parents[1] / "vllm_front.py"), *command.words[3:]]
+        environment = {**command.environment, "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
+        child = launcher.start_engine(0, dataclasses.replace(command, words=words, environment=environment))
+        running = Launcher(child.url, key=launcher.key, ended=child.ended)
+        Engines(parts(), running).engine()
+        headers = {"Authorization": f"Bearer {launcher.key}"}
+        with httpx.Client(base_url=child.url, headers=headers, timeout=PATIENCE) as running.http:
+            yield running
+
+
+@pytest.fixture
+def calls(server):
+    server.http.get("/calls")
+    return lambda: server.http.get("/calls").json()
+
+
+@pytest.fixture
+def client(server, parts):
+    return Engines(parts(), server).engine().receivers[0]
+
+
+async def test_a_sync_from_disk_and_the_replies_after_it(server, parts, calls, tmp_path):
+    with contextlib.closing(Policy(parts(), server, tmp_path)) as policy:
+        await policy.publish(1)
+        pause, (method, names), version, resume = calls()
+        assert (pause, method) == (["pause_generation", "keep", "True"], "reload_weights")
+        assert (version, resume) == (["version", "1"], ["resume_generation"])
+        assert set(names) == set(policy.references[1].state_dict()) - {"lm_head.weight"}
+        await policy.publish(2)
+        params = SamplingParams(max_tokens=5, temperature=0.5, top_k=3, stop=("x",), stop_token_ids=(12,), seed=99)
+        router = connect(parts(), server.urls, server.key)
+        sample = await router.sample(PROMPT, params)
+        assert dataclasses.astuple(sample) == ([10, 11, 12], [-0.1, -0.11, -0.12], [1, 2, 2], "stop")
+        assert calls()[-1][1:] == [{"temperature": 0.5, "top_k": 3, "top_p": 1, "seed": 99, "stop": ["x"]}, None]
+        assert router.computed_tokens == len(PROMPT)
+        assert (
+            await policy.router.sample(PROMPT, SamplingParams(max_tokens=2, seed=2**63 - 1))
+        ).stop_reason == "length"
+        with pytest.raises(Error, match="400"):
+            await policy.router.sample(PROMPT * 100, params)
+
+
+async def test_an_adapter_is_replaced_in_place_and_requests_name_it(server, parts, calls, tmp_path):
+    with contextlib.closing(Policy(parts(LORA, "generator.weight_sync_backend=adapter"), server, tmp_path)) as policy:
+        for version in (3, 4):
+            await policy.publish(version)
+            assert (await policy.router.sample(PROMPT, SamplingParams(max_tokens=1))).versions == [version]
+            made = calls()
+            assert ["add_lora", True] in made and Path(made[-1][2]).name.startswith(f"version-{version}")
+
+
+async def test_the_steps_of_a_broadcast(client, calls):
+    group = {"id": base64.b64encode(bytes(128)).decode(), "size": 2}
+    await client.begin_update()
+    await client.join(group)
+    await client.receive(group, BUCKET)
+    await client.finish_update(5)
+    await client.leave(group)
+    assert calls()[1:] == [
+        ["init_transfer", "NCCLWeightTransferInitInfo"],
+        ["start_weight_update"],
+        ["update_weights", BUCKET["names"], []],
+        ["finish_weight_update", "None"],
+        ["version", "5"],
+        ["resume_generation"],
+        ["shutdown_weight_transfer_engine"],
+    ]
+
+
+async def test_the_steps_of_a_colocated_sync(client, calls):
+    shared = {"gpu": "GPU-0", "handles": [{"offset": 0, "storage": ["abcd", 128, 0, False, "ef", 0, "01", True]}]}
+    await client.sleep()
+    await client.begin_update()
+    await client.open_handles(BUCKET, [shared])
+    await client.finish_update(6)
+    made = calls()
+    assert made[0][:2] == ["sleep", "2"] and made[1] == ["wake_up", "['weights']"]
+    assert made[4] == ["update_weights", BUCKET["names"], [["abcd", [32]]]]
+    assert made[-2:] == [["wake_up", "None"], ["resume_generation"]]
+
+
+def test_the_key_guards_the_routes_that_change_weights(server):
+    assert httpx.post(server.http.base_url.join("/collective_rpc"), json={}, timeout=PATIENCE).status_code == 401
+
+
+def test_vllm_takes_the_other_commands(server, parts):
+    def parsed(method, sleeps, *overrides):
+        words = engine_command(parts(*overrides), "key", method, sleeps).words[4:]
+        return server.http.post(
+            "/parse",
+            json=[word.format(host="::1", port=1) if word[1:5] in ("host", "port") else word for word in words],
+        ).json()
+
+    assert parsed("ipc", True)[:3] == ["ipc", "raw_logprobs", True]
+    settings = ["generator.sampling_params.temperature=0.7", "generator.engine_init_kwargs.enable_prefix_caching=false"]
+    assert parsed("broadcast", False, *settings) == ["nccl", "processed_logprobs", False, False]
+    with pytest.raises(ConfigError, match="port follows from other settings"):
+        parsed("disk", False, "generator.engine_init_kwargs.port=1")
