@@ -1,0 +1,1 @@
+"""Learners on Megatron-Core. Only `limits` imports without the `mcore` extra."""
