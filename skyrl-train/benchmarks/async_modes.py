@@ -32,23 +32,24 @@ class Race:
 
     def __init__(self, options, clock):
         self.options, self.clock = options, clock
-        self.started, self.rewards, self.scores = None, [], []
-        self.collected = self.waited = 0.0  # the latter: seconds in which a synchronous run neither sampled nor trained
+        self.started, self.scores = None, []
+        self.collected = None  # when the last batch was
+        self.waited = 0.0  # seconds in which a synchronous run neither sampled nor trained
 
     def patches(self):
         publish, update = Reinforcement.publish, Reinforcement.update
 
-        def update_and_note(method, batch, *steps):
+        def note_and_update(*arguments):
             self.collected = time.perf_counter()
-            self.rewards.append(batch.entry.metrics["reward/avg_raw_reward"])
-            return update(method, batch, *steps)
+            return update(*arguments)
 
         async def publish_and_score(method, version):
             metrics = await publish(method, version)
             self.started = self.started or self.clock.now()
             metrics["seconds"] = self.clock.now() - self.started
-            self.waited += metrics.get("timing/engine_idle", 0) - (time.perf_counter() - self.collected) * bool(version)
-            if self.rewards and max(self.rewards) >= self.options.score_from:
+            if version:
+                self.waited += metrics["timing/engine_idle"] - (time.perf_counter() - self.collected)
+            if version >= self.options.first_score and version % self.options.score_every == 0:
                 with self.clock:
                     score = (await method.evaluate(version)).metrics["eval/all/avg_score"]
                 self.scores.append({"step": version, "seconds": metrics["seconds"], "score": score})
@@ -56,7 +57,7 @@ class Race:
                     raise Enough
             return metrics
 
-        return mock.patch.multiple(Reinforcement, publish=publish_and_score, update=update_and_note)
+        return mock.patch.multiple(Reinforcement, publish=publish_and_score, update=note_and_update)
 
 
 def race(options, seed, delay, *settings):
@@ -87,8 +88,8 @@ def race(options, seed, delay, *settings):
 
 
 def calibrate(options):
-    quiet = argparse.Namespace(**vars(options) | {"score_from": math.inf, "held_out": 1, "steps": 5})
-    steps = race(quiet, 0, 0.0)["steps"]
+    quiet = argparse.Namespace(**vars(options) | {"first_score": math.inf, "held_out": 1, "steps": 6})
+    steps = race(quiet, 0, 0.0)["steps"][1:]  # at first few episodes have an advantage, and steps are short
     return {"step_seconds": (steps[-1]["seconds"] - steps[0]["seconds"]) / (len(steps) - 1)}
 
 
@@ -122,7 +123,8 @@ def main():
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--target", type=float, default=0.75)
     parser.add_argument("--held-out", type=int, default=32)
-    parser.add_argument("--score-from", type=float, default=0.3, help="the training reward at which scoring begins")
+    parser.add_argument("--first-score", type=int, default=12, help="the first step that is scored")
+    parser.add_argument("--score-every", type=int, default=2, help="steps")
     parser.add_argument("--steps", type=int, default=40, help="at most")
     parser.add_argument("--set", dest="overrides", action="append", default=[], metavar="KEY=VALUE")
     options = parser.parse_args()

@@ -22,7 +22,7 @@ MODES = {
     "adaptive": [BOUND],
 }
 DEFAULTS = {
-    "tiny": {"rates": [1e-3, 3e-3, 1e-2], "seeds": [0, 1, 2, 3, 4], "steps": 100},
+    "tiny": {"rates": [1e-3, 3e-3, 1e-2], "seeds": [0, 1, 2], "steps": 100},
     "smol": {"rates": [2e-5], "seeds": [0], "steps": 40},
 }
 

@@ -128,7 +128,8 @@ class Trainer:
             self._saved_step, self._saving = self.step, False
 
     async def _save_after(self, stop: BaseException) -> None:
-        if self._mid_update or self._saving or isinstance(stop, LearnerLost):
+        lost = any(isinstance(cause, LearnerLost) for cause in (stop, *stop.args))  # raised, or given to `cancel`
+        if self._mid_update or self._saving or lost:
             return
         try:
             self._log()
