@@ -31,6 +31,7 @@ class FsdpSharding(Sharding):
     def __init__(self, model: Any, grid: Grid, device: torch.device, dtype: torch.dtype, *, offload: bool) -> None:
         """Shards a model on the meta device in place, and leaves its weights to be filled in."""
         super().__init__(device)
+        _start_autograd()
         ranks, size = Ranks.world(), grid.replica_size
         self.replicas = Replicas(ranks, ranks.rank // size, ranks.count // size, whole_trees=size == 1)
         self._grid = grid
@@ -147,6 +148,13 @@ class _Root(nn.Module):
 
     def forward[Result](self, forward: Callable[[], Result]) -> Result:
         return forward()
+
+
+def _start_autograd() -> None:
+    """On a machine without a GPU, DTensor makes a CUDA build of torch pretend to have eight. If the first backward pass
+    comes after that, autograd starts a thread for each, and now and then one of them aborts the process."""
+    with torch.enable_grad():
+        torch.zeros((), requires_grad=True).backward()
 
 
 def _in_layer(name: str) -> bool:
