@@ -7,13 +7,15 @@ if TYPE_CHECKING:
     from skyrl_train.config import SkyRLConfig, load_config
     from skyrl_train.entrypoints.api import dpo, evaluate, sft, synthesize, train
     from skyrl_train.entrypoints.blocking import RunResult
+    from skyrl_train.entrypoints.lending import open_engine
 
-__all__ = ["RunResult", "SkyRLConfig", "dpo", "evaluate", "load_config", "sft", "synthesize", "train"]
+__all__ = ["RunResult", "SkyRLConfig", "dpo", "evaluate", "load_config", "open_engine", "sft", "synthesize", "train"]
 
 _HOMES = {
     "RunResult": "entrypoints.blocking",
     "SkyRLConfig": "config",
     "load_config": "config",
+    "open_engine": "entrypoints.lending",
     **dict.fromkeys(("dpo", "evaluate", "sft", "synthesize", "train"), "entrypoints.api"),
 }
 

@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# The tests on SmolLM2 and on other projects' real packages and programs.
+set -euo pipefail
+source "$(dirname "${BASH_SOURCE[0]}")/../scripts/setup.sh"
+cd "$ROOT/skyrl-agent"
+
+bash "$ROOT/scripts/install-sandbox.sh"
+if ! command -v podman >/dev/null; then
+  sudo=$([ "$(id -u)" = 0 ] || echo "sudo -n")
+  { $sudo apt-get update -qq && $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq podman runc; } >&2 ||
+    fail "install podman, for the tests of SWE-bench in an image"
+fi
+uv sync --quiet --inexact --project ../skyrl-tx
+uv sync --quiet --inexact --extra dev
+uv run --no-sync pytest -q -m "slow or integrations" --ignore=tests/test_verl.py
+
+# verl needs an older transformers than skyrl-train does, so it has an environment of its own.
+venv="$ROOT/.tools/agent-verl"
+uv venv --quiet --allow-existing "$venv"
+uv pip install --quiet --python "$venv/bin/python" --editable . verl==0.9.1 pytest pytest-asyncio
+"$venv/bin/python" -m pytest -q -m integrations tests/test_verl.py

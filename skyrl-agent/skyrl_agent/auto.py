@@ -1,0 +1,75 @@
+"""From a task file to trajectories."""
+
+import asyncio
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from skyrl_agent.config.reading import TaskSource
+from skyrl_agent.episode.policy import Policy, TokenPolicy
+from skyrl_agent.episode.result import Result
+from skyrl_agent.job import EpisodeJob
+from skyrl_agent.plan import Plan
+from skyrl_gym.data import Row
+from skyrl_gym.error import ConfigError
+from skyrl_gym.rollout import ChatFormat, Sampler, SamplingParams, Trajectory, derive_seed
+
+_NO_REAL_CONTEXT = 10**8  # transformers gives a huge length where it knows none
+
+
+class AutoAgentRunner:
+    """Its dispatcher's bounds hold over all the calls that are under way."""
+
+    def __init__(self, plan: Plan, policy: Policy, context: int | None = None) -> None:
+        """`context` is the most tokens that the model takes."""
+        limits = plan.recipe.limits.within(context)
+        self._plan, self._recipe, self._policy = plan, replace(plan.recipe, limits=limits), policy
+        self._dispatcher, self._played = plan.dispatcher(), 0
+
+    @classmethod
+    def from_task(
+        cls, task_yaml: TaskSource, infer_engine: Sampler | Policy, tokenizer: Any = None, overrides: Iterable[str] = ()
+    ) -> "AutoAgentRunner":
+        """`infer_engine` is a skyrl-gym `Sampler` with its transformers tokenizer, or a `ChatApi`, which needs none."""
+        plan = Plan(task_yaml, overrides)
+        if isinstance(infer_engine, Policy):
+            return cls(plan, infer_engine)
+        policy = token_policy(infer_engine, tokenizer, plan.file.generator.retokenize_history)
+        stated = getattr(tokenizer, "model_max_length", _NO_REAL_CONTEXT)
+        return cls(
+            plan, policy, None if plan.file.generator.max_context_tokens or stated >= _NO_REAL_CONTEXT else stated
+        )
+
+    async def run(self, batch: Sequence[Row | Mapping[str, Any]] | Mapping[str, Any]) -> list[Trajectory]:
+        """One trajectory for each entry, in order. `batch` holds rows, or is skyrl-train's `GeneratorInput`."""
+        if isinstance(batch, Mapping):
+            entries = zip(batch["prompts"], batch["env_extras"], batch["seeds"], strict=True)
+            episodes = [
+                (Row(prompt, None, extras, "the trainer's batch"), replace(batch["sampling_params"], seed=seed))
+                for prompt, extras, seed in entries
+            ]
+        else:
+            rows = [one if isinstance(one, Row) else self._plan.row(one, f"entry {at}") for at, one in enumerate(batch)]
+            episodes = [(row, self._next_params()) for row in rows]
+        async with asyncio.TaskGroup() as group:  # when cancelled, it waits until every runtime is closed
+            playing = [group.create_task(self.play(*episode)) for episode in episodes]
+        return [task.result().trajectory for task in playing]
+
+    async def play(self, row: Row, params: SamplingParams | None = None) -> Result:
+        """One episode, with what it submitted."""
+        job = EpisodeJob(self._recipe, self._policy, copy.deepcopy(row), params or self._next_params())
+        await self._dispatcher.dispatch(job)
+        return job.result
+
+    def _next_params(self) -> SamplingParams:
+        self._played += 1
+        limits = self._recipe.limits
+        return replace(limits.sampling(training=True), seed=derive_seed(limits.seed, self._played))
+
+
+def token_policy(sampler: Sampler, tokenizer: Any, retokenize_history: bool) -> TokenPolicy:
+    if tokenizer is None:
+        raise ConfigError("a sampler needs its tokenizer")
+    ends = getattr(sampler, "end_ids", None)
+    return TokenPolicy(sampler, ChatFormat(tokenizer, end_ids=ends, retokenize_history=retokenize_history))

@@ -1,0 +1,159 @@
+"""The `skyrl-agent` command."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+from collections import Counter
+from collections.abc import Coroutine, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from skyrl_gym.error import Error
+
+if TYPE_CHECKING:
+    from skyrl_agent.config.schema import TaskFile
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, help="Run and train agents."
+)
+
+TaskArgument = Annotated[Path, typer.Argument(metavar="TASK.yaml", show_default=False)]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)]
+Output = Annotated[Path | None, typer.Option(help="The run's folder. Unset: outputs/<task file>-<command>.")]
+
+
+@app.command()
+def run(task: TaskArgument, overrides: Overrides = None, output: Output = None) -> None:
+    """Evaluate on data.validation, saving each episode. The same command goes on with a run that was stopped."""
+    with _as_command(), _progress() as report:
+        from skyrl_agent.evaluation.run import Evaluation
+        from skyrl_agent.plan import Plan
+
+        folder = output or Path("outputs", f"{task.stem}-run")
+        summary = _run(Evaluation(Plan(task, overrides or ()), folder, report).run())
+    for cause, count in summary["failures"].items():
+        _say(f"{count} failed: {cause}")
+    counts = ", ".join(f"{summary[outcome]} {outcome}" for outcome in ("solved", "wrong", "cut", "failed"))
+    score = "none" if summary["avg_reward"] is None else f"{summary['avg_reward']:.3f}"
+    print(f"{summary['episodes']} episodes: {counts}. Average reward: {score}. Saved in {folder}")
+    raise typer.Exit(1 if summary["failed"] else 0)
+
+
+@app.command()
+def train(task: TaskArgument, overrides: Overrides = None, output: Output = None) -> None:
+    """Train on data.train. The same command goes on with a run that was stopped."""
+    with _as_command():
+        from skyrl_agent.config.reading import load_task
+        from skyrl_agent.integrations.backends import require
+
+        file = load_task(task, overrides or ())
+        require("skyrl_train", "train")
+        from skyrl_agent.integrations import skyrl_train
+
+        if output or not {"output_dir", "run_name"} & file.trainer.keys():
+            folder = output or Path("outputs", f"{task.stem}-train")
+            file = file.model_copy(update={"trainer": {**file.trainer, "output_dir": str(folder)}})
+        logging.getLogger("skyrl_train").setLevel(logging.INFO)
+        result = skyrl_train.train(file)
+    scores = [line["eval/all/avg_score"] for line in result.metrics if "eval/all/avg_score" in line]
+    change = f" Score: {scores[0]:.3f} at first, {scores[-1]:.3f} at last." if scores else ""
+    print(f"Trained to step {result.step}.{change} Saved in {result.folder}")
+
+
+@app.command()
+def proxy(
+    task: TaskArgument,
+    overrides: Overrides = None,
+    output: Output = None,
+    host: Annotated[str, typer.Option(help="Any but loopback needs a key in SKYRL_API_KEY.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0: any that is free.")] = 8100,
+) -> None:
+    """Serve the model at /episodes/NAME/v1, and record each episode's exact tokens."""
+    with _as_command():
+        from skyrl_agent.config.reading import load_task
+        from skyrl_agent.proxy.standalone import KEY_VARIABLE, listen
+
+        file, key = load_task(task, overrides or ()), os.environ.get(KEY_VARIABLE) or None
+        with listen(host, port, key) as listener:
+            _run(_serve(file, listener, key, output or Path("outputs", f"{task.stem}-proxy")))
+
+
+async def _serve(file: "TaskFile", listener: socket.socket, key: str | None, folder: Path) -> None:
+    from skyrl_agent.evaluation.folder import held
+    from skyrl_agent.integrations.backends import backend_of
+    from skyrl_agent.proxy.server import serving
+    from skyrl_agent.proxy.standalone import Episodes
+
+    with held(folder) as saved:
+        async with backend_of(file).open(file) as model:
+            episodes = Episodes(model.policy, file.generator.within(model.context), file.model, saved)
+            try:
+                async with serving(episodes.routes(key), listener):
+                    host, port = listener.getsockname()[:2]
+                    _say(f"serving at http://{f'[{host}]' if ':' in host else host}:{port}/episodes/NAME/v1")
+                    await asyncio.Event().wait()
+            finally:
+                episodes.abandon_all()
+
+
+def _run[Result](work: Coroutine[Any, Any, Result]) -> Result:
+    """A request to terminate winds the work up as Ctrl-C does."""
+    before = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    try:
+        return asyncio.run(work)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+        signal.signal(signal.SIGINT, interrupt)
+
+
+@contextlib.contextmanager
+def _as_command() -> Iterator[None]:
+    logging.basicConfig(format="%(message)s")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        yield
+    except KeyboardInterrupt:
+        _say("stopped; what has ended is saved")
+        raise typer.Exit(130) from None
+    except Exception as error:
+        if not isinstance(error, Error | getattr(sys.modules.get("skyrl_train.error"), "Error", Error)):
+            raise
+        _say(f"error: {error}")
+        raise typer.Exit(1) from None
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Any]:
+    """A bar on a terminal, and elsewhere a line for each twentieth."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console = Console(stderr=True)
+    with Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    ) as bar:
+        line = bar.add_task("starting", total=None)
+
+        def report(outcomes: Counter[str], total: int) -> None:
+            counts = ", ".join(f"{count} {outcome}" for outcome, count in sorted(outcomes.items()))
+            bar.update(line, description=counts, completed=outcomes.total(), total=total)
+            if not console.is_terminal and outcomes and outcomes.total() % max(total // 20, 1) == 0:
+                _say(f"{outcomes.total()}/{total}: {counts}")
+
+        yield report
+
+
+def _say(text: str) -> None:
+    """A model's or a program's text must not steer the terminal."""
+    print("".join(one if one.isprintable() or one == "\n" else " " for one in text), file=sys.stderr, flush=True)

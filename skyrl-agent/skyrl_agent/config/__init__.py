@@ -1,0 +1,1 @@
+"""The task file: its keys, and reading it."""

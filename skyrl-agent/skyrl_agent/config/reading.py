@@ -1,0 +1,90 @@
+"""From a YAML file and overrides to a `TaskFile`."""
+
+import copy
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from skyrl_agent.config.schema import TaskFile
+from skyrl_gym.error import ConfigError
+
+MAX_FILE_BYTES = 2**20
+_CHOICES = ("agent", "task", "dispatcher", "backend")
+
+type TaskSource = str | os.PathLike[str] | Mapping[str, Any] | TaskFile
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        """PyYAML would keep the last of two equal keys in silence."""
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key '{key.value}' is there twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def load_task(source: TaskSource, overrides: Iterable[str] = ()) -> TaskFile:
+    """`source` is a YAML file or its keys. An override is `a.b=value`, with the value in YAML."""
+    if isinstance(source, TaskFile):
+        if not (overrides := list(overrides)):
+            return source
+        tree, folder = source.model_dump(exclude_unset=True), source.folder
+    elif isinstance(source, Mapping):
+        tree, folder = copy.deepcopy(dict(source)), Path()
+    else:
+        tree, folder = _read(path := Path(source).expanduser()), path.parent
+    tree = {key: value for key, value in tree.items() if value is not None}  # a heading with nothing under it
+    for override in overrides:
+        _override(tree, override)
+    if tree.get("version", 1) != 1:
+        raise ConfigError(f"the task file has version {tree['version']!r}, and this skyrl-agent reads version 1")
+    return TaskFile.checked(tree, folder)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read the task file {path}: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise ConfigError(f"{path} is larger than 1 MiB, so it is no task file")
+    if not isinstance(tree := _parse(content, str(path)), dict):
+        raise ConfigError(f"{path} must hold YAML keys such as agent, task and data")
+    return tree
+
+
+def _parse(content: bytes | str, name: str) -> Any:
+    try:
+        return yaml.load(content, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{name}{line}: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{name} is not UTF-8 text: {str(error).splitlines()[0]}") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{name} cannot be read as YAML: {error}") from None
+
+
+def _override(tree: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise ConfigError(f"cannot read the argument '{override}'; write a setting as key=value")
+    *parents, last = key.split(".")
+    for depth, parent in enumerate(parents):
+        inner = tree.get(parent) or {}
+        if depth == 0 and parent in _CHOICES and isinstance(inner, str):
+            inner = {"name": inner}
+        if not isinstance(inner, dict):
+            raise ConfigError(f"cannot set {key}: {parent} holds no keys, so give it whole")
+        tree[parent] = inner
+        tree = inner
+    tree[last] = _parse(text, f"the value of {key}")

@@ -1,0 +1,45 @@
+"""Waiting with a deadline for code that may ignore being cancelled."""
+
+import asyncio
+from collections.abc import Awaitable
+
+from skyrl_gym.error import Error
+
+WIND_UP_SECONDS = 5.0
+
+
+class Late(Error):
+    """Something missed its deadline. Not a `TimeoutError`, which that thing may raise itself."""
+
+
+async def within[Result](seconds: float, what: str, work: Awaitable[Result]) -> Result:
+    """Work that is late is cancelled, and left behind if it will not end."""
+    task = asyncio.ensure_future(_contained(work))
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())  # so that asyncio logs nothing
+    try:
+        await asyncio.wait([task], timeout=seconds)
+    finally:
+        if late := task.cancel():
+            await asyncio.wait([task], timeout=WIND_UP_SECONDS)
+    if late:
+        raise Late(f"{what} took more than {seconds:g} s")
+    if task.cancelled():
+        raise Error(f"{what} cancelled itself")
+    return task.result()
+
+
+async def to_the_end(work: Awaitable[None]) -> None:
+    """Being cancelled does not cut the work short. It takes effect afterwards."""
+    task = asyncio.ensure_future(work)
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.shield(task)
+        raise
+
+
+async def _contained[Result](work: Awaitable[Result]) -> Result:
+    try:
+        return await work
+    except SystemExit as error:  # it would end the event loop, and every other episode
+        raise RuntimeError(f"it raised {error!r}") from error

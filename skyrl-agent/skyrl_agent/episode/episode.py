@@ -1,0 +1,118 @@
+"""The model, as an agent sees it for one episode."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from skyrl_agent.config.schema import GeneratorConfig
+from skyrl_agent.deadline import Late, within
+from skyrl_agent.episode.branches import Branches
+from skyrl_agent.episode.policy import Policy, Prompt, Reply, Tools
+from skyrl_gym.envs.base_text_env import ConversationType
+from skyrl_gym.error import Error
+from skyrl_gym.rollout import Failure, SamplingParams, Trajectory, derive_seed, describe
+
+
+class Cut(Exception):
+    """A limit has ended the episode. What was done so far is still graded."""
+
+    def __init__(self, ended_by: Any, key: str) -> None:
+        super().__init__(f"the episode reached its limit generator.{key}")
+        self.ended_by, self.key = ended_by, key
+
+
+class Broken(Exception):
+    """The episode cannot be scored."""
+
+    def __init__(self, kind: Any, message: str) -> None:
+        super().__init__(message)
+        self.failure = Failure(kind, message)
+
+
+class Episode:
+    """An agent lets `Cut` and `Broken` pass: the runner deals with them."""
+
+    def __init__(self, policy: Policy, limits: GeneratorConfig, params: SamplingParams, trajectory: Trajectory) -> None:
+        self.policy, self.limits, self.params, self.trajectory = policy, limits, params, trajectory
+        self.last_reply = ""
+        self._branches, self._deadline = Branches(trajectory), time.monotonic() + limits.max_seconds
+        self._asked = self._promised = 0  # requests, and tokens of the replies under way
+        trajectory.metrics |= {"steps": 0, "sampled_tokens": 0, "tool_calls": 0, "tool_errors": 0}
+
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def start(self, messages: ConversationType, tools: Tools = None) -> Prompt:
+        """A new context."""
+        return _templated(self.policy.prompt, messages, tools)
+
+    def extend(self, prompt: Prompt, reply: Reply, observations: ConversationType) -> Prompt:
+        """The context after a reply to `prompt`, which keeps the very ids that were sampled."""
+        return _templated(prompt.then, reply, observations)
+
+    async def ask(
+        self, prompt: Prompt, *, stop: Sequence[str] = (), max_tokens: int | None = None, answers: bool = True
+    ) -> Reply:
+        """One step. If the episode is cut after it, its reply is graded, unless it never `answers`."""
+        self.trajectory.messages += prompt.news
+        self.trajectory.tools = self.trajectory.tools or prompt.tools
+        wanted = min(max_tokens or self.params.max_tokens, self.params.max_tokens)
+        room, cut = self._room(prompt)
+        seed = None if self.params.seed is None else derive_seed(self.params.seed, self._asked)
+        params = replace(self.params, max_tokens=int(min(wanted, room)), stop=(*self.params.stop, *stop), seed=seed)
+        reply = await self._complete(prompt, params)
+        if reply.sample is not None and prompt.ids is not None:
+            self._branches.add(prompt.ids, reply.sample)
+        self.last_reply = reply.text if answers else ""
+        self.trajectory.messages.append({"role": "assistant", "content": reply.text})
+        self.trajectory.metrics["steps"] += 1
+        self.trajectory.metrics["sampled_tokens"] += reply.tokens
+        if reply.cut_off and room < wanted:
+            raise cut
+        return reply
+
+    def _room(self, prompt: Prompt) -> tuple[float, Cut]:
+        """How many tokens the next reply may have, and the limit that says so."""
+        limits, spent = self.limits, self.trajectory.metrics["sampled_tokens"] + self._promised
+        in_context = (limits.max_context_tokens or math.inf) - len(prompt)
+        in_total = (limits.max_sampled_tokens or math.inf) - spent
+        if in_context < 1 and not self._asked:
+            raise Broken("prompt_too_long", "the prompt is longer than generator.max_context_tokens allows")
+        if self._asked == limits.max_steps:
+            raise Cut("max_turns", "max_steps")
+        if self.seconds_left <= 0:
+            raise Cut("max_seconds", "max_seconds")
+        room = min(in_context, in_total)
+        cut = (
+            Cut("max_sequence_length", "max_context_tokens")
+            if room == in_context
+            else Cut("max_tokens", "max_sampled_tokens")
+        )
+        if room < 1:
+            raise cut
+        return room, cut
+
+    async def _complete(self, prompt: Prompt, params: SamplingParams) -> Reply:
+        self._asked, self._promised = self._asked + 1, self._promised + params.max_tokens
+        try:
+            return await within(self.seconds_left, "the model", prompt.complete(params))
+        except Late:
+            if self.trajectory.metrics["steps"]:
+                raise Cut("max_seconds", "max_seconds") from None
+            raise Broken("timeout", "the model gave no reply within generator.max_seconds") from None
+        except Cut:
+            raise
+        except Exception as error:
+            raise Broken("sampler", describe(error)) from error
+        finally:
+            self._promised -= params.max_tokens
+
+
+def _templated(function: Callable[..., Prompt], *arguments: Any) -> Prompt:
+    try:
+        return function(*arguments)
+    except Error as error:
+        raise Broken("template", str(error)) from error

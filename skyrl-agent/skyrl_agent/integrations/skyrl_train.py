@@ -1,0 +1,83 @@
+"""Training through skyrl-train, on its own learners or on a Tinker server."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from skyrl_agent.auto import AutoAgentRunner, token_policy
+from skyrl_agent.config.reading import TaskSource, load_task
+from skyrl_agent.config.schema import TaskFile
+from skyrl_agent.integrations.backends import backend_of
+from skyrl_agent.plan import Plan
+from skyrl_gym.data import Row
+from skyrl_gym.error import ConfigError
+from skyrl_gym.rollout import Sampler, Trajectory
+from skyrl_train import RunResult, SkyRLConfig, load_config
+from skyrl_train.entrypoints.main_base import BasePPOExp
+from skyrl_train.generators.base import GeneratorInput, GeneratorInterface
+
+__all__ = ["AgentGenerator", "train"]
+
+
+class AgentGenerator(GeneratorInterface):
+    """It takes any number of batches at once, as asynchronous training gives them."""
+
+    def __init__(self, task_yaml: TaskSource, config: SkyRLConfig, tokenizer: Any, engine: Sampler) -> None:
+        plan = Plan(task_yaml)
+        policy = token_policy(engine, tokenizer, plan.file.generator.retokenize_history)
+        self._runner = AutoAgentRunner(plan, policy, config.generator.max_sequence_length)
+
+    async def generate(self, input_batch: GeneratorInput) -> list[Trajectory]:
+        return await self._runner.run(input_batch)
+
+
+def train(task_yaml: TaskSource, overrides: Iterable[str] = ()) -> RunResult:
+    """What `skyrl-agent train` does. Calling it again resumes the run."""
+    return _Experiment(load_task(task_yaml, overrides)).run()
+
+
+class _Experiment(BasePPOExp):
+    def __init__(self, file: TaskFile) -> None:
+        if not file.data.train:
+            raise ConfigError("the key 'data.train' is required for training")
+        super().__init__(load_config(_settings(file)))
+        self._file = file
+
+    def get_train_dataset(self) -> Sequence[Row]:
+        return self._rows("train")
+
+    def get_eval_dataset(self) -> Sequence[Row]:
+        return self._rows("validation")
+
+    def get_generator(self, cfg: SkyRLConfig, tokenizer: Any, inference_engine_client: Any) -> GeneratorInterface:
+        return AgentGenerator(self._file, cfg, tokenizer, inference_engine_client)
+
+    def _rows(self, split: str) -> list[Row]:
+        return [replace(row, env_class=None) for row in Plan(self._file).rows(split)]  # the task grades them
+
+
+def _settings(file: TaskFile) -> list[str]:
+    """skyrl-train's overrides. Later wins."""
+    generator = file.generator
+    keys = {
+        "trainer.seed": generator.seed,
+        "trainer.policy.model.path": file.model,
+        "trainer": file.trainer,
+        "data.train_data": file.data.train,
+        "generator.n_samples_per_prompt": generator.samples_per_prompt,
+        "generator.max_sequence_length": generator.max_context_tokens,
+        "generator.sampling_params": _sampling(file, training=True),
+    }
+    if file.data.validation:
+        keys["data.val_data"] = file.data.validation
+        keys["generator.eval_n_samples_per_prompt"] = generator.eval_samples_per_prompt
+        keys["generator.eval_sampling_params"] = _sampling(file, training=False)
+    written = [f"{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in keys.items()]
+    return [*written, *backend_of(file).trainer_settings()]
+
+
+def _sampling(file: TaskFile, *, training: bool) -> dict[str, Any]:
+    params = file.generator.sampling(training=training)
+    same = {name: getattr(params, name) for name in ("temperature", "top_p", "stop")}
+    return {**same, "max_generate_length": params.max_tokens, "top_k": params.top_k or -1}

@@ -1,0 +1,56 @@
+"""All that a task file settles without a model, so that a mistake in it shows at once."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from skyrl_agent.agents import AGENTS
+from skyrl_agent.agents.base import Agent
+from skyrl_agent.config.reading import TaskSource, load_task
+from skyrl_agent.config.schema import Choice
+from skyrl_agent.dispatcher import DISPATCHERS
+from skyrl_agent.dispatcher.base import Dispatcher
+from skyrl_agent.job import Recipe
+from skyrl_agent.tasks import TASKS
+from skyrl_agent.tasks.base import Task
+from skyrl_agent.tools.choosing import choose_tools
+from skyrl_gym.data import Row, read_rows, to_row
+from skyrl_gym.error import ConfigError, DataError
+from skyrl_gym.rollout import describe
+
+
+class Plan:
+    def __init__(self, source: TaskSource, overrides: Iterable[str] = ()) -> None:
+        self.file = file = load_task(source, overrides)
+        task = file.task.build("task", Task, TASKS, file.folder)  # type: ignore[type-abstract]
+        chosen = file.agent.model_copy(update={"name": file.agent.name or task.usual_agent})
+        agent = chosen.build("agent", Agent, AGENTS, file.folder)  # type: ignore[type-abstract]
+        if file.tools and not agent.takes_tools:
+            raise ConfigError(f"tools would have no effect, since the agent '{chosen.name}' calls none")
+        usual = [Choice(name=name) for name in agent.usual_tools if all(name != own.name for own in file.tools)]
+        tools = [choose_tools(choice, file.folder) for choice in (*usual, *file.tools)]
+        limits = file.generator.model_copy(update={"max_steps": file.generator.max_steps or agent.usual_max_steps})
+        task.require(file.sandbox)
+        self.recipe = Recipe(agent, task, tools, limits, file.sandbox)
+        self.dispatcher()
+
+    def dispatcher(self) -> Dispatcher:
+        return self.file.dispatcher.build("dispatcher", Dispatcher, DISPATCHERS, self.file.folder)  # type: ignore[type-abstract]
+
+    def rows(self, split: str) -> list[Row]:
+        """Of `data.train` or `data.validation`, each one checked."""
+        sources: Sequence[str] = getattr(self.file.data, split)
+        return [self._checked(row) for source in sources for row in read_rows(source, self._columns)]
+
+    def row(self, record: Mapping[str, Any], origin: str) -> Row:
+        return self._checked(to_row(dict(record), self._columns, origin))
+
+    @property
+    def _columns(self) -> dict[str, str]:
+        return {**self.recipe.task.usual_columns, **self.file.data.columns}
+
+    def _checked(self, row: Row) -> Row:
+        try:
+            self.recipe.task.check(row)
+        except Exception as error:
+            raise DataError(f"{row.origin}: {describe(error)}") from error
+        return row

@@ -1,0 +1,100 @@
+"""One episode's chat requests, turned into turns."""
+
+import collections
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+from skyrl_agent.episode.episode import Broken, Cut, Episode
+from skyrl_agent.episode.policy import Prompt, Reply, TokenPolicy
+from skyrl_gym.chat import ApiError, Bodies, ChatRequest, event
+from skyrl_gym.error import ConfigError
+
+REMEMBERED_TURNS = 16  # a request that goes on from an older one is encoded from its text
+
+
+@dataclass(frozen=True)
+class _Exchange:
+    history: list[Any]  # the request's messages, and the reply as the program got it
+    tools: list[dict[str, Any]]
+    prompt: Prompt
+    reply: Reply
+
+
+class Recording:
+    """A request that repeats an earlier reply goes on from that reply's own ids. Any other history is a branch.
+
+    The episode chooses the temperature, top-p, top-k and seed, since the trainer must know them.
+    """
+
+    def __init__(self, episode: Episode, model: str) -> None:
+        if not isinstance(episode.policy, TokenPolicy):
+            raise ConfigError("the proxy records tokens, and the back end 'openai' gives none; choose another")
+        self.episode, self.model, self._chat = episode, model, episode.policy.chat
+        self.ending: Cut | Broken | None = None
+        self.overflow: Cut | Broken | None = None
+        self._exchanges: collections.deque[_Exchange] = collections.deque(maxlen=REMEMBERED_TURNS)
+
+    async def answer(self, body: bytes) -> dict[str, Any] | bytes:
+        """A chat completion, or all the events of its stream. Raises `ApiError`."""
+        request = ChatRequest.parse(body, lenient=True)
+        if request.n != 1:
+            raise ApiError("n must be 1: each reply is a turn of the episode", param="n")
+        if self.ending is not None:
+            raise _refusal(self.ending)
+        history = _essence(request)
+        prompt = self._prompt(request, history)
+        try:
+            reply = await self.episode.ask(prompt, stop=request.stop, max_tokens=request.length)
+        except (Cut, Broken) as ending:
+            # A program may answer a full context by compacting its history, so that ends nothing yet.
+            self.overflow = ending if _is_overflow(ending) else None
+            self.ending = self.ending or (None if self.overflow else ending)
+            raise _refusal(ending) from None
+        assert reply.sample is not None and prompt.ids is not None
+        self.overflow = None
+        bodies = Bodies(request, self._chat, self.model, [prompt.ids])
+        whole = bodies.whole([reply.sample])
+        said = _essence(ChatRequest.parse({"messages": [whole["choices"][0]["message"]]}))
+        self._exchanges.append(_Exchange(history + said, request.offered_tools, prompt, reply))
+        return event(bodies.chunk(0, reply.sample, last=True)) + bodies.end() if request.stream else whole
+
+    def check(self) -> None:
+        """For when the program has ended: raises what cut the episode short or broke it."""
+        if ending := self.ending or self.overflow:
+            raise ending
+
+    def _prompt(self, request: ChatRequest, history: list[Any]) -> Prompt:
+        messages = request.conversation(self._chat)
+        repeated = [
+            one
+            for one in reversed(self._exchanges)
+            if one.tools == request.offered_tools and history[: len(one.history)] == one.history
+        ]
+        if last := max(repeated, key=lambda one: len(one.history), default=None):
+            with contextlib.suppress(Broken):  # some templates take a tool's result only after a parsed call
+                return self.episode.extend(last.prompt, last.reply, messages[len(last.history) :])
+        try:
+            return self.episode.start(messages, request.offered_tools)
+        except Broken as refused:
+            raise ApiError(str(refused), param="messages") from None
+
+
+def _essence(request: ChatRequest) -> list[Any]:
+    """What a program keeps of a message that it hands back: not the ids of calls, nor white space at the ends."""
+    messages = [message.for_template() for message in request.messages]
+    return [
+        (one["role"], one["content"].strip(), [call["function"] for call in one.get("tool_calls", ())])
+        for one in messages
+    ]
+
+
+def _is_overflow(ending: Cut | Broken) -> bool:
+    return ending.key == "max_context_tokens" if isinstance(ending, Cut) else ending.failure.kind == "prompt_too_long"
+
+
+def _refusal(ending: Cut | Broken) -> ApiError:
+    """With a status that clients do not retry."""
+    if _is_overflow(ending):
+        return ApiError(f"This model's maximum context length was exceeded: {ending}", code="context_length_exceeded")
+    return ApiError(str(ending), 403, code="episode_limit" if isinstance(ending, Cut) else "episode_failed")

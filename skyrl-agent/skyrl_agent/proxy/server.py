@@ -1,0 +1,103 @@
+"""The proxy's routes, and serving them inside a running event loop."""
+
+import asyncio
+import contextlib
+import hmac
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Any
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from skyrl_agent.proxy.recording import Recording
+from skyrl_gym.chat import MAX_BODY_BYTES, ApiError, models_body
+
+BODY_SECONDS = 300
+type Handler = Callable[[Request, bytes], Awaitable[dict[str, Any] | bytes]]
+
+
+def route(path: str, method: str, handler: Handler, key: str | None) -> Route:
+    async def endpoint(request: Request) -> Response:
+        try:
+            _admit(request, key)
+            answer = await handler(request, await _body(request))
+        except ApiError as error:
+            return JSONResponse(error.body(), error.status)
+        return Response(answer, media_type="text/event-stream") if isinstance(answer, bytes) else JSONResponse(answer)
+
+    return Route(path, endpoint, methods=[method])
+
+
+def chat_routes(prefix: str, model: str, find: Callable[[Request], Recording], key: str | None) -> list[Route]:
+    async def complete(request: Request, body: bytes) -> dict[str, Any] | bytes:
+        return await find(request).answer(body)
+
+    async def models(request: Request, body: bytes) -> dict[str, Any]:
+        return models_body(model)
+
+    return [
+        route(f"{prefix}/v1/chat/completions", "POST", complete, key),
+        route(f"{prefix}/v1/models", "GET", models, key),
+    ]
+
+
+def _admit(request: Request, key: str | None) -> None:
+    if key is None and "origin" in request.headers:
+        raise ApiError("without a key, the proxy takes no requests from web pages", 403)
+    given = request.headers.get("authorization", "")
+    if key is not None and not hmac.compare_digest(given.encode(), f"Bearer {key}".encode()):
+        raise ApiError("the API key is wrong", 401, code="invalid_api_key")
+
+
+async def _body(request: Request) -> bytes:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for part in request.stream():
+                body += part
+                if len(body) > MAX_BODY_BYTES:
+                    raise ApiError(f"a request may have at most {MAX_BODY_BYTES // 2**20} MiB", 413)
+    except (TimeoutError, ClientDisconnect):
+        raise ApiError("the request's body did not arrive", 408) from None
+    return bytes(body)
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are the business of whoever runs the loop."""
+        yield
+
+
+@contextlib.asynccontextmanager
+async def serving(routes: list[Route], listener: socket.socket) -> AsyncIterator[None]:
+    """Takes over the socket. Requests that are under way at the end are dropped."""
+    handlers: set[asyncio.Task[Any]] = set()
+    app = Starlette(routes=routes)
+
+    async def cancellable(scope: Any, receive: Any, send: Any) -> None:
+        handlers.add(task := asyncio.ensure_future(app(scope, receive, send)))
+        try:
+            await asyncio.wait([task])
+        finally:
+            handlers.discard(task)
+        if task.cancelled():
+            await JSONResponse(ApiError("the episode has ended", 403).body(), 403)(scope, receive, send)
+        else:
+            task.result()
+
+    options: dict[str, Any] = {"lifespan": "off", "ws": "none", "log_config": None, "access_log": False}
+    server = _Server(uvicorn.Config(cancellable, interface="asgi3", timeout_graceful_shutdown=2, **options))
+    with listener:
+        running = asyncio.create_task(server.serve([listener]))
+        try:
+            yield
+        finally:
+            server.should_exit = True
+            for task in handlers:
+                task.cancel()
+            await asyncio.shield(running)

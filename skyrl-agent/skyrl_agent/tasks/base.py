@@ -1,0 +1,75 @@
+"""The base class of tasks."""
+
+from abc import abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from skyrl_agent.config.section import Section
+from skyrl_agent.runtime import Runtime
+from skyrl_gym.data import Row
+from skyrl_gym.envs.base_text_env import ConversationType
+from skyrl_gym.sandbox import SessionSettings
+from skyrl_gym.tools.core import ToolGroup
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that the agent gets of a row."""
+
+    messages: ConversationType
+    tools: Sequence[ToolGroup] = ()
+    instruction: str = ""  # how to answer
+    document: str | None = None  # too long for a prompt
+
+    @property
+    def question(self) -> str:
+        """The text of the last message."""
+        content = self.messages[-1].get("content") or ""
+        return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+@dataclass(frozen=True)
+class Grade:
+    reward: float
+    success: bool
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Task(Section):
+    """Its fields are its keys in the task file. One instance serves all episodes, so it keeps nothing of any.
+
+    `open`, `set_up`, `collect` and `grade` may block or be async. What they raise makes the episode a failure.
+    """
+
+    usual_agent: ClassVar[str] = "react"
+    usual_columns: ClassVar[Mapping[str, str]] = {}
+
+    def require(self, sandbox: SessionSettings) -> None:
+        """Raises `skyrl_gym.error.Error` if something that every episode needs is missing."""
+
+    def check(self, row: Row) -> None:
+        """Raises `skyrl_gym.error.Error` if the row cannot be played. It sees every row before the model is loaded."""
+
+    def runtime_key(self, row: Row) -> Hashable:
+        """Rows with equal keys can use what `open` made for any of them."""
+        return None
+
+    def open(self, runtime: Runtime, row: Row) -> Any:
+        """Makes what may serve several episodes."""
+
+    def set_up(self, runtime: Runtime, row: Row) -> Any:
+        """Makes what serves this episode alone, and returns its `Assignment`."""
+        return Assignment(row.prompt)
+
+    def collect(self, runtime: Runtime, row: Row, reply: str) -> Any:
+        """Returns the text to grade, from the agent's last reply or from what it did to the runtime."""
+        return reply
+
+    @abstractmethod
+    def grade(self, runtime: Runtime, row: Row, submission: str) -> Any:
+        """Returns a `Grade`, or a reward, which is a success if it is above zero. The runtime is a new one."""
+
+    def reports(self, model: str, episodes: Sequence[tuple[Row, int, str | None]]) -> Mapping[str, str]:
+        """Files for `skyrl-agent run` to write, by name, from each episode's row, sample number and submission."""
+        return {}

@@ -1,0 +1,153 @@
+"""The task: an issue in, a patch out."""
+
+import collections
+import fnmatch
+import importlib.util
+import json
+import shutil
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from skyrl_agent.config.section import Location, Seconds, Several
+from skyrl_agent.runtime import Runtime
+from skyrl_agent.tasks.base import Assignment, Grade, Task
+from skyrl_agent.tasks.swe_bench import workspace
+from skyrl_agent.tasks.swe_bench.instance import Instance
+from skyrl_gym.data import Row
+from skyrl_gym.error import ConfigError, GradingError
+from skyrl_gym.sandbox import Session, SessionSettings
+
+if TYPE_CHECKING:
+    from skyrl_agent.tasks.swe_bench.testing import Verdict
+
+_TEST_MACHINERY = (
+    "tests/*",
+    "testing/*",
+    "*/tests/*",
+    "*conftest.py",
+    "*customize.py",
+    "*pytest.ini",
+    "tox.ini",
+    "bin/test",
+)
+
+
+class SweBench(Task):
+    usual_agent: ClassVar[str] = "coding"
+    usual_columns: ClassVar[Mapping[str, str]] = {"prompt": "problem_statement"}
+
+    checkout: Location | None = None  # unset: the instance's image. It may hold {instance_id}, {repo} and {name}
+    test_command: str | None = None  # the test patch's files are added to it
+    log_parser: str | None = None
+    test_timeout: Seconds = 1800.0
+    protected: Several[str] = _TEST_MACHINERY  # a patch must also pass without its changes to these
+    instruction: str = (
+        "Resolve the issue below by changing the repository in the current folder. Leave its tests alone."
+    )
+
+    def require(self, sandbox: SessionSettings) -> None:
+        if importlib.util.find_spec("swebench") is None:
+            raise ConfigError("the task 'swe_bench' needs skyrl-agent's extra 'swe': uv sync --extra swe")
+        if self.checkout is None and not sandbox.in_container:
+            raise ConfigError(
+                "swe_bench needs task.checkout, or sandbox.backend docker or podman for the official images"
+            )
+        if self.checkout is None and sandbox.image is not None:
+            raise ConfigError("sandbox.image would have no effect: without task.checkout, each instance has its own")
+
+    def check(self, row: Row) -> None:
+        from skyrl_agent.tasks.swe_bench.testing import parser_for
+
+        parser_for(instance := Instance.of(row), self.log_parser)
+        if self.checkout is not None:
+            workspace.check_checkout(self._checkout(instance), instance.base_commit)
+
+    def runtime_key(self, row: Row) -> Hashable:
+        return Instance.of(row).instance_id
+
+    def open(self, runtime: Runtime, row: Row) -> None:
+        """The copy that each episode's workspace is made from. No sandbox ever sees it."""
+        if self.checkout is not None:
+            runtime.state["pristine"] = pristine = self._exported(runtime, Instance.of(row))
+            runtime.state["commit"] = workspace.start_history(pristine)
+
+    def set_up(self, runtime: Runtime, row: Row) -> Assignment:
+        if self.checkout is None:
+            session = workspace.open_image(runtime, Instance.of(row).official_image)
+            runtime.state["commit"] = workspace.replace_history(session)
+        else:
+            shutil.copytree(
+                runtime.state["pristine"], folder := runtime.new_folder(), symlinks=True, dirs_exist_ok=True
+            )
+            workspace.open_folder(runtime, folder)
+        return Assignment(row.prompt, instruction=self.instruction)
+
+    def collect(self, runtime: Runtime, row: Row, reply: str) -> str:
+        return workspace.patch_since(runtime.workspace(), runtime.state["commit"])
+
+    def grade(self, runtime: Runtime, row: Row, submission: str) -> Grade:
+        from skyrl_agent.tasks.swe_bench.testing import changed_files
+
+        if not submission:
+            return Grade(0.0, False, {"changed_files": 0})
+        instance, changed = Instance.of(row), changed_files(submission)
+        verdict = self._test(runtime, instance, submission)
+        others = set(changed) - set(instance.test_files)
+        if verdict.resolved and any(fnmatch.filter(others, pattern) for pattern in self.protected):
+            verdict = self._test(runtime, instance, submission, self.protected)
+        if not verdict.ran and not verdict.resolved:
+            self._check_environment(runtime, instance)
+        return Grade(float(verdict.resolved), verdict.resolved, {"changed_files": len(changed), **verdict.metrics})
+
+    def reports(self, model: str, episodes: Sequence[tuple[Row, int, str | None]]) -> Mapping[str, str]:
+        """The official format has one line for each instance, so each further sample has a file of its own."""
+        files: dict[str, str] = collections.defaultdict(str)
+        for row, sample, patch in episodes:
+            line = {
+                "instance_id": Instance.of(row).instance_id,
+                "model_name_or_path": model,
+                "model_patch": patch or "",
+            }
+            files[f"predictions-{sample}.jsonl" if sample else "predictions.jsonl"] += json.dumps(line) + "\n"
+        return files
+
+    @cached_property
+    def _known_to_run(self) -> set[str]:
+        return set()
+
+    def _check_environment(self, runtime: Runtime, instance: Instance) -> None:
+        """No test ran. That is the patch's fault only if they do run with the gold patch."""
+        if instance.instance_id not in self._known_to_run:
+            control = self._test(runtime, instance, instance.patch or "")
+            if not control.ran and not control.resolved:
+                raise GradingError(
+                    f"the tests of {instance.instance_id} do not run in this environment: {control.log[-500:]}"
+                )
+            self._known_to_run.add(instance.instance_id)
+
+    def _test(self, runtime: Runtime, instance: Instance, patch: str, leave_out: Sequence[str] = ()) -> "Verdict":
+        from skyrl_agent.tasks.swe_bench.testing import Trial, parser_for
+
+        official = self.checkout is None and self.test_command is None and instance.eval_script
+        command = None if official else self.test_command or instance.usual_command
+        trial = Trial(instance, parser_for(instance, self.log_parser), command, self.test_timeout)
+        with self._fresh(runtime, instance) as session:
+            return trial.run(session, patch, leave_out, runtime.new_folder())
+
+    def _fresh(self, runtime: Runtime, instance: Instance) -> Session:
+        if self.checkout is None:
+            return workspace.open_image(runtime, instance.official_image)
+        return workspace.open_folder(runtime, self._exported(runtime, instance))
+
+    def _exported(self, runtime: Runtime, instance: Instance) -> Path:
+        workspace.export(self._checkout(instance), instance.base_commit, folder := runtime.new_folder())
+        return folder
+
+    def _checkout(self, instance: Instance) -> Path:
+        names = {"instance_id": instance.instance_id, "repo": instance.repo, "name": instance.repo.partition("/")[2]}
+        place = str(self.checkout)
+        for name, value in names.items():
+            place = place.replace(f"{{{name}}}", value)
+        return Path(place).expanduser().absolute()

@@ -1,0 +1,100 @@
+"""The repository at the base commit, in a sandbox, with no history."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+from skyrl_agent.runtime import Runtime
+from skyrl_gym.error import DataError, SandboxError
+from skyrl_gym.sandbox import Session
+
+WORKDIR = "/testbed"
+GIT_SECONDS = 600
+# The official images keep the repository's environment in conda.
+CONDA = "if [ -d /opt/miniconda3/envs/testbed ]; then source /opt/miniconda3/bin/activate testbed; fi"
+_NO_USER_SETTINGS = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+_COMMIT = (
+    "git config user.name agent && git config user.email agent@localhost && git config gc.auto 0"
+    " && git commit -q --allow-empty --no-verify -m 'Base commit' && git rev-parse HEAD"
+)
+# Every file counts as big, so that git writes one pack and not a file for each.
+_ADD = "git -c core.bigFileThreshold=1 -c pack.compression=1 add"
+_NEW_HISTORY = f"git init -q && {_ADD} -A -f && {_COMMIT}"
+_REPLACED_HISTORY = (
+    "git ls-files -z -i -c --exclude-standard > /dev/shm/tracked && rm -rf .git && git init -q"
+    f" && {_ADD} -A && xargs -0r git add -f -- < /dev/shm/tracked && rm /dev/shm/tracked && {_COMMIT}"
+)
+
+
+def export(checkout: Path, commit: str, to: Path) -> None:
+    """The files of a clone at the commit. A folder that is no clone is taken as it is."""
+    if not (checkout / ".git").exists():
+        shutil.copytree(checkout, to, symlinks=True, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".git"))
+        return
+    # With an index of its own, so that the clone is not touched.
+    index, git = to / ".git-index", f"git -c core.sparseCheckout=false -C {shlex.quote(str(checkout))}"
+    prefix = shlex.quote(f"--prefix={to}/")
+    _on_host(f"{git} read-tree {commit} && {git} checkout-index -a -f {prefix}", to, GIT_INDEX_FILE=str(index))
+    index.unlink()
+
+
+def check_checkout(checkout: Path, commit: str) -> None:
+    if not checkout.is_dir():
+        raise DataError(f"task.checkout: there is no folder {checkout}")
+    if (checkout / ".git").exists():
+        try:
+            _on_host(f"git cat-file -e {commit}^{{commit}}", checkout)
+        except SandboxError:
+            raise DataError(f"the clone {checkout} does not have the base commit {commit}; fetch it") from None
+
+
+def start_history(folder: Path) -> str:
+    """On the host, since no model has touched these files. Returns the only commit."""
+    return _on_host(_NEW_HISTORY, folder).strip()
+
+
+def replace_history(session: Session) -> str:
+    """An image's clone may hold later commits. Returns the only commit of the one that takes its place."""
+    return checked(session, _REPLACED_HISTORY, "replacing the image's git history").split()[-1]
+
+
+def open_folder(runtime: Runtime, folder: Path) -> Session:
+    top = str(folder) if runtime.sandbox.backend == "none" else WORKDIR
+    variables = {"PYTHONPATH": f"{top}:{top}/src", "PYTHONDONTWRITEBYTECODE": "1", **runtime.sandbox.variables}
+    return runtime.open_workspace(folder, WORKDIR, variables=variables)
+
+
+def open_image(runtime: Runtime, image: str) -> Session:
+    return runtime.open_workspace(None, WORKDIR, image=image, prelude=f"{CONDA}\n{runtime.sandbox.prelude}")
+
+
+def patch_since(session: Session, commit: str) -> str:
+    """New files included. An agent that has wrecked its repository submits nothing."""
+    options = "--binary --no-color --no-ext-diff --no-textconv --no-renames --src-prefix=a/ --dst-prefix=b/"
+    add = "git add -A -- . ':(exclude,glob)**/__pycache__/**'"
+    result = session.run(f"rm -f .git/index.lock; {add}; git diff --cached {options} {commit}", timeout=GIT_SECONDS / 2)
+    return result.stdout if result.ok else ""
+
+
+def checked(session: Session, command: str, what: str, stdin: str = "") -> str:
+    if not (result := session.run(command, stdin=stdin, timeout=GIT_SECONDS)).ok:
+        raise SandboxError(f"{what} failed: {result.limit or result.stderr.strip()[-500:]}")
+    return result.stdout
+
+
+def _on_host(command: str, folder: Path, **variables: str) -> str:
+    environment = {"PATH": os.environ["PATH"], **_NO_USER_SETTINGS, **variables}
+    done = subprocess.run(
+        ["bash", "-c", command],
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=GIT_SECONDS,
+    )
+    if done.returncode:
+        raise SandboxError(f"git failed in {folder}: {done.stderr.strip()[-500:]}")
+    return done.stdout

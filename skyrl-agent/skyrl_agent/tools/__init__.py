@@ -1,0 +1,1 @@
+"""What agents can call, beyond the gym's tools."""

@@ -1,0 +1,184 @@
+"""Through OpenAI's own client."""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass
+
+import httpx
+import openai
+import pytest
+from scripted import CHATML, Scripted, call, ids_of, tokenizer
+
+from skyrl_agent import load_result
+from skyrl_agent.auto import token_policy
+from skyrl_agent.config.schema import GeneratorConfig
+from skyrl_agent.proxy.server import serving
+from skyrl_agent.proxy.standalone import Episodes, listen
+from skyrl_gym.error import ConfigError
+
+TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object", "properties": {}}}}]
+APART = [*ids_of("a", "b"), tokenizer().eos_token_id]  # encoding its text would give the one token "ab"
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+@dataclass
+class Proxy:
+    url: str
+    sampler: Scripted
+    episodes: Episodes
+
+    async def ask(self, *messages, episode="one", key="any", **options):
+        async with openai.AsyncOpenAI(base_url=f"{self.url}/{episode}/v1", api_key=key, max_retries=0) as client:
+            answer = await client.chat.completions.create(model="any", messages=messages, **options)
+            return [chunk async for chunk in answer] if options.get("stream") else answer.choices[0].message.to_dict()
+
+    async def post(self, path, **options):
+        async with httpx.AsyncClient(trust_env=False, timeout=120) as client:
+            return await client.post(f"{self.url}/{path}", **options)
+
+
+@pytest.fixture
+async def start(tmp_path):
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def started(*replies, key=None, template=CHATML, **limits):
+            sampler, listener = Scripted(*replies), listen("127.0.0.1", 0, key)
+            episodes = Episodes(
+                token_policy(sampler, tokenizer(template), False), GeneratorConfig(**limits), "m", tmp_path
+            )
+            url = f"http://127.0.0.1:{listener.getsockname()[1]}/episodes"
+            await stack.enter_async_context(serving(episodes.routes(key), listener))
+            return Proxy(url, sampler, episodes)
+
+        yield started
+
+
+@pytest.fixture
+def finish(tmp_path):
+    async def saved(proxy, episode="one", **verdict):
+        assert (await proxy.post(f"{episode}/finish", json=verdict or {"reward": 1})).status_code == 200
+        return load_result(tmp_path / f"{episode}.json")
+
+    return saved
+
+
+def contexts(result):
+    return [result.trajectory.context_ids(turn) for turn in range(len(result.trajectory.turns))]
+
+
+async def test_a_reply_that_comes_back_keeps_the_ids_that_were_sampled(start, finish):
+    proxy = await start(APART, "Bye.")
+    first = await proxy.ask(user("Go."))
+    await proxy.ask(user("Go."), first, user("More."))
+    result = await finish(proxy)
+    opening, later = proxy.sampler.seen
+    assert contexts(result) == proxy.sampler.seen and later[: len(opening) + 3] == opening + APART
+    whole = tokenizer().apply_chat_template(
+        [user("Go."), first, user("More.")], add_generation_prompt=True, tokenize=False
+    )
+    assert tokenizer().decode(later) == whole and result.trajectory.reward == 1
+
+
+async def test_a_tool_call_is_parsed_and_comes_back_as_it_was_written(start, finish):
+    written = 'Hm. <tool_call>{"arguments":{},   "name":"look"}</tool_call>'
+    proxy = await start(written, "Bye.")
+    said = await proxy.ask(user("Go."), tools=TOOLS)
+    assert (said["content"], said["tool_calls"][0]["function"]) == ("Hm.", {"name": "look", "arguments": "{}"})
+    await proxy.ask(user("Go."), said, {"role": "tool", "tool_call_id": "x", "content": "dark"}, tools=TOOLS)
+    second = (await finish(proxy)).trajectory.turns[1]
+    assert written in tokenizer().decode(proxy.sampler.seen[1])
+    assert tokenizer().decode(second.context.new_ids) == "\n<|im_start|>tool\ndark<|im_end|>\n<|im_start|>assistant\n"
+
+
+async def test_a_history_that_is_rewritten_compacted_or_retried_still_trains_on_true_contexts(start, finish):
+    proxy = await start(APART)
+    one = await proxy.ask(user("Go."))
+    two = await proxy.ask(user("Go."), one, user("A long result."))
+    await proxy.ask(user("Go."), one, user("[shortened]"), two, user("Next."))
+    await proxy.ask(user("A summary of all that."))
+    await asyncio.gather(proxy.ask(user("Go."), one, user("Left.")), proxy.ask(user("Go."), one, user("Right.")))
+    await proxy.ask(user("Go."), {"role": "assistant", "content": "ab, edited"}, user("Again."))
+    result, seen = await finish(proxy), proxy.sampler.seen
+    assert sorted(contexts(result)) == sorted(seen) and len(seen) == 7
+    assert all(ids[len(seen[0]) :][:3] == APART for ids in (seen[2], seen[4], seen[5]))
+    assert "long result" not in tokenizer().decode(seen[2]) and "ab, edited" in tokenizer().decode(seen[6])
+
+
+async def test_episodes_are_apart_and_the_proxy_chooses_the_sampling(start, finish):
+    proxy = await start("Yes.", temperature=0.7)
+    await proxy.ask(user("A"), episode="a", temperature=0, max_tokens=9)
+    await proxy.ask(user("B"), episode="b")
+    assert [(params.temperature, params.max_tokens) for params in proxy.sampler.params] == [(0.7, 9), (0.7, 1024)]
+    assert contexts(await finish(proxy, "b", reward=0)) == proxy.sampler.seen[1:]
+    assert (await finish(proxy, "a", error="it crashed")).trajectory.reward is None
+    with pytest.raises(openai.APIStatusError, match="'a' has ended"):
+        await proxy.ask(user("A"), episode="a")
+
+
+async def test_a_stream_has_the_same_reply(start):
+    proxy = await start(f"Hm. {call('look')}")
+    [chunk, usage] = await proxy.ask(user("Go."), tools=TOOLS, stream=True, stream_options={"include_usage": True})
+    choice = chunk.choices[0]
+    assert (choice.delta.content, choice.delta.tool_calls[0].function.name) == ("Hm.", "look")
+    assert (choice.finish_reason, usage.usage.prompt_tokens) == ("tool_calls", len(proxy.sampler.seen[0]))
+
+
+async def test_a_limit_is_refused_and_masks_the_episode(start, finish):
+    proxy = await start("Yes.", max_steps=1)
+    await proxy.ask(user("Go."))
+    with pytest.raises(openai.PermissionDeniedError, match="max_steps"):
+        await proxy.ask(user("Go."))
+    result = await finish(proxy, reward=0)
+    assert (result.outcome, result.trajectory.masked) == ("cut", True)
+
+
+@pytest.mark.parametrize("compacts", [True, False])
+async def test_a_full_context_cuts_only_a_program_that_does_not_compact(start, finish, compacts):
+    proxy = await start("Yes.", max_context_tokens=100)
+    await proxy.ask(user("Go."))
+    with pytest.raises(openai.BadRequestError, match="maximum context length"):
+        await proxy.ask(user("x" * 100))
+    if compacts:
+        await proxy.ask(user("In short."))
+    assert (await finish(proxy, reward=0)).outcome == ("wrong" if compacts else "cut")
+
+
+async def test_an_episode_that_nobody_finishes_is_saved_as_a_failure(start, tmp_path):
+    proxy = await start("Yes.")
+    await proxy.ask(user("Go."))
+    proxy.episodes.abandon_all()
+    result = load_result(tmp_path / "one.json")
+    assert result.outcome == "failed" and contexts(result) == proxy.sampler.seen
+
+
+@pytest.mark.parametrize(
+    "path, options, status",
+    [
+        ("one/v1/chat/completions", {"content": b"{"}, 400),
+        ("one/v1/chat/completions", {"json": {"messages": []}}, 400),
+        ("one/v1/chat/completions", {"json": {"messages": [user("A")], "n": 2}}, 400),
+        ("one/v1/chat/completions", {"json": {"messages": [user("A")]}, "headers": {"Origin": "null"}}, 403),
+        (".hidden/v1/chat/completions", {"json": {"messages": [user("A")]}}, 400),
+        ("other/finish", {"json": {"reward": 1}}, 404),
+        ("one/finish", {"content": b'{"reward": NaN}'}, 400),
+        ("one/finish", {"json": {"rewrad": 1}}, 400),
+    ],
+)
+async def test_a_bad_request_is_refused_and_loses_nothing(start, finish, path, options, status):
+    proxy = await start("Yes.")
+    await proxy.ask(user("Go."))
+    answer = await proxy.post(path, **options)
+    assert answer.status_code == status and answer.json()["error"]["message"]
+    assert len((await finish(proxy)).trajectory.turns) == 1
+
+
+async def test_only_loopback_goes_without_a_key(start):
+    with pytest.raises(ConfigError, match="SKYRL_API_KEY"):
+        listen("0.0.0.0", 0, None)
+    proxy = await start("Yes.", key="right")
+    with pytest.raises(openai.AuthenticationError):
+        await proxy.ask(user("Go."), key="wrong")
+    assert (await proxy.ask(user("Go."), key="right"))["content"] == "Yes."
