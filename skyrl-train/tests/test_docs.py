@@ -1,6 +1,7 @@
 """The docs' examples run, and their tables are the code's."""
 
 import importlib
+import itertools
 import json
 import re
 import shlex
@@ -52,6 +53,8 @@ def test_every_command_has_a_valid_config(monkeypatch):
     found = [words for page in PAGES for block in blocks(page, "bash") for words in commands(block)]
     configured = [words for words in found if words[0] not in ("monitor", "export")]
     for command, *arguments in configured:
+        command = "rl" if command in ("preflight", "inference", "trainer", "orchestrator") else command
+        arguments = [*itertools.takewhile(lambda word: word not in ("--host", "--port"), arguments)]
         config, overridden = load_with_overrides(arguments)
         refuse_foreign_overrides(command, overridden)
         check_effects(config, command)

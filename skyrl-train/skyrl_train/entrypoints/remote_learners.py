@@ -90,6 +90,6 @@ def _command(config: SkyRLConfig, code: Installed, key: str) -> Command:
     trainer = config.trainer.model_copy(update={"plugins": tuple(map(code.locate, config.trainer.plugins))})
     return Command(
         ["{python}", "-m", "skyrl_train", "trainer", "@{folder}/config.toml", "--host", "{host}", "--port", "{port}"],
-        {KEY_VARIABLE: key},
+        {KEY_VARIABLE: key, **({"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if trainer.strategy == "megatron" else {})},
         {"config.toml": to_toml(config.model_copy(update={"trainer": trainer}), "trainer")},
     )

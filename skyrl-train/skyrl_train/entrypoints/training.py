@@ -73,7 +73,7 @@ async def _while_whole(work: Awaitable[None], check: Callable[[], None]) -> None
                 await asyncio.sleep(WATCH_SECONDS)
                 check()
         except LearnerLost as loss:
-            running.cancel()
+            running.cancel(loss)  # so that no save is tried
             return loss
 
     watching = asyncio.create_task(watch())

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import logging
 import os
+import secrets
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,8 @@ def ray_cluster(address: str | None) -> Iterator[None]:
     if address is None:  # Ray reads these on import. Our cluster is on loopback, and its workers run our Python.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+        if "RAY_AUTH_TOKEN_PATH" not in os.environ:
+            os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     import ray
 
     if ray.is_initialized():
@@ -41,7 +44,7 @@ def ray_cluster(address: str | None) -> Iterator[None]:
             _check_uv_project()
             try:
                 ray.init(address, logging_level=logging.ERROR, runtime_env={"env_vars": variables})
-            except (ConnectionError, ValueError, RuntimeError) as error:
+            except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
                 raise ConfigError(f"cannot join the Ray cluster at {address}: {error}") from error
         yield
 

@@ -31,7 +31,7 @@ SCRIPT = """
   generator.async_engine=true generator.batched=true environment.env_class=gsm8k \
   generator.n_samples_per_prompt=5 generator.gpu_memory_utilization=0.8 \
   trainer.logger="console" trainer.project_name="gsm8k" trainer.run_name="gsm8k_test" \
-  trainer.resume_mode=null trainer.ckpt_path="$OUT"
+  trainer.resume_mode=null trainer.ckpt_path="$OUT" "$@"
 """
 
 
@@ -40,10 +40,25 @@ def test_a_launch_script(tiny_model, write_rows, tmp_path):
         [{"prompt": [{"role": "user", "content": "1 and 1? ####"}], "reward_spec": {"ground_truth": "2"}}] * 4
     )
     names = f"PYTHON={sys.executable} DATA={rows} MODEL={tiny_model()} OUT={tmp_path / 'out'}"
-    done = subprocess.run(["bash", "-c", names + SCRIPT], capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
+
+    def launch(*more):
+        done = subprocess.run(["bash", "-c", names + SCRIPT, "-", *more], capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    assert "# on Ray: policy node 0: 4 GPUs and 4 CPUs\n" in launch("trainer.device=cuda", "--dry-run").stdout
+    one_device = [
+        "generator={backend: native, num_inference_engines: 1}",
+        "trainer.placement.policy_num_gpus_per_node=null",
+    ]
+    done = launch(*one_device)
     assert (tmp_path / "out/checkpoints/global_step_1").is_dir()
-    for key in ("num_engines", "generator.backend is read as", "trainer.critic.model.path", "micro_train_batch_size"):
+    for key in (
+        "num_engines is read as",
+        "gpu_memory_utilization",
+        "trainer.critic.model.path",
+        "micro_train_batch_size",
+    ):
         assert key in done.stderr
 
 

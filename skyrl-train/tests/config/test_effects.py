@@ -9,8 +9,10 @@ from conftest import ENVS
 
 from skyrl_train import dpo, evaluate, load_config, sft, synthesize, train
 from skyrl_train.config.effects import READ_BY, check_effects, refuse_foreign_overrides
+from skyrl_train.config.engines import EngineKeys
 from skyrl_train.config.files import to_toml
 from skyrl_train.config.keys import fields
+from skyrl_train.config.parallel import Parallelism
 from skyrl_train.config.presets import PRESETS
 from skyrl_train.config.section import Section
 from skyrl_train.config.trees import look_up
@@ -87,6 +89,8 @@ def test_no_key_is_left_unread(reads, configure, tmp_path, write_rows, monkeypat
                 "generator.sampling_params.stop=[a, b, c, d, e]",
             )
         )
+    for mode in ("adaptive", "april"):
+        train(configure(*usual, "trainer.max_staleness=1", f"trainer.asynchrony.mode={mode}"))
     train(
         configure(
             *usual, f"{ALGORITHM}.preset=ppo", f"trainer.critic.model.lora={lora}", "trainer.max_training_steps=2"
@@ -110,6 +114,11 @@ def test_no_key_is_left_unread(reads, configure, tmp_path, write_rows, monkeypat
         "trainer.project_name",  # the real trackers do
         *("trainer.tinker.base_url", "trainer.tinker.timeout"),  # test_tinker.py has a server for them
     }
+    in_other_processes = (  # the tests of ranks, engines and Ray set these
+        rf"trainer\.(placement\..*|\w+\.({'|'.join(Parallelism.model_fields)}).*)"
+        rf"|generator\.({'|'.join(EngineKeys.model_fields)})"
+    )
+    tested_elsewhere |= {key for key, _ in fields() if re.fullmatch(in_other_processes, key)}
     for command, pattern in READ_BY.items():
         claimed = {key for key, _ in fields() if re.fullmatch(pattern, key)} - tested_elsewhere
         if command == "eval":  # these are the defaults of their eval_ twins
@@ -125,6 +134,20 @@ OURS = {
     **{f"trainer.{key}": "4" for key in ("eval_batch_size", "eval_interval", "ckpt_interval", "max_ckpts_to_keep")},
     **{f"trainer.{key}": "a" for key in ("output_dir", "export_path", "project_name", "run_name", "ref.model.path")},
     **{"trainer.eval_before_train": "false", "trainer.gradient_checkpointing": "true", "trainer.resume_mode": "none"},
+    **{"trainer.strategy": "megatron", "trainer.max_staleness": "1", "trainer.placement.colocate_all": "true"},
+    **{
+        f"trainer.placement.{model}_num_{what}": "2"
+        for model in ("policy", "ref", "critic")
+        for what in ("nodes", "gpus_per_node")
+    },
+    **{f"trainer.{model}.sequence_parallel_size": "2" for model in ("policy", "ref", "critic")},
+    **{
+        f"trainer.policy.megatron_config.{kind}_parallel_size": "2"
+        for kind in ("tensor_model", "pipeline_model", "context", "expert_model")
+    },
+    **{f"generator.{key}": "2" for key in ("num_inference_engines", "inference_engine_tensor_parallel_size")},
+    **{"generator.backend": "vllm", "generator.gpu_memory_utilization": "0.5"},
+    **{"generator.remote_inference_engine_urls": "['a:1']", "generator.engine_init_kwargs": "{swap_space: 4}"},
     **{"trainer.hf_save_interval": "4", "trainer.logger": "wandb", "generator.model_dtype": "bfloat16"},
     **{
         f"trainer.{model}.{key}": "4"
@@ -154,36 +177,20 @@ OURS = {
     },
 }
 NOTICED = [
-    *("trainer.ckpt_path=a", "trainer.strategy=fsdp", "trainer.strategy=fsdp2", "trainer.resume_mode=null"),
+    *("trainer.ckpt_path=a", "trainer.strategy=fsdp", "trainer.resume_mode=null"),
     *(f"trainer.micro_{kind}_batch_size_per_gpu=4" for kind in ("train", "forward")),
-    *("trainer.max_staleness=1", "trainer.fully_async.max_staleness_steps=1", "trainer.placement.colocate_all=true"),
-    *(
-        f"trainer.placement.{model}_num_{what}=2"
-        for model in ("policy", "ref", "critic")
-        for what in ("nodes", "gpus_per_node")
-    ),
-    *(f"trainer.{model}.sequence_parallel_size=2" for model in ("policy", "ref", "critic")),
-    *("generator.backend=vllm", "generator.backend=sglang", "generator.engine_init_kwargs.max_model_len=9"),
-    *("generator.num_inference_engines=2", "generator.inference_engine_tensor_parallel_size=2"),
+    *("trainer.fully_async.max_staleness_steps=1", "generator.engine_init_kwargs.max_model_len=9"),
     *("generator.inference_engine.num_engines=2", "generator.inference_engine.tensor_parallel_size=2"),
-    *("generator.gpu_memory_utilization=0.8", "generator.run_engines_locally=true", "generator.batched=true"),
-    *("generator.weight_sync_backend=nccl", "generator.async_engine=true", "generator.inference_engine.backend=vllm"),
+    *("generator.run_engines_locally=true", "generator.batched=true"),
+    *("generator.weight_sync_backend=nccl", "generator.async_engine=true"),
     "generator.chat_template.name_or_path=qwen3_without_thinking",
     *("trainer.policy.optimizer_config.scheduler=constant_with_warmup", f"{ALGORITHM}.use_tis=true"),
     *("trainer.policy.model.lora.target_modules=all-linear", "environment.skyrl_gym.max_env_workers=16"),
 ]
 REFUSED = [
-    *("trainer.strategy=megatron", "trainer.ref.optimizer_config.lr=1"),
-    *(
-        f"trainer.policy.megatron_config.{kind}_parallel_size=2"
-        for kind in ("tensor_model", "pipeline_model", "context", "expert_model")
-    ),
-    *(
-        "trainer.ref.model.lora.rank=4",
-        "generator.engine_init_kwargs.swap_space=4",
-        "generator.run_engines_locally=false",
-    ),
-    *("generator.remote_inference_engine_urls=['a:1']", f"{ALGORITHM}.dynamic_sampling.type=replace"),
+    "trainer.ref.optimizer_config.lr=1",
+    "trainer.ref.model.lora.rank=4",
+    f"{ALGORITHM}.dynamic_sampling.type=replace",
 ]
 
 
@@ -217,7 +224,7 @@ def test_translations():
     )
     assert (config.trainer.output_dir, config.generator.backend, config.generator.model_dtype) == (
         "a",
-        "native",
+        "vllm",
         "bfloat16",
     )
     assert config.generator.chat_template == "t.jinja"
@@ -228,6 +235,9 @@ def test_translations():
     [
         *(f"{ALGORITHM}.{key}=0.5" for key in ("kl_loss_coef", "gamma", "lambd", "entropy_loss_coef", "sapo.tau_pos")),
         *(f"{ALGORITHM}.{key}=9" for key in ("cispo_cap", "max_seq_len", "overlong_buffer.len", "params.mine")),
+        *("trainer.policy.sequence_parallel_size=2", "trainer.policy.megatron_config.context_parallel_size=2"),
+        *("trainer.placement.policy_num_nodes=2", "generator.engine_python=a"),
+        *("trainer.asynchrony.mode=april", "generator.gpu_memory_utilization=0.5"),
         *("trainer.critic.optimizer_config.lr=1", "trainer.ref.model.path=a", "trainer.policy.model.lora.alpha=8"),
         *(
             "generator.eval_sampling_params.top_p=0.5",

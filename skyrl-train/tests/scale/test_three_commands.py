@@ -109,7 +109,10 @@ def test_dpo_takes_the_same_ranks(servers, configure, write_rows, tmp_path):
 
 def test_sampling_runs_ahead(servers, configure):
     lines = train(configure(*servers.settings(), "trainer.max_staleness=2", "trainer.max_training_steps=20")).metrics
-    assert 0 < max(line.get("staleness/max", 0) for line in lines) <= 2 and lines[-1]["eval/all/avg_score"] > 0.9
+    assert (
+        0 < max(line.get("staleness/max_version_gap", 0) for line in lines) <= 2
+        and lines[-1]["eval/all/avg_score"] > 0.9
+    )
 
 
 def test_what_the_trainer_refuses_leaves_it_serving(servers, configure, monkeypatch, tmp_path):
