@@ -43,7 +43,7 @@ def step(parts, learner, lr):
 
 
 def follow_deltas(held, folder, parts, learner):
-    """Applies the newest files to `held`. Returns how many numbers changed, once all equal the learner's bit for bit."""
+    """Applies the newest files to `held`. Returns how many numbers changed, if all have the learner's bits."""
     (newest,) = folder.iterdir()
     if not any(newest.glob("delta*")):
         held |= read_tensors(newest, "model")

@@ -63,6 +63,7 @@ def _sglang(parts: Parts, key: str, method: SyncMethod, sleeps: bool, index: int
         "max-total-tokens": parts.kv_tokens if on_cpu else generator.kv_cache_tokens,
         "random-seed": (parts.config.trainer.seed + index) % 2**31,
         "log-level": "warning",
+        "skip-server-warmup": True,  # the first sync would cut into it
         "enable-memory-saver": sleeps,
         "enable-weights-cpu-backup": sleeps and method == "adapter",
         **(_SGLANG_ON_CPU if on_cpu else {}),

@@ -14,7 +14,7 @@ from skyrl_train.entrypoints.engine_commands import engine_command
 from skyrl_train.entrypoints.parts import Parts
 from skyrl_train.error import ConfigError, Error
 from skyrl_train.inference_engines.remote.client import Client, Terms
-from skyrl_train.inference_engines.remote.connection import EngineFault, Refusal
+from skyrl_train.inference_engines.remote.connection import EngineFault, Refusal, allow_many_connections
 from skyrl_train.inference_engines.remote.member import Ended, Member
 from skyrl_train.inference_engines.remote.native import NativeClient
 from skyrl_train.inference_engines.remote.router import Router
@@ -139,8 +139,8 @@ def _members(parts: Parts, servers: Sequence[tuple[str, Ended]], key: str | None
         health_timeout=generator.engine_timeout,
         sync_timeout=generator.weight_sync_timeout,
     )
-    # Enough to keep an engine's queue filled, and no more, since each takes an open file.
-    connections = 2 * generator.max_num_seqs
+    # Enough to keep an engine's queue filled. Running out of files would look like the death of every engine.
+    connections = max(min(2 * generator.max_num_seqs, allow_many_connections() // 2 // max(len(servers), 1)), 1)
     return [Member(_CLIENTS[generator.backend](url, key, terms), ended, connections) for url, ended in servers]
 
 

@@ -11,6 +11,7 @@ from skyrl_train.config import SkyRLConfig
 from skyrl_train.entrypoints.blocking import run_blocking
 from skyrl_train.entrypoints.parts import Parts
 from skyrl_train.error import ConfigError
+from skyrl_train.inference_engines.remote.connection import allow_many_connections
 from skyrl_train.inference_engines.server.app import make_app
 from skyrl_train.inference_engines.server.held_weights import HeldWeights
 
@@ -25,6 +26,7 @@ def run_inference(config: SkyRLConfig, host: str, port: int) -> None:
     if config.generator.backend != "native":
         raise ConfigError(f"inference serves the native engine, and generator.backend is {config.generator.backend}")
     key = serving.api_key()
+    allow_many_connections()
     with serving.listen(host, port, key) as listener:
         run_blocking(_serve(Parts(config), listener, key))
 

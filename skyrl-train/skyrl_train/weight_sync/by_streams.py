@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import json
+import shutil
+import uuid
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable
 from urllib.parse import urlsplit
 
-from skyrl_train import storage
 from skyrl_train.error import ConfigError, Error
 from skyrl_train.weight_sync.base import Message, Receiver
 from skyrl_train.weight_sync.publisher import Publisher, Route
@@ -25,8 +26,8 @@ class _StreamSync(Publisher):
             size += ready["bytes"]
         return size
 
-    @abstractmethod
-    async def _prepare(self) -> None: ...
+    async def _prepare(self) -> None:
+        """Once the engines await the weights."""
 
     @abstractmethod
     async def _pass_on(self, bucket: Message) -> None: ...
@@ -84,18 +85,15 @@ class IpcSync(_StreamSync):
         super().__init__(route)
         self._ranks, self._each = engines * engine_ranks, engine_ranks
 
-    async def _prepare(self) -> None:
-        with storage.reporting(self._route.folder):
-            self._route.folder.mkdir(parents=True, exist_ok=True)
-
     async def _pass_on(self, bucket: Message) -> None:
-        await self._route.order("share", folder=str(self._route.folder), ranks=self._ranks)
+        # A new folder each time, since a network file system may answer with what a name held before.
+        folder = self._route.folder / f"handles-{uuid.uuid4().hex}"
+        await self._route.order("share", folder=str(folder), ranks=self._ranks)
         try:
-            shared = [json.loads((self._route.folder / f"{rank}.json").read_bytes()) for rank in range(self._ranks)]
+            shared = [json.loads((folder / f"{rank}.json").read_bytes()) for rank in range(self._ranks)]
         except OSError as error:
-            raise ConfigError(
-                f"an engine's GPU has no rank of the learner, so it cannot sync by ipc: {error}"
-            ) from error
+            raise ConfigError(f"a sync by ipc needs a rank of the learner on each engine's GPU: {error}") from error
+        shutil.rmtree(folder, ignore_errors=True)
 
         def open_handles(engine: Receiver) -> Awaitable[None]:
             first = self._fleet.place_of(engine) * self._each

@@ -56,6 +56,7 @@ class Sender:
                     self._write_bucket(Path(folder), index, bucket, as_delta, remember)
                 except Error as error:  # the other ranks wait for this one to read on
                     failure = error
+        _free_gpu_memory()
         if failure is not None:
             raise failure
         return {"bytes": folder_size(Path(folder))} if self._writes else {}
@@ -85,6 +86,8 @@ class Sender:
         """Describes the next bucket, which has no names once all are sent."""
         self._bucket = {}  # before the next is gathered
         self._bucket = next(self._stream, {})
+        if not self._bucket:
+            _free_gpu_memory()
         return {"bucket": describe(self._bucket), "bytes": size_of(self._bucket)}
 
     def _listen(self, peer: str, size: int, backend: str, timeout: float) -> Message:
@@ -115,7 +118,9 @@ class Sender:
         """Each of the first ranks leaves the handles of its copy in a file, since only one rank answers."""
         if (rank := dist.get_rank() if dist.is_initialized() else 0) < ranks:
             self._bucket = {name: tensor.cuda() for name, tensor in self._bucket.items()}
-            storage.write_file(Path(folder, f"{rank}.json"), json.dumps(handles.share([*self._bucket.values()])))
+            with storage.reporting(Path(folder)):
+                Path(folder).mkdir(parents=True, exist_ok=True)
+                Path(folder, f"{rank}.json").write_text(json.dumps(handles.share([*self._bucket.values()])))
         return {}
 
     def _in_each(self, groups: list[str], step: Callable[[Group | BareNcclGroup], object]) -> dict[str, str]:
@@ -127,3 +132,10 @@ class Sender:
             except RuntimeError as error:
                 failed[name] = str(error).partition("\n")[0]
         return failed
+
+
+def _free_gpu_memory() -> None:
+    """An engine on the same GPU is about to wake."""
+    if torch.cuda.is_initialized():
+        torch.cuda.ipc_collect()
+        torch.cuda.empty_cache()

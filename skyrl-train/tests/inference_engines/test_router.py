@@ -168,6 +168,7 @@ def test_a_server_that_is_not_ours_is_refused(pair, tiny_model, monkeypatch):
     [
         (f"{SYNC}=memory generator.num_inference_engines=2", "not in the learner's process"),
         (f"{SYNC}=adapter", "lora.rank is 0"),
+        (f"{SYNC}=adapter generator.backend=sglang trainer.policy.model.lora.rank=2", "LoRA needs a GPU"),
         (f"{SYNC}=ipc", "on a CPU"),
         (f"{SYNC}=delta generator.backend=sglang", "only the native engine"),
         ("generator.backend=sglang", "uv sync --extra sglang"),

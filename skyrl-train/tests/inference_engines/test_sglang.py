@@ -105,6 +105,15 @@ async def test_a_reply_ends_only_where_it_was_asked_to(policy_with, server):
             await policy.router.sample(PROMPT * 100, SamplingParams())
 
 
+async def test_a_server_that_a_killed_run_left_in_mid_sync_is_used_again(policy_with, server):
+    for path, body in (("pause_generation", {"mode": "retract"}), ("begin_weight_update", {})):
+        headers = {"Authorization": f"Bearer {server.key}"}
+        httpx.post(f"{server.urls[0]}/{path}", json=body, headers=headers, timeout=PATIENCE).raise_for_status()
+    with policy_with(*METHODS["broadcast"]) as policy:
+        await policy.publish(1)
+        await policy.check(1)
+
+
 def test_the_server_wants_its_key(server, parts):
     with pytest.raises(Error, match="refuses our key"):
         Engines(parts(), Launcher(*server.urls)).engine()

@@ -1,4 +1,4 @@
-"""The vLLM client and command, against the real package's parser, routes and models. No model runs: see vllm_front.py."""
+"""The vLLM client and command, against the real package's parser, routes and models, in vllm_front.py."""
 
 import base64
 import contextlib

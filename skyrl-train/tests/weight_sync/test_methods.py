@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from servers import PROMPT, Policy, native_server, parts_of, policy_on, until
 
 from skyrl_gym.rollout import SamplingParams
@@ -85,6 +86,15 @@ async def test_buckets_are_bounded_and_a_tied_head_is_sent_once(server, tiny_mod
     sizes = [answer["bytes"] for answer in answers if "bucket" in answer]
     assert len(sizes) > 3 and max(sizes) <= 0.02 * 2**20
     assert metrics["sync/bytes"] == sum(parameter.nbytes for parameter in policy.learner.model.parameters())
+
+
+async def test_the_files_are_the_checkpoint_that_transformers_writes(server, tiny_model, tmp_path):
+    """SGLang and vLLM read each expert by itself."""
+    with policy_on([server("qwen3_moe")], tiny_model("qwen3_moe"), tmp_path, *METHODS["disk"]) as policy:
+        await policy.publish(1)
+        sent = {name: tensor for path in tmp_path.glob("sync/*/*") for name, tensor in load_file(path).items()}
+    assert "model.layers.1.mlp.experts.3.up_proj.weight" in sent
+    torch.testing.assert_close(sent, load_file(tmp_path / "export-1" / "model.safetensors"), atol=0, rtol=0)
 
 
 async def test_only_colocated_engines_sleep_and_a_sync_wakes_them(server, tiny_model, tmp_path):

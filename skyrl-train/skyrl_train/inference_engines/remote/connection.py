@@ -1,8 +1,10 @@
 """JSON over HTTP to one engine."""
 
 import asyncio
+import contextlib
 import functools
 import json
+import resource
 import ssl
 from typing import Any
 
@@ -12,6 +14,7 @@ from skyrl_train.error import Error
 from skyrl_train.serving import KEY_VARIABLE, authorization
 
 MAX_ANSWER_BYTES = 2**28
+MAX_OPEN_FILES = 2**18
 
 
 class EngineFault(Error):
@@ -71,6 +74,17 @@ class Connection:
                 if len(content) > MAX_ANSWER_BYTES:
                     raise EngineFault(f"answered {path} with more than {MAX_ANSWER_BYTES // 2**20} MiB")
         return response.status_code, bytes(content)
+
+
+def allow_many_connections() -> int:
+    """Raises this process's limit on open files as far as it may go, and returns it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, MAX_OPEN_FILES)
+    if soft == resource.RLIM_INFINITY or soft >= wanted:
+        return wanted
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 @functools.cache

@@ -25,14 +25,13 @@ class SglangClient(Client):
     """For an update, requests in flight give back their KV, and compute it again with the new weights."""
 
     owner = "sglang"
-    health_path = "/model_info"  # /health samples a token, so it fails while the engine is paused or asleep
+    health_path = "/model_info"  # /health and /ready fail while it is paused, as a killed run may have left it
 
     def __init__(self, url: str, key: str | None, terms: Terms) -> None:
         super().__init__(url, key, terms)
         self._asleep = self._streaming = False
 
     async def _model_name(self, listed: dict[str, Any]) -> str:
-        await self._server.get("/ready", self._terms.health_timeout)
         # An update from disk renames the model after its folder.
         return (await self._server.get("/model_info", self._terms.health_timeout))["tokenizer_path"]
 

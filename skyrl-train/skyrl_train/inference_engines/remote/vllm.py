@@ -8,7 +8,7 @@ from typing import Any
 
 from skyrl_gym.rollout import SamplingParams
 from skyrl_train.inference_engines.remote.client import ADAPTER, Client, Part, Terms, versions_of
-from skyrl_train.inference_engines.remote.connection import EngineFault
+from skyrl_train.inference_engines.remote.connection import EngineFault, Refusal
 from skyrl_train.weight_sync.base import Files, Message
 from skyrl_train.weight_sync.handles import rebuild_arguments
 
@@ -23,7 +23,10 @@ class VllmClient(Client):
         self._asleep = self._streaming = self._opens_handles = False
 
     async def _model_name(self, listed: dict[str, Any]) -> str:
-        await self._server.get("/weight_info", self._terms.health_timeout)  # only with VLLM_SERVER_DEV_MODE=1
+        try:
+            await self._server.get("/weight_info", self._terms.health_timeout)
+        except Refusal as error:
+            raise Refusal(f"{error}; start it with VLLM_SERVER_DEV_MODE=1") from error
         return await super()._model_name(listed)
 
     async def _generate(self, prompt_ids: list[int], params: SamplingParams) -> Part:
