@@ -27,9 +27,15 @@ METHODS = {
 
 
 @pytest.fixture(scope="module")
-def parts(tiny_model):
+def model(tmp_path_factory):
+    """On a CPU, SGLang pads an MLP to a multiple of 32, and an adapter would no longer fit it."""
+    return tiny.save(tmp_path_factory.mktemp("sglang") / "model", intermediate_size=64)
+
+
+@pytest.fixture(scope="module")
+def parts(model):
     python = f"generator.engine_python={engine_python('sglang')}"
-    return lambda *overrides: parts_of(tiny_model(), "generator.backend=sglang", python, *overrides)
+    return lambda *overrides: parts_of(model, "generator.backend=sglang", python, *overrides)
 
 
 @pytest.fixture(scope="module")
@@ -120,10 +126,11 @@ def test_the_server_wants_its_key(server, parts):
 
 
 @pytest.fixture
-def train(server, configure, monkeypatch):
+def train(server, model, configure, monkeypatch):
     def train(*overrides):
         monkeypatch.setenv("SKYRL_API_KEY", server.key)
         remote = ["generator.backend=sglang", f"generator.remote_inference_engine_urls={server.urls[0]}"]
+        remote.append(f"trainer.policy.model.path={model}")
         return [line for line in skyrl_train.train(configure(*remote, *overrides)).metrics if line["step"]]
 
     return train

@@ -71,7 +71,7 @@ async def test_a_sync_from_disk_and_the_replies_after_it(server, parts, calls, t
             await policy.router.sample(PROMPT, SamplingParams(max_tokens=2, seed=2**63 - 1))
         ).stop_reason == "length"
         with pytest.raises(Error, match="400"):
-            await policy.router.sample(PROMPT * 100, params)
+            await policy.router.sample(PROMPT, SamplingParams(seed=2**70))
 
 
 async def test_an_adapter_is_replaced_in_place_and_requests_name_it(server, parts, calls, tmp_path):
