@@ -4,22 +4,26 @@ import importlib
 from unittest import mock
 
 import tiny
+import torch
 
 from skyrl_train import load_config
 from skyrl_train.entrypoints.megatron_parts import MegatronParts
 from skyrl_train.entrypoints.parts import Parts
 from skyrl_train.models.stored_weights import StoredWeights
 
-PRELOAD = [
-    *("megatron_cases", "megatron_on_cpu", "megatron.core.models.mimo.model.base", "peft.helpers"),
+PRELOAD = [  # or each case would import them again
+    *("megatron_cases", "megatron.core.models.mimo.model.base", "peft.helpers"),
+    *("megatron.core.models.gpt.experimental_attention_variant_module_specs", "numpy.ma"),
     *(f"skyrl_train.learners.megatron.{name}" for name in ("learner", "critic")),
     *(f"transformers.models.{name}.modeling_{name}" for name in tiny.ARCHITECTURES),
 ]
 
 
 def on_megatron(settings, calls):
-    importlib.import_module("megatron_on_cpu")
     parts = Parts(load_config([*settings, "trainer.strategy=megatron"]))
+    if parts.device.type == "cpu":
+        importlib.import_module("megatron_on_cpu")
+        torch.compiler.set_stance("force_eager")  # or each case would compile some of Megatron-Core's functions anew
     return _carry_out(MegatronParts(parts), parts.config.trainer, calls)
 
 

@@ -1,7 +1,7 @@
 """Importing this makes Megatron-Core run on a CPU, over gloo. It also serves as a `trainer.plugins` file.
 
-Megatron-Core's modules get a `torch` that takes "cuda" for "cpu" and has no streams. Of its own code, only what saves
-random states and copies counts to the host is replaced.
+Megatron-Core's modules get a `torch` that takes "cuda" for "cpu", has no streams, and gathers uneven parts. Of its own
+code, only what saves random states and copies counts to the host is replaced.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import types
 import warnings
 
 import torch
+import torch.distributed as dist
 
 
 class _Stream:
@@ -44,6 +45,20 @@ def _already_on_host(tensor, as_numpy=False, record_stream=False):
     return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 
+def _all_gather(parts, own, group):
+    """NCCL takes parts of different sizes, and gloo does not."""
+    parts[group.rank()].copy_(own)
+    for rank, part in enumerate(parts):
+        dist.broadcast(part, group=group, group_src=rank)
+
+
+def _reduce_scatter(own, parts, group):
+    """Likewise."""
+    whole = torch.cat(parts)
+    dist.all_reduce(whole, group=group)
+    own.copy_(whole.split([*map(len, parts)])[group.rank()])
+
+
 def _patch():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that Transformer Engine and Apex are not installed
@@ -59,7 +74,8 @@ def _patch():
         is_current_stream_capturing=lambda: False,
     )
     factories = {name: _on_cpu(getattr(torch, name)) for name in ("empty", "ones", "tensor", "zeros")}
-    without_gpu = _Like(torch, cuda=cuda, **factories)
+    distributed = _Like(dist, all_gather=_all_gather, reduce_scatter=_reduce_scatter)
+    without_gpu = _Like(torch, cuda=cuda, distributed=distributed, **factories)
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.") and vars(module).get("torch") is torch:
             module.torch = without_gpu
@@ -72,5 +88,4 @@ def _patch():
     torch.nn.Parameter.type = lambda self: torch.Tensor.type(self).replace("torch.", "torch.cuda.")
 
 
-if not torch.cuda.is_available():
-    _patch()
+_patch()

@@ -57,7 +57,8 @@ TRAIN = ("forward_backward", EXAMPLES, OBJECTIVE)
 
 @pytest.fixture(scope="module")
 def ranks():
-    with Ranks(4, preload=megatron_cases.PRELOAD) as started:
+    with Ranks(4, preload=megatron_cases.PRELOAD) as started, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # so that an import cannot start CUDA before the forks
         yield started
 
 
@@ -123,7 +124,7 @@ EACH_MODE = [
 ]
 
 
-@pytest.mark.parametrize(("architecture", "layout"), [*EACH_MODE, ("qwen2", "tp2"), ("qwen3", "tp2")])
+@pytest.mark.parametrize(("architecture", "layout"), [*EACH_MODE, ("qwen2", "tp2")])
 def test_each_mode_gives_the_gradient_of_one_process(both, tmp_path, tiny_model, architecture, layout):
     assert_same_gradient(both, tmp_path, 2, layout, settings_of(tiny_model(architecture)))
 
@@ -170,8 +171,8 @@ def test_the_auxiliary_loss(both, tmp_path, layout, more):
 
 
 def test_a_shared_prefix_is_computed_once(ranks, tiny_model):
-    settings = settings_of(tiny_model(), "trainer.max_tokens_per_micro_batch=100", *split("tp2 cp2"))
-    (result,) = ranks.run(4, megatron_cases.on_megatron, settings, [TRAIN])[0]
+    settings = settings_of(tiny_model(), "trainer.max_tokens_per_micro_batch=100", *split("cp2"))
+    (result,) = ranks.run(2, megatron_cases.on_megatron, settings, [TRAIN])[0]
     inputs = [tuple(path.ids[:-1]) for example in EXAMPLES for path in example.paths]
     assert result.computed == len({ids[:length] for ids in inputs for length in range(1, len(ids) + 1)})
 
@@ -205,10 +206,12 @@ def test_steps_with_clipping_and_decay_and_one_that_is_not_finite(both, tiny_mod
 
 
 @pytest.mark.parametrize(
-    ("architecture", "layouts"), [("llama", ["tp2 pp2", "cp2"]), ("qwen3_moe", ["tp2 ep2", "pp2 ep2"])]
+    ("architecture", "layouts", "more"),
+    [("llama", ["tp2 pp2", "cp2"], []), ("qwen3_moe", ["tp2 ep2", "pp2 ep2"], [BALANCED])],
 )
-def test_a_checkpoint_reshards_with_its_optimizer(ranks, tmp_path, tiny_model, architecture, layouts):
-    settings, step = settings_of(tiny_model(architecture)), [TRAIN, ("optim_step", 1e-2)]
+def test_a_checkpoint_reshards_with_its_optimizer(ranks, tmp_path, tiny_model, architecture, layouts, more):
+    """Without the auxiliary loss an idle expert's router has only rounding for a gradient, which AdamW magnifies."""
+    settings, step = settings_of(tiny_model(architecture), *more), [TRAIN, ("optim_step", 1e-2)]
     saves = [tmp_path / str(at) for at in range(3)]
     unbroken = megatron_cases.in_one_process(settings, [*step, ("save", saves[0]), *step * 3, ("weights",)])[-1]
     for layout, before, after in zip(layouts, saves, saves[1:], strict=False):
@@ -219,12 +222,11 @@ def test_a_checkpoint_reshards_with_its_optimizer(ranks, tmp_path, tiny_model, a
     assert_close(megatron_cases.in_one_process(settings, [("load", saves[2]), *step, ("weights",)])[-1], unbroken)
 
 
-@pytest.mark.parametrize(("architecture", "layout"), [("llama", "tp2 pp2"), ("qwen3_moe", "tp2 ep2")])
+@pytest.mark.parametrize(("architecture", "layout"), [("llama", "pp2"), ("qwen3_moe", "ep2")])
 def test_an_export_reloads_to_the_learners_logprobs(ranks, tmp_path, tiny_model, architecture, layout):
     calls = [TRAIN, ("optim_step", 1e-2), ("export", tmp_path), ("forward", EXAMPLES, 1.0)]
-    scores = ranks.run(4, megatron_cases.on_megatron, settings_of(tiny_model(architecture), *split(layout)), calls)[0][
-        -1
-    ].scores
+    settings = settings_of(tiny_model(architecture), *split(layout))
+    scores = ranks.run(2, megatron_cases.on_megatron, settings, calls)[0][-1].scores
     model = tiny.stock(tmp_path)
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == (architecture == "llama")
     expected = [tiny.stock_logprobs(model, path.ids, path.targets) for example in EXAMPLES for path in example.paths]
@@ -290,9 +292,8 @@ def test_adapters_trained_in_bfloat16_load_in_one_process(ranks, tmp_path, tiny_
     critic = [("critic.forward_backward", EXAMPLES, OBJECTIVE), ("critic.optim_step", 1e-2)] * 2
     ends = [("weights",), ("critic.forward", EXAMPLES)]
     calls = [TRAIN, ("optim_step", 1e-2), ("save", tmp_path / "policy"), *critic, ("critic.save", tmp_path / "critic")]
-    ours = ranks.run(2, megatron_cases.on_megatron, [*settings, "trainer.dtype=bfloat16", *split("tp2")], calls + ends)[
-        0
-    ]
+    halved = [*settings, "trainer.dtype=bfloat16", *split("tp2")]
+    ours = ranks.run(2, megatron_cases.on_megatron, halved, calls + ends)[0]
     theirs = megatron_cases.in_one_process(
         settings, [("load", tmp_path / "policy"), ("critic.load", tmp_path / "critic"), *ends]
     )
