@@ -27,6 +27,7 @@ class Router:
     def __init__(self, members: Sequence[Member], end_ids: Sequence[int], capacity: int, colocated: bool) -> None:
         self._members, self._capacity, self._colocated = list(members), capacity, colocated
         self.end_ids = tuple(end_ids)
+        self.computed_elsewhere = 0  # tokens, as the routers of environment workers report them
         self._affinity = Affinity[Member]()
         self._version = 0  # that every usable engine has
 
@@ -37,7 +38,7 @@ class Router:
 
     @property
     def computed_tokens(self) -> int:
-        return sum(member.client.computed_tokens for member in self._members)
+        return self.computed_elsewhere + sum(member.client.computed_tokens for member in self._members)
 
     async def sample(self, prompt_ids: Sequence[int], params: SamplingParams) -> Sample:
         if not prompt_ids:
