@@ -15,7 +15,8 @@ uv sync --quiet --inexact --extra dev
 uv run --no-sync pytest -q -m "slow or integrations" --ignore=tests/test_verl.py
 
 # verl needs an older transformers than skyrl-train does, so it has an environment of its own.
+# It imports cachetools and fastapi without requiring them.
 venv="$ROOT/.tools/agent-verl"
 uv venv --quiet --allow-existing "$venv"
-uv pip install --quiet --python "$venv/bin/python" --editable . verl==0.9.1 pytest pytest-asyncio
+uv pip install --quiet --python "$venv/bin/python" --editable . verl==0.9.1 cachetools fastapi pytest pytest-asyncio
 "$venv/bin/python" -m pytest -q -m integrations tests/test_verl.py

@@ -27,6 +27,7 @@ def task(row):
     load_module(str(PACKAGE / "examples/swe_bench/prepare_django.py")).prepare(folder)
     return {
         "task": {"name": "swe_bench", "checkout": str(folder / "Django-4.1.3")},
+        "tools": [{"name": "bash", "timeout": 500}],
         "sandbox": {"environments": [str(folder / "venv")]},
     }
 

@@ -82,6 +82,11 @@ async def test_an_environment_in_which_no_test_runs_is_a_failure_and_no_zero(tas
     assert failure.kind == "reward" and "No module named missing_runner" in failure.message
 
 
+async def test_a_required_test_that_this_checkout_lacks_is_a_failure_and_no_zero(task, clone):
+    row = {**clone[1], "PASS_TO_PASS": ["test_renamed (tests.test_sums.Sums)"]}
+    assert "shows 50% of its required tests" in (await play(task, FIX, "Done.", row=row)).trajectory.failure.message
+
+
 async def test_a_reused_runtime_shows_nothing_of_the_last_episode(task, clone):
     sampler = Scripted(
         lambda text: "Done." if "<|im_start|>tool" in text else bash("ls left /tmp/left; touch left /tmp/left")

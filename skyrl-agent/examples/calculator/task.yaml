@@ -25,7 +25,7 @@ generator:
   max_steps: 2
   max_context_tokens: 512
   mask_cut: false  # rambling on is a mistake to unlearn here
-dispatcher: {name: pipeline, run: 48}
+dispatcher: {name: pipeline, run: 120}
 backend: skyrl-train
 trainer:
   train_batch_size: 6

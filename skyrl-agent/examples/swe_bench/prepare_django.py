@@ -23,6 +23,9 @@ def prepare(folder: Path) -> None:
         subprocess.run(command, check=True, timeout=900)
     with tarfile.open(folder / "Django-4.1.3.tar.gz") as archive:
         archive.extractall(folder, filter="data")
+    # Django names a test by its docstring. The instance's PASS_TO_PASS has this one without the release's typo.
+    tests = folder / "Django-4.1.3/tests/sitemaps_tests/test_http.py"
+    tests.write_text(tests.read_text().replace("lastmod is ommitted when", "lastmod is omitted when"))
     (folder / "ready").touch()
 
 

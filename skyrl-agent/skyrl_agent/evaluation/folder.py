@@ -28,6 +28,8 @@ def held(folder: Path) -> Iterator[Path]:
     """Gives the folder of its episodes."""
     lock = filelock.FileLock(folder / ".lock")
     try:
+        if folder.exists() and not (folder / "episodes").is_dir() and any(folder.iterdir()):
+            raise ConfigError(f"{folder} holds other files; give an empty or new folder as --output")
         (folder / "episodes").mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0)
     except filelock.Timeout:
@@ -53,8 +55,6 @@ def claim(folder: Path, file: TaskFile, rows: Sequence[Row]) -> None:
         if changed := [key for key in ours if ours[key] != theirs.get(key)]:
             what = f"a run with other {', '.join(changed)}" if theirs else "something else"
             raise ConfigError(f"{folder} holds the episodes of {what}; give another --output, or remove that folder")
-    elif not path.exists() and any(entry.name not in ("episodes", ".lock") for entry in folder.iterdir()):
-        raise ConfigError(f"{folder} holds other files; give an empty or new folder as --output")
     write_whole(path, json.dumps(ours, indent=2) + "\n")
 
 

@@ -36,7 +36,14 @@ class Fetcher:
                 if not response.has_redirect_location:
                     return _text_of(response, body, url)
                 url = url.join(response.headers["location"])
-        except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, OverflowError) as error:
+        except (
+            httpx.HTTPError,
+            httpx.InvalidURL,
+            OSError,
+            ValueError,
+            OverflowError,
+            bs4.ParserRejectedMarkup,
+        ) as error:
             raise Refusal(f"the page cannot be fetched: {error or type(error).__name__}") from None
         raise Refusal("the page redirects too often")
 
@@ -91,7 +98,7 @@ def _text_of(response: httpx.Response, body: bytes, url: httpx.URL) -> str:
 
 def _readable(page: bs4.BeautifulSoup, url: httpx.URL) -> str:
     for hidden in page(["script", "style", "noscript", "template", "svg"]):
-        hidden.decompose()
+        hidden.extract()
     for link in page("a", href=re.compile("^[^#]")):
         try:
             link.append(f" ({url.join(str(link['href']))})")

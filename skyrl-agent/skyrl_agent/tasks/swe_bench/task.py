@@ -4,7 +4,6 @@ import collections
 import fnmatch
 import importlib.util
 import json
-import shutil
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -43,9 +42,7 @@ class SweBench(Task):
     log_parser: str | None = None
     test_timeout: Seconds = 1800.0
     protected: Several[str] = _TEST_MACHINERY  # a patch must also pass without its changes to these
-    instruction: str = (
-        "Resolve the issue below by changing the repository in the current folder. Leave its tests alone."
-    )
+    instruction: str = "Resolve the issue by changing the repository in the current folder. Leave its tests alone."
 
     def require(self, sandbox: SessionSettings) -> None:
         if importlib.util.find_spec("swebench") is None:
@@ -78,9 +75,7 @@ class SweBench(Task):
             session = workspace.open_image(runtime, Instance.of(row).official_image)
             runtime.state["commit"] = workspace.replace_history(session)
         else:
-            shutil.copytree(
-                runtime.state["pristine"], folder := runtime.new_folder(), symlinks=True, dirs_exist_ok=True
-            )
+            workspace.copy(runtime.state["pristine"], folder := runtime.new_folder())
             workspace.open_folder(runtime, folder)
         return Assignment(row.prompt, instruction=self.instruction)
 
@@ -97,7 +92,7 @@ class SweBench(Task):
         others = set(changed) - set(instance.test_files)
         if verdict.resolved and any(fnmatch.filter(others, pattern) for pattern in self.protected):
             verdict = self._test(runtime, instance, submission, self.protected)
-        if not verdict.ran and not verdict.resolved:
+        if not verdict.resolved and verdict.seen < 1:
             self._check_environment(runtime, instance)
         return Grade(float(verdict.resolved), verdict.resolved, {"changed_files": len(changed), **verdict.metrics})
 
@@ -118,14 +113,16 @@ class SweBench(Task):
         return set()
 
     def _check_environment(self, runtime: Runtime, instance: Instance) -> None:
-        """No test ran. That is the patch's fault only if they do run with the gold patch."""
-        if instance.instance_id not in self._known_to_run:
-            control = self._test(runtime, instance, instance.patch or "")
-            if not control.ran and not control.resolved:
-                raise GradingError(
-                    f"the tests of {instance.instance_id} do not run in this environment: {control.log[-500:]}"
-                )
-            self._known_to_run.add(instance.instance_id)
+        """Some required test did not run. That is the patch's fault only if the gold patch can pass here."""
+        if instance.instance_id in self._known_to_run:
+            return
+        control = self._test(runtime, instance, instance.patch or "")
+        if not control.resolved and (instance.patch or not control.seen):
+            raise GradingError(
+                f"{instance.instance_id} cannot be solved in this environment: the log shows {control.seen:.0%} of "
+                f"its required tests, and ends: {control.log[-500:]}"
+            )
+        self._known_to_run.add(instance.instance_id)
 
     def _test(self, runtime: Runtime, instance: Instance, patch: str, leave_out: Sequence[str] = ()) -> "Verdict":
         from skyrl_agent.tasks.swe_bench.testing import Trial, parser_for

@@ -22,7 +22,7 @@ _REPEATED_NAME = re.compile(r"\b(\w{1,200}) \(([\w.]{1,500})\.\1\)")
 @dataclass(frozen=True)
 class Verdict:
     resolved: bool
-    ran: bool  # whether the log shows any of the required tests
+    seen: float  # the share of the required tests that the log shows
     log: str
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
 
@@ -49,17 +49,17 @@ class Trial:
         own = [re.sub(r"[][*?\\]", r"\\\g<0>", name) for name in self.instance.test_files]
         apply = ["git", "apply", "--whitespace=nowarn", *(f"--exclude={pattern}" for pattern in (*own, *leave_out))]
         if patch and not (applied := session.run(shlex.join(apply), stdin=patch, timeout=self.timeout)).ok:
-            return Verdict(False, False, f"the patch does not apply: {applied.stderr}")
+            return Verdict(False, 0, f"the patch does not apply: {applied.stderr}")
         if self.command is not None and self.instance.test_patch.strip():
             applied = session.run("git apply --whitespace=nowarn", stdin=self.instance.test_patch, timeout=self.timeout)
             if not applied.ok:
-                return Verdict(False, False, f"the test patch does not apply: {applied.stderr}")
+                return Verdict(False, 0, f"the test patch does not apply: {applied.stderr}")
         spec = make_test_spec(self._as_swebench())
         script = 'script=$(mktemp) && cat > "$script" && bash "$script" 2>&1 </dev/null'
         result = session.run(script, stdin=spec.eval_script, timeout=self.timeout)
         log = _same_names(result.stdout.encode(errors="replace").decode())
         if result.limit:
-            return Verdict(False, False, f"{log}\nthe tests passed their limit on {result.limit}")
+            return Verdict(False, 0, f"{log}\nthe tests passed their limit on {result.limit}")
         (path := scratch / "test_output.txt").write_text(log, encoding="utf-8")
         try:
             prediction = {"instance_id": spec.instance_id, "model_patch": patch}
@@ -73,8 +73,8 @@ class Trial:
                 "fail_to_pass": grading.compute_fail_to_pass(statuses),
                 "pass_to_pass": grading.compute_pass_to_pass(statuses),
             }
-        ran = bool(seen.keys() & {*spec.FAIL_TO_PASS, *spec.PASS_TO_PASS})
-        return Verdict(report["resolved"], ran, log, metrics)
+        required = {*spec.FAIL_TO_PASS, *spec.PASS_TO_PASS}
+        return Verdict(report["resolved"], len(required & seen.keys()) / len(required), log, metrics)
 
     def _as_swebench(self) -> dict[str, object]:
         instance = self.instance

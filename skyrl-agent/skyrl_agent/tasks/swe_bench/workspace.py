@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -31,13 +30,18 @@ _REPLACED_HISTORY = (
 def export(checkout: Path, commit: str, to: Path) -> None:
     """The files of a clone at the commit. A folder that is no clone is taken as it is."""
     if not (checkout / ".git").exists():
-        shutil.copytree(checkout, to, symlinks=True, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".git"))
+        copy(checkout, to)
+        _on_host("find . -name .git -prune -exec rm -rf {} +", to)
         return
     # With an index of its own, so that the clone is not touched.
     index, git = to / ".git-index", f"git -c core.sparseCheckout=false -C {shlex.quote(str(checkout))}"
     prefix = shlex.quote(f"--prefix={to}/")
     _on_host(f"{git} read-tree {commit} && {git} checkout-index -a -f {prefix}", to, GIT_INDEX_FILE=str(index))
     index.unlink()
+
+
+def copy(folder: Path, to: Path) -> None:
+    _on_host(f"cp -RP {shlex.quote(str(folder))}/. .", to)
 
 
 def check_checkout(checkout: Path, commit: str) -> None:
@@ -96,5 +100,5 @@ def _on_host(command: str, folder: Path, **variables: str) -> str:
         timeout=GIT_SECONDS,
     )
     if done.returncode:
-        raise SandboxError(f"git failed in {folder}: {done.stderr.strip()[-500:]}")
+        raise SandboxError(f"preparing the repository failed: {done.stderr.strip()[-500:]}")
     return done.stdout
