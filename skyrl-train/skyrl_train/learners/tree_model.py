@@ -56,7 +56,9 @@ class TreeModel(abc.ABC):
         backward_passes = 2 if model.model.embed_tokens.weight.requires_grad else 1
         self._passes = Passes(self._score, self.cost, budget, sharding.replicas, backward_passes)
         if self._trains and execution.gradient_checkpointing:
-            model.activation_checkpointing_enable()
+            # The engines' extras bring older releases of transformers, which have only the second name.
+            enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+            enable({"use_reentrant": False})
 
     def forward(self, examples: Sequence[Example], temperature: float = 1.0) -> Pass:
         result = self._passes.forward(examples, temperature)

@@ -27,14 +27,15 @@ class PlainPacking:
         self._nodes, self._firsts = nodes.to(device), firsts.to(device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        groups = query.shape[1] // key.shape[1]
+        # Not every kernel takes fewer key heads than query heads.
+        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
         query, key, value = (part[0].transpose(0, 1).index_select(0, self._nodes) for part in (query, key, value))
         if has_flash(query):
             sizes = (self._bounds, self._bounds, max(self.lengths), max(self.lengths))
-            out = varlen_attn(query, key, value, *sizes, scale=scale, window_size=(-1, 0), enable_gqa=groups > 1)
+            out = varlen_attn(query, key, value, *sizes, scale=scale, window_size=(-1, 0))
             assert isinstance(out, Tensor)
-        else:  # CUDA's memory-efficient kernel needs as many key heads as query heads
-            out = self._one_by_one(query, key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), scale)
+        else:
+            out = self._one_by_one(query, key, value, scale)
         return out.index_select(0, self._firsts).transpose(0, 1)[None]
 
     def _one_by_one(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:

@@ -83,7 +83,8 @@ def test_a_step_leaves_no_cached_memory(model_of):
 def test_the_benchmark_prints_mfu_without_the_packages_other_dependencies(device):
     absent = ["fastapi", "hypothesis", "peft", "pyarrow", "ray", "uvicorn", "zstandard"]
     script = Path(__file__).parents[2] / "benchmarks" / "mfu.py"
-    code = f"import runpy, sys; sys.modules.update(dict.fromkeys({absent})); runpy.run_path({str(script)!r}, None, '__main__')"
+    code = f"import runpy, sys; sys.modules.update(dict.fromkeys({absent}))\n"
+    code += f"runpy.run_path({str(script)!r}, None, '__main__')"
     words = f"--model tiny --device {device.type} --prompt 40 --reply 21 --group 2 --prompts 1 --peak-tflops 0.001"
     done = subprocess.run([sys.executable, "-c", code, *words.split()], capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
