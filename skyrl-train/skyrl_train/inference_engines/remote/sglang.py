@@ -117,7 +117,8 @@ class SglangClient(Client):
         if self._asleep:
             await self._control("/resume_memory_occupation", {"tags": ["kv_cache", "cuda_graph"]})
             self._asleep = False
-        await self._control(f"/flush_cache?timeout={self._terms.sync_timeout / 2}")
+        # With a timeout it waits for its queue to empty, which aborted requests do and retracted ones never.
+        await self._control(f"/flush_cache?timeout={self._terms.sync_timeout / 2 if self._terms.adapter else 0}")
         await self._control("/update_weight_version", {"new_version": str(version), "abort_all_requests": False})
         await self._control("/continue_generation", {"torch_empty_cache": False})
 
