@@ -56,13 +56,17 @@ def open_run_folder(config: SkyRLConfig, command: str, fingerprint: str, size: i
     with claim(path, command):
         if uploads is not None:
             _catch_up(config, checkpoints, uploads, fresh)
-        if not checkpoints.all():
-            checkpoints.check_room()
         if not checkpoints.all() and (path / "export").exists():
             raise CheckpointError(f"{path} holds a trained model but no checkpoint to go on from; {ELSEWHERE}")
         start, exports = _find_start(config, checkpoints, fresh), path / "exports"
         if config.trainer.export_path is not None:
             _claim_exports(exports := Path(config.trainer.export_path).expanduser(), path)
+        if not checkpoints.all():
+            checkpoints.check_room()
+        elif uploads is None and storage.free_bytes(path) < size:  # it may have nothing left to save
+            logger.warning(
+                "%s has no room for another checkpoint of %.3g GB; free some before the next", path, size / 1e9
+            )
         with _uploading(checkpoints):
             yield RunFolder(path, exports, checkpoints, *start)
 

@@ -80,7 +80,7 @@ class Checkpoints:
             for old in self.all()[: -self._keep]:
                 storage.remove_folder(old)
         if self.uploads is not None:
-            self.uploads.start(state.step, checkpoint)
+            self.uploads.start(state.step, checkpoint, prune=prune)
         return checkpoint
 
     def check_room(self) -> None:

@@ -22,11 +22,11 @@ class Uploads:
         self._seconds = 0.0
         self._failure: str | None = None  # of the newest
 
-    def start(self, step: int, checkpoint: Path) -> None:
+    def start(self, step: int, checkpoint: Path, *, prune: bool = False) -> None:
         record = {name: (self._run / name).read_bytes() for name in RECORD_FILES if (self._run / name).is_file()}
         size = sum(path.stat().st_size for path in checkpoint.rglob("*"))
         self._seconds, self._failure = LEAST_SECONDS + size / LEAST_BYTES_A_SECOND, None
-        self._thread = threading.Thread(target=self._upload, args=(step, checkpoint, record), daemon=True)
+        self._thread = threading.Thread(target=self._upload, args=(step, checkpoint, record, prune), daemon=True)
         self._thread.start()
 
     def wait(self) -> None:
@@ -46,7 +46,7 @@ class Uploads:
                 f"the last checkpoint is only in {self._run}: {self._failure}. The same command uploads it"
             )
 
-    def _upload(self, step: int, checkpoint: Path, record: dict[str, bytes]) -> None:
+    def _upload(self, step: int, checkpoint: Path, record: dict[str, bytes], prune: bool) -> None:
         try:
             self.remote.upload(step, checkpoint, record)
         except CheckpointError as error:
@@ -55,6 +55,6 @@ class Uploads:
             logger.warning("step %d was saved here and not uploaded: %s", step, error)
             return
         try:
-            self.remote.prune(self._keep)
+            self.remote.prune(self._keep if prune else -1)
         except CheckpointError as error:
             logger.warning("older checkpoints stay: %s", error)

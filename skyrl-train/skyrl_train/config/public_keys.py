@@ -115,7 +115,8 @@ def translate(layer: Mapping[str, Any]) -> dict[str, Any]:
             passed_over[rule.says].append(given)
         else:
             value = value if rule.value is ... else rule.value
-            logger.warning("%s is read as %s=%s: %s", given, rule.becomes, value, rule.says)
+            shown = re.sub(r"://[^/@\s]+@", "://", str(value))
+            logger.warning("%s is read as %s=%s: %s", given, rule.becomes, shown, rule.says)
             merge(translated, nest(rule.becomes.split("."), value))
     for reason, keys in passed_over.items():
         logger.warning("passing over %s: %s", ", ".join(keys), reason)

@@ -36,6 +36,11 @@ def describe(plan: Plan[Any]) -> str:
         *(f"{size / 1e9:8.2f}  {name}" for name, size in (held | while_sampling | while_training).items()),
         f"{peak / 1e9:8.2f}  at the peak",
     ]
+    if layout is not None and layout.colocated and plan.config.generator.backend != "native":
+        share, stays = plan.config.generator.gpu_memory_utilization, sum(held.values()) / 1e9
+        lines.append(
+            f"{stays:.1f} GB stay while an engine takes {share:.0%} of the same GPU, so that needs room for both"
+        )
     return "\n".join([to_toml(plan.config, plan.command), *(f"# {line}" for line in lines)])
 
 

@@ -10,7 +10,13 @@ import torch.distributed as dist
 from skyrl_gym.envs import load_module
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.entrypoints.parts import Parts
-from skyrl_train.entrypoints.sharding import check_installed, check_ranks, learner_maker, learner_settings
+from skyrl_train.entrypoints.sharding import (
+    agree_on_nccl,
+    check_installed,
+    check_ranks,
+    learner_maker,
+    learner_settings,
+)
 from skyrl_train.error import ConfigError, LearnerLost
 from skyrl_train.learners.remote.calls import Calls
 from skyrl_train.learners.remote.ranks import Ranks, join_ranks
@@ -29,6 +35,7 @@ def run_trainer(config: SkyRLConfig, host: str, port: int) -> None:
         raise ConfigError("with trainer.strategy=tinker the Tinker server is the trainer; run `skyrl-train rl`")
     listening = listen(host, port, api_key()) if first else None
     check_installed(config)
+    agree_on_nccl(config)
     for plugin in trainer.plugins:
         load_module(plugin)
     parts = Parts(config)

@@ -14,7 +14,7 @@ from skyrl_train.config.trainer import LoraConfig, OptimizerConfig
 from skyrl_train.entrypoints.plan import MakeGenerator
 from skyrl_train.error import ConfigError, ModelError
 from skyrl_train.generators.base import GeneratorInterface
-from skyrl_train.inference_engines.native.decoder import default_kv_tokens
+from skyrl_train.inference_engines.native.decoder import default_kv_tokens, kv_bytes_per_token
 from skyrl_train.inference_engines.native.engine import NativeEngine
 from skyrl_train.learners.base import Scorer
 from skyrl_train.learners.torch_critic import TorchCritic
@@ -30,6 +30,7 @@ from skyrl_train.weight_sync.memory import MemorySync
 logger = logging.getLogger(__name__)
 
 MAX_TEMPLATE_BYTES = 2**20
+UNSEEN_CACHE_BYTES = 4 * 2**30  # of a GPU on another machine: what one of 24 GB has by default, or less
 
 
 class Parts:
@@ -54,11 +55,14 @@ class Parts:
         self.device, dtype = device, dtype or (torch.bfloat16 if unseen else choose_dtype(trainer.dtype, device))
         self.execution = Execution(trainer.max_tokens_per_micro_batch, dtype, trainer.gradient_checkpointing)
         self.engine_dtype = dtype if engine_dtype == "auto" else getattr(torch, engine_dtype)
-        self.__dict__.pop("playing_config", None)
+        for derived in ("playing_config", "kv_tokens"):
+            self.__dict__.pop(derived, None)
 
     @functools.cached_property
     def kv_tokens(self) -> int:
         given = self.config.generator.kv_cache_tokens
+        if self.device.type == "cuda" and not torch.cuda.is_available():
+            return given or UNSEEN_CACHE_BYTES // kv_bytes_per_token(self.model.config, self.engine_dtype)
         return given or default_kv_tokens(self.model.config, self.device, self.engine_dtype)
 
     def limit_context(self, tokens: int | None) -> None:

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from skyrl_train import storage
-from skyrl_train.checkpoints.folders import folder_of
+from skyrl_train.checkpoints.folders import folder_of, is_running
 from skyrl_train.checkpoints.remote import RemoteCheckpoints
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.entrypoints.blocking import run_blocking
+from skyrl_train.entrypoints.engines import in_process
 from skyrl_train.entrypoints.parts import Parts
 from skyrl_train.entrypoints.plan import plan_episodes
 from skyrl_train.entrypoints.rehearsal import Rehearsal
@@ -19,6 +20,7 @@ from skyrl_train.entrypoints.sizes import checkpoint_bytes, parameters
 from skyrl_train.entrypoints.spread import Spread
 from skyrl_train.entrypoints.training import check_against_model
 from skyrl_train.error import ConfigError, Error
+from skyrl_train.inference_engines.remote.connection import allow_many_connections
 
 SPARE_FILES = 256
 
@@ -74,6 +76,8 @@ def run_preflight(config: SkyRLConfig) -> None:
             raise ConfigError("a Tinker server has no placement to try; run with trainer.max_training_steps=1")
         plan = plan_episodes("rl", config)
         parts, run = check_against_model(plan), folder_of(config, "rl").absolute()
+        if is_running(run):
+            raise ConfigError(f"a run is going on in {run}, and preflight would take its devices or its servers")
         found.append(f"{len(plan.training)} rows to train on")
     with report.check("disk space", needed=False) as found:
         found.append(_disk_space(parts, run))
@@ -131,6 +135,7 @@ def _open_files(config: SkyRLConfig) -> str:
     if config.data.val_data:
         episodes = max(episodes, trainer.eval_batch_size * generator.eval_n_samples_per_prompt)
     needed, limit = 2 * episodes + SPARE_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    limit = limit if in_process(config) else allow_many_connections()  # as the run will
     found = f"{episodes} episodes at once may need {needed}, and the limit is {limit}"
     if limit != resource.RLIM_INFINITY and limit < needed:
         raise Error(found)

@@ -1,6 +1,7 @@
 """The sharded learners: which kind, on how many ranks, and whether that can work."""
 
 import importlib.util
+import os
 from typing import Any
 
 from skyrl_train.config import SkyRLConfig
@@ -52,6 +53,12 @@ def check_ranks(parts: Parts, role: Role, ranks: int) -> None:
 def check_installed(config: SkyRLConfig) -> None:
     if config.trainer.strategy == "megatron" and importlib.util.find_spec("megatron") is None:
         raise ConfigError("trainer.strategy=megatron needs Megatron-Core; run `uv sync --extra mcore` in skyrl-train")
+
+
+def agree_on_nccl(config: SkyRLConfig) -> None:
+    """SGLang turns NCCL's cuMem off, and both ends of a broadcast must have the same. Call it before NCCL starts."""
+    if config.generator.backend == "sglang":
+        os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
 
 
 def learner_settings(config: SkyRLConfig) -> dict[str, Any]:

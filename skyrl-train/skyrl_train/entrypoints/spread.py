@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,13 +16,15 @@ from skyrl_train.entrypoints.parts import Parts
 from skyrl_train.entrypoints.plan import MakeGenerator
 from skyrl_train.entrypoints.remote_learners import RemoteLearners
 from skyrl_train.entrypoints.roles import roles_of
-from skyrl_train.entrypoints.sharding import check_installed, check_ranks, is_plain, learner_maker
+from skyrl_train.entrypoints.sharding import agree_on_nccl, check_installed, check_ranks, is_plain, learner_maker
 from skyrl_train.error import ConfigError
 from skyrl_train.generators.base import GeneratorInterface
 from skyrl_train.inference_engines.base import InferenceEngine
 from skyrl_train.learners.remote.learner import RemoteLearner
 from skyrl_train.learners.remote.ranks import join_ranks
 from skyrl_train.models.cost import peak_memory_gb
+from skyrl_train.placement.follower import Follower
+from skyrl_train.placement.launcher import Launcher
 from skyrl_train.placement.layout import Layout
 from skyrl_train.placement.local import LocalLauncher
 from skyrl_train.serving import api_key
@@ -42,6 +43,8 @@ def check_spread(parts: Parts, command: str) -> Layout | None:
     roles, layout = roles_of(config, command), None
     if command == "rl":
         check_engines(parts)
+        if placement.trainer_url is not None and not config.generator.remote_inference_engine_urls:
+            raise ConfigError("trainer.placement.trainer_url needs generator.remote_inference_engine_urls")
     if placement.on_ray:
         layout = Layout(config, roles, samples=command == "rl")
         for group in layout.groups:
@@ -61,7 +64,9 @@ class Spread:
     def __init__(self, parts: Parts, command: str, folder: Path, held: contextlib.ExitStack) -> None:
         self._parts, self._folder, config = parts, folder, parts.config
         self._ray: RayLauncher | None = None
-        self._remote, self._engines = None, None
+        self._launcher: Launcher | None = None
+        self._engines: Engines | None = None
+        self._remote, self._held = None, held
         self.layout = check_spread(parts, command)
         if self.layout is not None:
             self._ray = self._reserve(self.layout, held)
@@ -72,19 +77,22 @@ class Spread:
             self._remote = RemoteLearners(parts, folder, held)
             self._remote.find(url, roles_of(config, command))
         if command == "rl" and not in_process(config):
-            launcher = self._ray or held.enter_context(LocalLauncher(config, folder / "logs"))
-            self._engines = held.enter_context(contextlib.closing(Engines(parts, launcher)))
+            check_engines(parts)  # again, now that the hardware is known
+            self._launcher = self._ray or held.enter_context(LocalLauncher(config, folder / "logs"))
+            # An engine sizes its cache by the GPU's free memory, which a learner there must have stopped taking.
+            if parts.device.type == "cpu" or not self._launcher.colocated:
+                self._launched()
         learners = self._remote or self._own_learners(held)
         self.learner, self.reference, self.critic = learners.learner, learners.reference, learners.critic
 
     def engine(self, learner: Any) -> InferenceEngine:
-        return self._parts.engine() if self._engines is None else self._engines.engine()
+        return self._parts.engine() if self._launcher is None else self._launched().engine()
 
     def weight_sync(self, learner: Any, engine: Any) -> WeightSync:
-        if self._engines is None:
+        if self._launcher is None:
             return self._parts.weight_sync(learner, engine)
         send = learner.send if isinstance(learner, RemoteLearner) else Sender(learner, True)
-        return self._engines.weight_sync(send, self._folder.absolute() / ".weights")
+        return self._launched().weight_sync(send, self._folder.absolute() / ".weights")
 
     def generator(self, make: MakeGenerator, engine: Any) -> GeneratorInterface:
         if self._ray is None or self.layout is None or not self.layout.env_workers:
@@ -103,6 +111,12 @@ class Spread:
     def peak_memory_gb(self) -> float:
         return peak_memory_gb(self._parts.device) if self._remote is None else self._remote.peak_memory_gb()
 
+    def _launched(self) -> Engines:
+        assert self._launcher is not None
+        if self._engines is None:
+            self._engines = self._held.enter_context(contextlib.closing(Engines(self._parts, self._launcher)))
+        return self._engines
+
     def _reserve(self, layout: Layout, held: contextlib.ExitStack) -> "RayLauncher":
         from skyrl_train.placement.ray_cluster import ray_cluster
 
@@ -119,13 +133,16 @@ class Spread:
     def _own_learners(self, held: contextlib.ExitStack) -> Any:
         config = self._parts.config
         check_installed(config)
+        agree_on_nccl(config)
         if not is_plain(config, 1) and not dist.is_initialized():
             join_ranks(self._parts.device, config.trainer.placement.call_timeout)
             held.callback(dist.destroy_process_group)
         return learner_maker(self._parts, 1)
 
 
-def _player(make: MakeGenerator, key: str | None, config: SkyRLConfig, urls: Sequence[str]) -> GeneratorInterface:
+def _player(make: MakeGenerator, key: str | None, config: SkyRLConfig) -> tuple[GeneratorInterface, Follower]:
     """Runs in an environment worker."""
     parts = Parts(config)
-    return make(config, parts.chat.tokenizer, connect(parts, urls, key))
+    parts.limit_context(config.generator.max_sequence_length)
+    sampler = Follower(lambda urls: connect(parts, urls, key), parts.chat.end_ids)
+    return make(config, parts.chat.tokenizer, sampler), sampler

@@ -12,7 +12,6 @@ from skyrl_train.checkpoints.folders import write_config
 from skyrl_train.checkpoints.run_folder import open_run_folder
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.entrypoints.blocking import RunResult, run_blocking
-from skyrl_train.entrypoints.engines import in_process
 from skyrl_train.entrypoints.maker import Maker
 from skyrl_train.entrypoints.methods import reinforcement, supervised
 from skyrl_train.entrypoints.parts import Parts
@@ -99,10 +98,9 @@ def _open_parts(plan: Plan[Any]) -> Parts:
     parts = Parts(plan.config)
     if plan.config.trainer.strategy == "tinker":
         check_offered(plan.config, plan.command)
+        parts.limit_context(None)
     else:
         check_spread(parts, plan.command)
-    if plan.config.trainer.strategy == "tinker" or not in_process(plan.config):
-        parts.limit_context(plan.config.generator.kv_cache_tokens)
     return parts
 
 

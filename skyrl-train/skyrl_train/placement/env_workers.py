@@ -20,10 +20,12 @@ from skyrl_gym.envs import load_module
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.error import Error, TrainingError
 from skyrl_train.generators.base import GeneratorInput, GeneratorInterface
+from skyrl_train.inference_engines.remote.router import Router
+from skyrl_train.placement.follower import Follower
 from skyrl_train.placement.ray_launcher import RayLauncher
 from skyrl_train.placement.user_code import UserCode
 
-type MakePlayer = Callable[[SkyRLConfig, Sequence[str]], GeneratorInterface]  # from the engines' URLs
+type MakePlayer = Callable[[SkyRLConfig], tuple[GeneratorInterface, Follower]]
 
 RETRIES = 2  # of the episodes of a worker that died
 
@@ -43,31 +45,26 @@ class _Worker:
                 registry[name] = replace(spec, entry_point=self._code.locate(spec.entry_point))
         own = config.generator.generator_class
         generator = config.generator.model_copy(update={"generator_class": own and self._code.locate(own)})
-        self._config, self._make = config.model_copy(update={"generator": generator}), cloudpickle.loads(make)
-        self._players: dict[tuple[str, ...], GeneratorInterface] = {}
+        self._generator, self._sampler = cloudpickle.loads(make)(config.model_copy(update={"generator": generator}))
 
-    async def prepare(self, urls: tuple[str, ...]) -> None:
-        """Only the run's own router knows which engines have the newest weights."""
-        if urls not in self._players:
-            self._players[urls] = self._make(self._config, urls)
-
-    async def generate(self, urls: tuple[str, ...], batch: GeneratorInput) -> Any:
-        await self.prepare(urls)
+    async def generate(self, urls: list[str], version: int, batch: GeneratorInput) -> tuple[Any, int]:
+        """Also the tokens that the engines have computed for it since the last answer."""
+        self._sampler.follow(urls, version)
         names = [self._code.locate(name) for name in batch["env_classes"]]
-        return await self._players[urls].generate({**batch, "env_classes": names})
+        return await self._generator.generate({**batch, "env_classes": names}), self._sampler.take_computed()
 
 
 class EnvWorkers(GeneratorInterface):
     """Each group goes whole to the worker with the fewest episodes."""
 
     def __init__(
-        self, launcher: RayLauncher, bundles: Sequence[int], config: SkyRLConfig, make: MakePlayer, router: Any
+        self, launcher: RayLauncher, bundles: Sequence[int], config: SkyRLConfig, make: MakePlayer, router: Router
     ) -> None:
         self._router, self._load = router, [0] * len(bundles)
         options = {"max_restarts": -1, "max_task_retries": RETRIES, "max_concurrency": 2**16}
         arguments = launcher.code, config, _portable_specs(), cloudpickle.dumps(make)
         self._workers = [launcher.actor(_Worker, bundle, **options).remote(*arguments) for bundle in bundles]
-        launcher.wait([worker.prepare.remote(tuple(router.urls)) for worker in self._workers])
+        launcher.wait([worker.__ray_ready__.remote() for worker in self._workers])
 
     async def generate(self, input_batch: GeneratorInput) -> Any:
         groups, shares = collections.defaultdict(list), collections.defaultdict[int, list[int]](list)
@@ -95,9 +92,9 @@ class EnvWorkers(GeneratorInterface):
         return task
 
     async def _play(self, worker: int, batch: GeneratorInput) -> Any:
-        result = self._workers[worker].generate.remote(tuple(self._router.urls), batch)
+        result = self._workers[worker].generate.remote(self._router.urls, self._router.version, batch)
         try:
-            return await result
+            output, computed = await result
         except asyncio.CancelledError:
             ray.cancel(result)
             raise
@@ -105,6 +102,8 @@ class EnvWorkers(GeneratorInterface):
             raise error.cause if isinstance(error.cause, Error) else error from None
         except RayError as error:
             raise TrainingError(f"environment worker {worker} died {RETRIES + 1} times in a row: {error}") from error
+        self._router.computed_elsewhere += computed
+        return output
 
 
 def _portable_specs() -> dict[str, bytes]:

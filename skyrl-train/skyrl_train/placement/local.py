@@ -14,7 +14,7 @@ from skyrl_train.placement.launcher import Command
 
 
 class LocalLauncher:
-    """The engines take the GPUs in order, so the first shares its own with a learner in this process."""
+    """The engines take the GPUs in order. The learner shares the first, unless they never sleep."""
 
     def __init__(self, config: SkyRLConfig, logs: Path | None = None) -> None:
         self._generator, self._logs = config.generator, logs
@@ -25,12 +25,14 @@ class LocalLauncher:
 
     def start_engine(self, index: int, command: Command) -> Child:
         size = self._generator.inference_engine_tensor_parallel_size
-        if self._gpus and (needed := size * self._generator.num_inference_engines) > len(self._gpus):
+        needed = size * self._generator.num_inference_engines + (not self.colocated)
+        if self._gpus and needed > len(self._gpus):
             raise ConfigError(
-                f"the engines need {needed} GPUs, and this machine has {len(self._gpus)}; "
+                f"the learner and the engines need {needed} GPUs, and this machine has {len(self._gpus)}; "
                 "lower generator.num_inference_engines, or set trainer.placement to use a Ray cluster"
             )
-        devices = {"CUDA_VISIBLE_DEVICES": ",".join(self._gpus[index * size : (index + 1) * size])}
+        first = index * size + (not self.colocated)
+        devices = {"CUDA_VISIBLE_DEVICES": ",".join(self._gpus[first : first + size])}
         self._children.append(Child(f"engine {index}", command, "127.0.0.1", self._logs, devices))
         return self._children[-1]
 

@@ -5,14 +5,16 @@ import importlib.util
 import logging
 import os
 import secrets
+import signal
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 import skyrl_gym
 from skyrl_train.error import ConfigError
 
-_FORWARDED = ("HF_", "NCCL_", "PYTORCH_", "TORCH_", "TRANSFORMERS_")  # variables that workers get from this process
+_FORWARDED = ("GLOO_", "HF_", "NCCL_", "PYTORCH_", "TORCH_", "TRANSFORMERS_")  # from this process to the workers
 
 
 @contextlib.contextmanager
@@ -34,6 +36,7 @@ def ray_cluster(address: str | None) -> Iterator[None]:
     variables = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
     with contextlib.ExitStack() as held:
         held.callback(ray.shutdown)
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         if address is None:
             variables["HOME"] = str(Path.home())
             with _variables(offline_variables(Path(held.enter_context(tempfile.TemporaryDirectory())))):
@@ -46,6 +49,8 @@ def ray_cluster(address: str | None) -> Iterator[None]:
                 ray.init(address, logging_level=logging.ERROR, runtime_env={"env_vars": variables})
             except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
                 raise ConfigError(f"cannot join the Ray cluster at {address}: {error}") from error
+        if on_sigterm is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own would exit without a save
         yield
 
 

@@ -6,7 +6,9 @@ import pytest
 from conftest import ENVS
 
 from skyrl_train import storage, train
+from skyrl_train.entrypoints.plan import plan_episodes
 from skyrl_train.entrypoints.preflight import CHECKS, run_preflight
+from skyrl_train.entrypoints.training import check_against_model
 from skyrl_train.error import ConfigError, Error
 from skyrl_train.weight_sync.memory import MemorySync
 
@@ -52,6 +54,12 @@ def test_a_run_in_one_process_never_imports_ray(arguments):
     script = "import sys, skyrl_train as s; s.train(s.load_config(sys.argv[1:])); print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", script, *arguments], text=True).split()
     assert "torch" in imported and not {"ray", "megatron", "sglang", "vllm"} & set(imported)
+
+
+def test_an_engine_elsewhere_is_asked_for_no_more_than_its_cache_holds(configure, monkeypatch):
+    monkeypatch.setattr("skyrl_train.inference_engines.native.decoder.CPU_CACHE_BYTES", 100 * 256)
+    config = configure("generator.kv_cache_tokens=null", "generator.num_inference_engines=2")
+    assert check_against_model(plan_episodes("rl", config)).playing_config.generator.max_sequence_length == 100
 
 
 @pytest.mark.parametrize(

@@ -15,12 +15,19 @@ from processes import alive, under, until
 pytestmark = pytest.mark.integrations
 
 PLUGIN = """
+import os
 import ray
 from envs import Letter
 from skyrl_gym import register
 from skyrl_train.algorithms import LossTerms, register_policy_loss
 
 class Placed(Letter):
+    def step(self, action):
+        if os.path.exists("run/checkpoints/global_step_10") and not os.path.exists("died"):
+            open("died", "w").close()
+            os._exit(1)
+        return super().step(action)
+
     def get_metrics(self):
         return {"in_actor": ray.get_runtime_context().get_actor_id() is not None}
 
@@ -86,6 +93,8 @@ def test_two_nodes_learn_with_the_users_own_code(on_cluster, nodes, tmp_path):
     lines = logged(tmp_path / "run")
     assert lines[0]["eval/all/avg_score"] < 0.3 and lines[-1]["eval/all/avg_score"] > 0.9
     assert {value for line in lines for name, value in line.items() if name.endswith("in_actor")} == {1}
+    assert sum(line["tokens/engine"] for line in lines[1:]) > sum(line["tokens/sampled"] for line in lines[1:]) / 4
+    assert (tmp_path / "died").exists() and not any(line["rollout/failed"] for line in lines[1:])
 
 
 def test_a_killed_rank_ends_the_run_with_the_cause(on_cluster, nodes, start, tmp_path):
@@ -100,6 +109,17 @@ def test_a_killed_rank_ends_the_run_with_the_cause(on_cluster, nodes, start, tmp
     assert "the same command goes on from there" in said and "take turns" in said
     assert until(lambda: not alive([*ranks, *engines]), 10)
     assert max(line["policy/logprob_gap"] for line in logged(tmp_path / "run")[1:]) < 1e-4
+
+
+def test_sigterm_saves(on_cluster, nodes, start, tmp_path):
+    own = ["trainer.placement.policy_num_gpus_per_node=1", "trainer.ckpt_interval=0", "trainer.max_training_steps=9999"]
+    run, metrics = start("rl", *on_cluster, *own), tmp_path / "run/metrics.jsonl"
+    until(lambda: run.poll() is not None or metrics.exists() and metrics.read_text().count("\n") > 2, 600)
+    run.terminate()
+    said = run.communicate(timeout=120)[1]
+    assert run.returncode == 143, said
+    assert (tmp_path / f"run/checkpoints/global_step_{logged(tmp_path / 'run')[-1]['step']}").is_dir()
+    assert until(lambda: not any(programs(nodes, "trainer") + programs(nodes, "inference")), 10)
 
 
 def test_a_placement_that_cannot_fit_fails_before_anything_starts(on_cluster, command, tmp_path):

@@ -29,7 +29,7 @@ class Router:
         self.end_ids = tuple(end_ids)
         self.computed_elsewhere = 0  # tokens, as the routers of environment workers report them
         self._affinity = Affinity[Member]()
-        self._version = 0  # that every usable engine has
+        self.version = 0  # that every usable engine has
 
     @property
     def urls(self) -> list[str]:
@@ -45,7 +45,7 @@ class Router:
             raise Error("a prompt needs at least one id")
         failed: list[Member] = []
         while True:
-            member, version = self._choose(prompt_ids, failed), self._version
+            member, version = self._choose(prompt_ids, failed), self.version
             try:
                 sample = await self._sample_on(member, prompt_ids, params)
             except Refusal as error:
@@ -59,7 +59,7 @@ class Router:
                 if len(failed) == MAX_FAULTS:
                     raise Error(f"the engine at {member.client.url} {error}") from error
             else:
-                if not sample.versions or sample.versions[0] >= min(version, self._version):
+                if not sample.versions or sample.versions[0] >= min(version, self.version):
                     return sample
                 member.drop(f"it samples with version {sample.versions[0]}, not {version}, so it was started anew")
 
@@ -102,7 +102,7 @@ class Router:
         self._members[self.place_of(receiver)].drop(why)
 
     def published(self, version: int) -> None:
-        self._version = version
+        self.version = version
         self._affinity.forget()
         for member in self._members:
             member.current = member.lost is None
