@@ -1,6 +1,6 @@
 """How busy each dispatcher keeps generation, on episodes whose three stages sleep for log-normal times.
 
-    python benchmarks/dispatchers.py [--median 0.25] [--sigma 0.5] [--seeds 3]
+    python benchmarks/dispatchers.py [--median 1] [--sigma 0.5] [--seeds 3]
 
 The episodes go through the real runner, with runtimes, threads and transcripts. Only the work is a sleep.
 """
@@ -91,7 +91,7 @@ async def measure(dispatcher: dict, rows: list[dict]) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name, default in (("--median", 0.25), ("--sigma", 0.5), ("--seeds", 3)):
+    for name, default in (("--median", 1.0), ("--sigma", 0.5), ("--seeds", 3)):
         parser.add_argument(name, type=type(default), default=default)
     options, lines = parser.parse_args(), []
     print("busy: from the first request to the last reply; busy_of_wall: with the first set-up and the last grading")

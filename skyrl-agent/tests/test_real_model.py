@@ -1,11 +1,14 @@
 """The examples, on SmolLM2-135M-Instruct."""
 
 import json
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from typer.testing import CliRunner
 
 from skyrl_agent import load_result
@@ -48,7 +51,10 @@ def test_web_research_reads_a_loopback_site(tmp_path, serve):
     listed = [{"title": page["title"], "url": f"http://{host}/{page['title']}", "text": ""} for page in pages]
     (corpus := tmp_path / "index.jsonl").write_text("\n".join(map(json.dumps, listed)))
     settings = f"task.corpus={corpus}", "task.fetch=true", f"task.allow_private={host}"
-    results = evaluated("web_research", tmp_path / "out", *settings)
+    shown = json.dumps(yaml.safe_load((EXAMPLES / "web_research/task.yaml").read_text())["agent"]["examples"])
+    shown = re.sub(r"<result>(\w+)</result>", rf"<result>http://{host}/\1\\n\1</result>", shown)  # as results now look
+    shown = shown.replace("<read>", f"<read>http://{host}/")
+    results = evaluated("web_research", tmp_path / "out", *settings, f"agent.examples={shown}")
     assert visits and any(result.outcome == "solved" for result in results), results[0].trajectory.messages[13:]
 
 
@@ -57,8 +63,11 @@ def test_mini_swe_agent_trains_a_step_through_the_proxy(tmp_path):
 
     venv = EXAMPLES.parents[1] / ".tools/agent-mini"
     subprocess.run(["uv", "venv", "--quiet", "--allow-existing", "--python", sys.executable, venv], check=True)
-    install = ["uv", "pip", "install", "--quiet", "--compile-bytecode", "--exclude-newer=2026-12-20T00:00:00Z"]
+    install = ["uv", "pip", "install", "--quiet", "--exclude-newer=2026-12-20T00:00:00Z"]
     subprocess.run([*install, "--python", venv, "mini-swe-agent==2.4.6"], check=True)
+    # Its folder is read-only in the sandbox, so the bytecode is written out here.
+    writing = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    subprocess.run([venv / "bin/python", "-c", "import litellm, openai.resources"], env=writing, check=True)
     settings = f"sandbox.environments={venv}", f"trainer.output_dir={tmp_path}", SMALL_CACHE
     [step] = train(EXAMPLES / "mini_swe_agent/task.yaml", settings).metrics
     assert step["rollout/failed"] == 0 and step["episodes/generator/turns"] == 8

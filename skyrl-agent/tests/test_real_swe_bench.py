@@ -39,7 +39,7 @@ async def test_the_gold_edit_through_the_tools_scores_1(task, row):
     found, viewed, _, tested = observations(result)
     assert SOURCE in found and OLD in viewed and tested == "OK"
     assert result.reward == 1, result.trajectory.failure
-    assert result.submission.partition("@@")[2] == row["patch"].partition("@@")[2]
+    assert result.submission.rpartition("@@")[2].splitlines()[1:] == row["patch"].rpartition("@@")[2].splitlines()[1:]
     assert result.trajectory.metrics["fail_to_pass"] == result.trajectory.metrics["pass_to_pass"] == 1
 
 

@@ -12,7 +12,7 @@ sandbox:
 generator:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   samples_per_prompt: 4
-  temperature: 0.7
+  temperature: 1.1
   max_reply_tokens: 24
   max_context_tokens: 1024
 trainer:

@@ -123,7 +123,7 @@ class AgentLoop(AgentLoopBase):
 def _output(segment: _Segment, result: Result, steps: list[int]) -> Any:
     trajectory = result.trajectory
     trained = not (trajectory.masked or trajectory.failure)
-    extra = {
+    extra: dict[str, Any] = {
         "turn_scores": [],
         "tool_rewards": [],
         "min_global_steps": min(steps, default=None),
