@@ -7,6 +7,7 @@ server in another process. `ipc` needs a GPU, and `broadcast` a CPU or a GPU for
 import argparse
 import asyncio
 import contextlib
+import gc
 import statistics
 import tempfile
 from pathlib import Path
@@ -106,6 +107,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         for method in options.methods:
             lines = run(method, options, Path(scratch))
+            gc.collect()  # the learner, before the next one is loaded
             size, seconds = max(line["sync/bytes"] for line in lines), statistics.median(
                 line["sync/seconds"] for line in lines
             )
