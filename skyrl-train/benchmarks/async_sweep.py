@@ -7,6 +7,7 @@ no time, so sampling is as far ahead as it may be. Nothing is timed, and finishe
 """
 
 import argparse
+import itertools
 import tempfile
 from statistics import fmean
 
@@ -22,7 +23,7 @@ MODES = {
     "adaptive": [BOUND],
 }
 DEFAULTS = {
-    "tiny": {"rates": [1e-3, 3e-3, 1e-2], "seeds": [0, 1, 2], "steps": 100},
+    "tiny": {"rates": [3e-3, 1e-2], "seeds": [0, 1, 2], "steps": 100},
     "smol": {"rates": [2e-5], "seeds": [0], "steps": 40},
 }
 
@@ -73,17 +74,18 @@ def main():
     parser.add_argument("--results", default="outputs/async_sweep.jsonl")
     parser.add_argument("--rates", nargs="+", type=float)
     parser.add_argument("--seeds", nargs="+", type=int)
+    parser.add_argument("--modes", nargs="+", default=list(MODES), choices=MODES)
     parser.add_argument("--steps", type=int)
     parser.set_defaults(**DEFAULTS[parser.parse_args().model])
     options = parser.parse_args()
     results, same = Results(options.results), {"model": options.model, "steps": options.steps}
     with tempfile.TemporaryDirectory() as folder:
         shared = [*task(options.model, folder), f"trainer.max_training_steps={options.steps}"]
-        for seed, lr, mode in ((seed, lr, mode) for seed in options.seeds for lr in options.rates for mode in MODES):
+        for seed, lr, mode in itertools.product(options.seeds, options.rates, options.modes):
             settings = [*shared, f"trainer.seed={seed}", f"trainer.policy.optimizer_config.lr={lr}", *MODES[mode]]
             results.once(lambda settings=settings: measure(settings), **same, seed=seed, lr=lr, mode=mode)
     rows = []
-    for lr, mode in ((lr, mode) for lr in options.rates for mode in MODES):
+    for lr, mode in itertools.product(options.rates, options.modes):
         runs = results.find(**same, lr=lr, mode=mode)
         score, gap, synchronous = (fmean(each[key] for each in runs) for key in ("score", "gap", "synchronous_steps"))
         each = ", ".join(f"{each['score']:.2f}" for each in runs)

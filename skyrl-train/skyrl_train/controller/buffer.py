@@ -66,7 +66,7 @@ class Buffer:
             needs = quotas(self._unsettled, self._version - self._config.max_staleness, self._size)
             if len(self._ready) >= self._size or not self._flights or (self._ready and now >= time_up):
                 if (behind := self._unmet(needs)) is None:
-                    return self._harvest(needs)
+                    return self._harvest()
                 # A straggler gets as long again as it has had, so at most half the wait is for nothing.
                 patience = min(patience, time_up, 2 * now - next(iter(self._flights.values())).since)
                 if now >= patience and self._requeue(behind):
@@ -150,10 +150,10 @@ class Buffer:
         self._admit()
         return bool(tickets)
 
-    def _harvest(self, needs: Mapping[int, int]) -> Harvest:
+    def _harvest(self) -> Harvest:
         if self._failed and self._last_scored < 0 and self._version == 0:
             raise nothing_scored(self._version, self._failed)
-        kept = compose(self._ready, needs, self._size)
+        kept = compose(self._ready, self._size)
         # Until a later group is scored, a failure may be an outage's. It stays owed, in case that stops the run.
         over = self._ledger.exhausted and not self._flights
         failed = [group for group in self._failed if over or self._numbers[group.ticket] < self._last_scored]

@@ -19,15 +19,13 @@ def quotas(unsettled: Mapping[int, int], oldest_allowed: int, size: int) -> dict
     return {version: need for version, need in needs.items() if need > 0}
 
 
-def compose(ready: Sequence[Group], needs: Mapping[int, int], size: int) -> list[Group]:
-    """Meets the quotas, and otherwise mirrors the pool in age and length, so that no batch is all short or all old."""
+def compose(ready: Sequence[Group], size: int) -> list[Group]:
+    """The oldest versions first, so that ages stay even. Of the last one that it reaches, an even spread of lengths."""
     pool, chosen = sorted(ready, key=lambda group: (group.version, group.rollout.length, group.ticket)), list[Group]()
-    for version, count in (*sorted(needs.items()), (None, size)):
-        eligible = sum(version is None or group.version <= version for group in pool)
-        wanted = min(count - len(chosen), eligible)
-        picked = {(2 * at + 1) * eligible // (2 * wanted) for at in range(wanted)}
-        chosen += [pool[at] for at in sorted(picked)]
-        pool = [group for at, group in enumerate(pool) if at not in picked]
+    for _, alike in itertools.groupby(pool, key=lambda group: group.version):
+        groups = list(alike)
+        wanted = min(size - len(chosen), len(groups))
+        chosen += [groups[(2 * at + 1) * len(groups) // (2 * wanted)] for at in range(wanted)]
     return chosen
 
 

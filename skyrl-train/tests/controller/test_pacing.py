@@ -3,7 +3,6 @@
 import math
 import runpy
 from pathlib import Path
-from statistics import fmean
 from types import SimpleNamespace
 
 import pytest
@@ -61,11 +60,9 @@ def groups(*pairs):
     return [Group(Ticket(0, at), version, SimpleNamespace(length=length)) for at, (version, length) in enumerate(pairs)]
 
 
-def test_a_batch_mirrors_the_pool_and_meets_its_quotas():
-    pool = groups(*((version, length) for length in range(1, 10) for version in (5, 6)))
-    batch = compose(pool, {}, 6)
-    assert (fmean(group.version for group in batch), fmean(group.rollout.length for group in batch)) == (5.5, 5)
-    assert [group.version for group in compose(pool, {5: 6}, 6)] == [5] * 6
+def test_a_batch_takes_the_oldest_and_then_an_even_spread_of_lengths():
+    pool = groups((7, 1), (5, 100), *((6, length) for length in range(1, 10)))
+    assert [(group.version, group.rollout.length) for group in compose(pool, 4)] == [(5, 100), (6, 2), (6, 5), (6, 8)]
 
 
 def test_mini_batches_are_balanced_in_length():
