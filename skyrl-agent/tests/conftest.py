@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 # A table that litellm would otherwise fetch, and reports that Tinker's SDK would send.
-os.environ.update(LITELLM_LOCAL_MODEL_COST_MAP="True", TINKER_TELEMETRY="0", TINKER_API_KEY="tml-test")
+os.environ.update(LITELLM_LOCAL_MODEL_COST_MAP="True", TINKER_TELEMETRY="0")
 
 
 @pytest.fixture(scope="session")

@@ -154,6 +154,15 @@ async def test_an_episode_that_nobody_finishes_is_saved_as_a_failure(start, tmp_
     assert result.outcome == "failed" and contexts(result) == proxy.sampler.seen
 
 
+async def test_an_episode_expires(start, tmp_path):
+    proxy = await start("Yes.", max_seconds=0.1, grade_timeout=0.1)
+    await proxy.post("one/v1/chat/completions", content=b"{}")
+    async with asyncio.timeout(120):
+        while not (tmp_path / "one.json").exists():
+            await asyncio.sleep(0.05)
+    assert load_result(tmp_path / "one.json").trajectory.failure.kind == "timeout"
+
+
 @pytest.mark.parametrize(
     "path, options, status",
     [

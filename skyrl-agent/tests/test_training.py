@@ -122,7 +122,8 @@ def started(arguments, log, pattern):
 
 
 @pytest.mark.integrations
-def test_the_same_task_file_trains_and_evaluates_through_skyrl_tx(task, tmp_path, tiny_model):
+def test_the_same_task_file_trains_and_evaluates_through_skyrl_tx(task, tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setenv("TINKER_API_KEY", "tml-test")
     assert TX.exists(), "skyrl-tx is not installed; run bash skyrl-agent/integration.sh"
     serve = [TX, "serve", "--base-model", tiny_model, "--state-dir", tmp_path / "tx", "--port", "0"]
     with started(serve, tmp_path / "log", r"at (http\S+)\n") as (url, _):

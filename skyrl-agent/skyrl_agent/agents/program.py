@@ -45,7 +45,7 @@ class Program(Agent):
             raise ConfigError("a program gets a prompt and a workspace, and this task needs its own tools or document")
         recording, key, workspace = Recording(episode, MODEL_NAME), secrets.token_hex(16), runtime.workspace()
         path, port = await runtime.call(workspace.forward)
-        listener = socket.create_server(str(path), family=socket.AF_UNIX)  # type: ignore[arg-type]
+        listener = socket.create_server(str(path), family=socket.AF_UNIX)
         async with serving(chat_routes("", MODEL_NAME, lambda request: recording, key), listener):
             process = await runtime.call(self._start, workspace, assignment, f"http://127.0.0.1:{port}/v1", key)
             runtime.on_close(process.kill)

@@ -54,8 +54,9 @@ class ChatApi:
         request |= {"extra_body": {"top_k": params.top_k}} if params.top_k else {}
         request |= {"seed": params.seed % 2**31} if params.seed is not None else {}
         length_key = self._length_key
+        request[length_key] = params.max_tokens
         try:
-            return await self._client.chat.completions.create(**request | {length_key: params.max_tokens})
+            return await self._client.chat.completions.create(**request)
         except openai.BadRequestError as error:
             if _TOO_LONG.search(said := f"{error} {error.body}"):
                 raise Cut("max_sequence_length", "max_context_tokens") from None
@@ -113,9 +114,8 @@ class _ApiPrompt:
         content, calls = choice.message.content or "", [call.to_dict() for call in choice.message.tool_calls or ()]
         # An API strips a stop string and does not say which it was. Tag-style calls need it, so we cut here.
         ends = [content.index(stop) + len(stop) for stop in params.stop if stop in content]
-        said = {"role": "assistant", "content": content[: min(ends, default=None)]} | (
-            {"tool_calls": calls} if calls else {}
-        )
+        said: dict[str, Any] = {"role": "assistant", "content": content[: min(ends, default=None)]}
+        said |= {"tool_calls": calls} if calls else {}
         text = "".join([said["content"], *(f"<tool_call>{json.dumps(call['function'])}</tool_call>" for call in calls)])
         tokens = usage.completion_tokens if usage else self.api.count_tokens(text)
         return Reply(
