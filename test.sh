@@ -23,50 +23,62 @@ side_by_side() {
   return "$status"
 }
 
+# Runs a command under a heading, and goes on after a failure, so that one run shows them all.
+failed=0
+part() {
+  local name=$1 began=$SECONDS
+  shift
+  echo "== $name"
+  "$@" || { failed=1 && echo "== FAILED: $name"; }
+  echo "== $name took $((SECONDS - began)) s"
+}
+
 check() (
-  echo "== $1"
-  cd "$1"
-  uv sync --quiet --inexact --extra dev
-  uv run --no-sync mypy
-  uv run --no-sync lint-imports --no-logo
-  uv run --no-sync pytest -q
+  cd "$1" &&
+    uv sync --quiet --inexact --extra dev &&
+    uv run --no-sync mypy &&
+    uv run --no-sync lint-imports --no-logo &&
+    uv run --no-sync pytest -q --durations=5
 )
 
-marked() (
-  echo "== $1: $2"
-  cd "$1"
-  uv run --no-sync pytest -q -m "$2"
-)
+marked() (cd "$1" && uv run --no-sync pytest -q --durations=5 -m "$2")
 
-check_gym_and_train() {
-  check skyrl-gym
-  check skyrl-train
-}
-check_tx() { check skyrl-tx; }
+on_engines() { bash skyrl-train/tests/engine-environments.sh && marked skyrl-train "sglang or vllm"; }
 
-integrate_gym() {
-  echo "== skyrl-gym: integrations"
-  bash skyrl-gym/integration.sh
+check_train() {
+  part skyrl-train check skyrl-train
+  return "$failed"
 }
-integrate_tx_and_train() {
-  marked skyrl-tx integrations
-  marked skyrl-train integrations
+check_the_others() {
+  for package in skyrl-gym skyrl-tx skyrl-agent; do part "$package" check "$package"; done
+  return "$failed"
+}
+
+integrate_train() {
+  part "skyrl-train: integrations" marked skyrl-train "integrations or megatron"
+  part "skyrl-train: slow" marked skyrl-train slow
+  part "skyrl-train: engines" on_engines
+  return "$failed"
+}
+integrate_the_others() {
+  part "skyrl-gym: integrations" bash skyrl-gym/integration.sh
+  part "skyrl-tx: integrations" marked skyrl-tx "integrations or slow"
+  part "skyrl-agent: integrations" bash skyrl-agent/integration.sh
+  return "$failed"
 }
 
 case "${1:-}" in
   "")
     bash scripts/quality.sh
     bash scripts/install-sandbox.sh
-    side_by_side check_gym_and_train check_tx
+    side_by_side check_train check_the_others
     ;;
   integration)
-    bash scripts/install-postgres.sh
-    bash scripts/install-chromium.sh
+    for program in postgres chromium seaweedfs; do bash "scripts/install-$program.sh"; done
     uv sync --quiet --project skyrl-tx --extra dev --extra integrations
     uv sync --quiet --project skyrl-train "${TRAIN_EXTRAS[@]}"
-    side_by_side integrate_gym integrate_tx_and_train
-    marked skyrl-tx slow
-    marked skyrl-train slow
+    export OMP_NUM_THREADS=1 # threads that wait for each other do badly on cores that they share
+    side_by_side integrate_train integrate_the_others
     ;;
   *) fail "usage: bash test.sh [integration]" ;;
 esac

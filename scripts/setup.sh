@@ -1,7 +1,7 @@
 # Sourced by the other scripts. Puts uv on PATH and points it at a Python 3.12, installing uv into .tools/ if need be.
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-PACKAGES=(skyrl-gym skyrl-train skyrl-tx)
+PACKAGES=(skyrl-gym skyrl-train skyrl-agent skyrl-tx)
 TRAIN_EXTRAS=(--all-extras --no-extra sglang --no-extra vllm) # the engines exclude each other, and dev
 # The layout of requirements.lock depends on uv's version, so every machine uses the same one.
 UV_VERSION=0.13.15

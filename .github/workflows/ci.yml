@@ -30,7 +30,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        package: [skyrl-gym, skyrl-train, skyrl-tx]
+        package: [skyrl-gym, skyrl-train, skyrl-agent, skyrl-tx]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -25,7 +25,7 @@ def export_model(folder: Path, path: str, config: Any, weights: Mapping[str, Ten
     """`path` and `config` are the base model's. Each read of `weights` may be a collective."""
     model = skeleton(config)
     groups = _by_file({name: weight.shape for name, weight in model.named_parameters()})  # a tied head is not there
-    index = {}
+    index: dict[str, str] = {}
     for number, shapes in enumerate(groups, 1):
         file = SAFE_WEIGHTS_NAME if len(groups) == 1 else f"model-{number:05d}-of-{len(groups):05d}.safetensors"
         stored = {key: size for name, shape in shapes.items() for key, size in file_names(name, shape).items()}

@@ -38,9 +38,7 @@ def describe(plan: Plan[Any]) -> str:
     ]
     if layout is not None and layout.colocated and plan.config.generator.backend != "native":
         share, stays = plan.config.generator.gpu_memory_utilization, sum(held.values()) / 1e9
-        lines.append(
-            f"{stays:.1f} GB stay while an engine takes {share:.0%} of the same GPU, so that needs room for both"
-        )
+        lines.append(f"{stays:.1f} GB stay while an engine takes {share:.0%} of the same GPU; both must fit")
     return "\n".join([to_toml(plan.config, plan.command), *(f"# {line}" for line in lines)])
 
 

@@ -76,7 +76,7 @@ class Rehearsal:
         objective = Objective("cross_entropy", "token_mean", self._config.trainer.algorithm, self._temperature)
         await compute(self._learner.forward_backward, examples, objective)
         norm = await compute(self._learner.optim_step, LEARNING_RATE)
-        if not 0 < norm < torch.inf:
+        if norm is None or not 0 < norm < torch.inf:
             raise TrainingError(f"the gradient's norm is {norm}")
         self._moved = (await self._logprobs() - self._sampled()).abs().mean().item()
         return f"gradient norm {norm:.3g}; peak memory {self._spread.peak_memory_gb():.3g} GB"
@@ -108,4 +108,5 @@ class Rehearsal:
         return torch.cat([each.sampler_logprobs for each in self._examples if each.sampler_logprobs is not None])
 
     async def _logprobs(self) -> Tensor:
-        return torch.cat((await compute(self._learner.forward, self._examples, self._temperature)).scores)
+        found = await compute(self._learner.forward, self._examples, self._temperature)
+        return torch.cat([part for part in found.scores if part is not None])

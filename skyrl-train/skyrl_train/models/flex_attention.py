@@ -43,7 +43,7 @@ def attend_by_blocks(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask,
     nodes = query.shape[2]
     padded = [F.pad(part, (0, 0, 0, mask.seq_lengths[0] - nodes)).contiguous() for part in (query, key, value)]
     for part in padded:  # only the length may vary: the kernel is made for a number and a size of heads
-        torch._dynamo.mark_static(part, (0, 1, 3))
+        torch._dynamo.mark_static(part, [0, 1, 3])
     with torch.autocast(query.device.type, enabled=False), torch._dynamo.config.patch(recompile_limit=64):
         return _compiled()(*padded, mask, scale)[:, :, :nodes]
 

@@ -128,7 +128,7 @@ def _merged(outputs: Sequence[Any], order: list[int]) -> Any:
         return in_order(outputs)
     columns = [name for name, value in outputs[0].items() if isinstance(value, list)]
     merged: dict[str, Any] = {name: in_order([output[name] for output in outputs]) for name in columns}
-    metrics = collections.defaultdict(list)
+    metrics = collections.defaultdict[str, list[float]](list)
     for output in outputs:
         for name, value in (output.get("rollout_metrics") or {}).items():
             metrics[name] += [value] if isinstance(value, int | float) else []

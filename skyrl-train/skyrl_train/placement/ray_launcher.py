@@ -109,13 +109,15 @@ class RayLauncher:
         asked: dict[int, Any] = {}
         while not self._closing.wait(WATCH_SECONDS):
             asked |= {bundle: each.endings.remote() for bundle, each in self._stations.items() if bundle not in asked}
-            ready, seen = ray.wait([*asked.values()], num_returns=len(asked), timeout=WATCH_SECONDS)[0], {}
+            ready = ray.wait([*asked.values()], num_returns=len(asked), timeout=WATCH_SECONDS)[0]
+            seen: dict[str, tuple[int, str]] = {}
             for bundle in [bundle for bundle, answer in asked.items() if answer in ready]:
                 try:
                     seen |= ray.get(asked.pop(bundle))
                 except RayError as error:
+                    cause = "\n".join(str(error).splitlines()[:2])  # pages of statistics may follow
                     seen |= {
-                        name: (-1, f"{name} was lost with its Ray worker: {error}") for name in self._names[bundle]
+                        name: (-1, f"{name} was lost with its Ray worker: {cause}") for name in self._names[bundle]
                     }
             self._endings = {**self._endings, **seen, **self._endings}
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from skyrl_train.learners.fsdp.grid import Grid
@@ -46,7 +46,7 @@ class FsdpSharding(Sharding):
         }
         units = [fully_shard(layer, mesh=grid.shards, **policies) for layer in model.model.layers]
         self._root: Any = fully_shard(_Root(model), mesh=grid.everyone, **policies)
-        unit: FSDPModule
+        unit: Any
         for unit in (*units, self._root):  # the loss is weighted for the whole mini-batch already
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)

@@ -5,6 +5,7 @@ import os
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -32,7 +33,7 @@ def join_ranks(device: torch.device, timeout: float) -> None:
 class Ranks:
     def __init__(self, carry_out: Callable[[bytes], bytes], timeout: float) -> None:
         self._carry_out = carry_out
-        self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+        self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
 
     def follow(self) -> None:
         """The life of every rank but 0."""
@@ -79,7 +80,7 @@ class Ranks:
         own = torch.frombuffer(bytearray(text.ljust(_FAILURE_BYTES)), dtype=torch.uint8)
         everyone = [torch.empty_like(own) for _ in range(dist.get_world_size())]
         try:
-            work = dist.all_gather(everyone, own, group=self._group, async_op=True)
+            work: Any = dist.all_gather(everyone, own, group=self._group, async_op=True)
             work.wait(timedelta(seconds=STRANDED_SECONDS if failure else 0))  # 0: the group's own deadline
         except RuntimeError as error:
             cause = f"{failure['kind']}: {failure['message']}" if failure else f"another rank is gone: {error}"
