@@ -69,7 +69,7 @@ class SourcePlayer:
         for failure in (trajectory.failure for trajectory in rollout.trajectories):
             if len(self._recent) == self._recent.maxlen:
                 self._failed -= self._recent.popleft() is not None
-            self._recent.append(failure and replace(rollout, trajectories=[Trajectory(failure=failure)]))
+            self._recent.append(replace(rollout, trajectories=[Trajectory(failure=failure)]) if failure else None)
             self._failed += failure is not None
 
     def _check(self) -> None:

@@ -13,6 +13,7 @@ def naming_stalls(seconds: float, activity: str, waits_for: Callable[[], str]) -
     """Warns every so many seconds until the block ends. It stops nothing: each wait has a deadline of its own."""
     loop = asyncio.get_running_loop()
     started = loop.time()
+    timer: asyncio.TimerHandle
 
     def warn() -> None:
         nonlocal timer
