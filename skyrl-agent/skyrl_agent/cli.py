@@ -61,8 +61,9 @@ def train(task: TaskArgument, overrides: Overrides = None, output: Output = None
             file = file.model_copy(update={"trainer": {**file.trainer, "output_dir": str(folder)}})
         logging.getLogger("skyrl_train").setLevel(logging.INFO)
         result = skyrl_train.train(file)
-    scores = [line["eval/all/avg_score"] for line in result.metrics if "eval/all/avg_score" in line]
-    change = f" Score: {scores[0]:.3f} at first, {scores[-1]:.3f} at last." if scores else ""
+    key = "eval/all/avg_score"
+    scores = [f"{line[key]:.3f} at step {line['step']}" for line in result.metrics if key in line]
+    change = f" Score: {', '.join(scores[:1] + scores[1:][-1:])}." if scores else ""
     print(f"Trained to step {result.step}.{change} Saved in {result.folder}")
 
 
