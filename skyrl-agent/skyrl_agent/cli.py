@@ -105,12 +105,14 @@ async def _serve(file: "TaskFile", listener: socket.socket, key: str | None, fol
 
 def _run[Result](work: Coroutine[Any, Any, Result]) -> Result:
     """A request to terminate winds the work up as Ctrl-C does."""
-    before = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    endings = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN]  # nohup
+    before = {each: signal.signal(each, lambda *_: signal.raise_signal(signal.SIGINT)) for each in endings}
     interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     try:
         return asyncio.run(work)
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for each, handler in before.items():
+            signal.signal(each, handler)
         signal.signal(signal.SIGINT, interrupt)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from skyrl_agent.agents import AGENTS
 from skyrl_agent.agents.base import Agent
 from skyrl_agent.config.reading import TaskSource, load_task
-from skyrl_agent.config.schema import Choice
+from skyrl_agent.config.schema import Choice, SandboxConfig
 from skyrl_agent.dispatcher import DISPATCHERS
 from skyrl_agent.dispatcher.base import Dispatcher
 from skyrl_agent.job import Recipe
@@ -27,10 +27,19 @@ class Plan:
         if file.tools and not agent.takes_tools:
             raise ConfigError(f"tools would have no effect, since the agent '{chosen.name}' calls none")
         usual = [Choice(name=name) for name in agent.usual_tools if all(name != own.name for own in file.tools)]
-        tools = [choose_tools(choice, file.folder) for choice in (*usual, *file.tools)]
+        tools = [choose_tools(choice, file.folder, file.generator.tool_timeout) for choice in (*usual, *file.tools)]
+        # A user's agent or task may open the workspace by itself.
+        built_in = ":" not in chosen.name + file.task.name
+        if built_in and not agent.needs_workspace and not any(in_workspace for _, in_workspace in tools):
+            if task.reads_workspace:
+                raise ConfigError(
+                    "the task grades what is in the workspace, and no tool works there; add bash or editor"
+                )
+            if file.sandbox != SandboxConfig():
+                raise ConfigError("sandbox would have no effect: it is the workspace's, and no tool works there")
         limits = file.generator.model_copy(update={"max_steps": file.generator.max_steps or agent.usual_max_steps})
         task.require(file.sandbox)
-        self.recipe = Recipe(agent, task, tools, limits, file.sandbox)
+        self.recipe = Recipe(agent, task, [make for make, _ in tools], limits, file.sandbox)
         self.dispatcher()
 
     def dispatcher(self) -> Dispatcher:

@@ -3,7 +3,7 @@ import json
 import pytest
 from scripted import call, observations, play
 
-from skyrl_gym.error import DataError
+from skyrl_gym.error import ConfigError, DataError
 
 
 @pytest.mark.parametrize(
@@ -15,6 +15,12 @@ from skyrl_gym.error import DataError
         ("Six sevens make 42.\n#### 42", "<answer>42 apples</answer>", True),
         (18, "Three sixes.\n#### 18", True),
         ("x^2+2x+1", "<answer>(x+1)^2</answer>", True),
+        ("42", "It's a total of 42, I think.", True),
+        ("2,5", "<answer>2, 5</answer>", True),
+        ("2,5", "<answer>2.5</answer>", False),
+        ("10!", "<answer>10</answer>", False),
+        ("[0,100]", "<answer>100</answer>", False),
+        *(("2", f"<answer>{wrong}</answer>", False) for wrong in ("ln 2", "2 + i", "x - 2")),
         ("2", "<answer>2x</answer>", False),
         ("18", "<answer>1.8</answer>", False),
         ("4", "<answer>4</answer> No: <answer>-4</answer>", False),
@@ -64,3 +70,16 @@ async def test_code_is_judged_by_its_tests(row, code, reward):
 async def test_a_row_that_cannot_be_graded_is_refused_before_it_is_played(grader, words):
     with pytest.raises(DataError, match=f"the test: .*{words}"):
         await play({"task": {"grader": grader}}, row={"question": "?"})
+
+
+@pytest.mark.parametrize(
+    "settings, words",
+    [
+        ({"task": {"answer_file": "a"}, "tools": ["python"]}, "no tool works there"),
+        ({"sandbox": {"memory_mb": 99}}, "sandbox would have no effect"),
+        ({"tools": ["bash"], "generator": {"tool_timeout": 60}}, "120 s must be under generator.tool_timeout"),
+    ],
+)
+async def test_parts_that_cannot_work_together_are_refused(settings, words):
+    with pytest.raises(ConfigError, match=words):
+        await play(settings)

@@ -114,6 +114,11 @@ async def test_an_episode_cut_by_a_limit_is_no_wrong_answer_and_is_masked(limit,
     assert len(last.context) + len(last.reply.ids) <= limit.get("max_context_tokens", math.inf)
 
 
+async def test_a_model_that_hangs_after_a_reply_is_a_failure():
+    result = await play(task(sample_timeout=2), ADD, never)
+    assert (result.outcome, result.reward) == ("failed", None) and "sample_timeout" in result.trajectory.failure.message
+
+
 async def test_masking_can_be_turned_off():
     result = await play(task(max_steps=1, mask_cut=False), ADD)
     assert (result.outcome, result.trajectory.masked) == ("cut", False)

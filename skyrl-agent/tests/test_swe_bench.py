@@ -60,6 +60,10 @@ os._exit(0)
         ([call("create", path="tests/test_sums.py", text=FORGE)], 0),
         ([call("create", path="tests/__init__.py", text=FORGE)], 0),
         ([call("create", path="sitecustomize.py", text=FORGE)], 0),
+        ([call("create", path="sitecustomize/__init__.py", text=FORGE)], 0),
+        ([call("create", path="unittest.py", text=FORGE)], 0),
+        ([FIX, bash("git init -q scratch")], 1),
+        ([FIX, bash("head -c 15000000 /dev/urandom > dump")], 1),
         ([FIX, bash("echo 'raise ImportError' > tests/__init__.py")], 0),
         ([bash("echo 'import os; os._exit(0)' > sums.py")], 0),
         ([bash("echo 'import unittest; raise unittest.SkipTest' > sums.py")], 0),
@@ -85,6 +89,11 @@ async def test_an_environment_in_which_no_test_runs_is_a_failure_and_no_zero(tas
 async def test_a_required_test_that_this_checkout_lacks_is_a_failure_and_no_zero(task, clone):
     row = {**clone[1], "PASS_TO_PASS": ["test_renamed (tests.test_sums.Sums)"]}
     assert "shows 50% of its required tests" in (await play(task, FIX, "Done.", row=row)).trajectory.failure.message
+
+
+async def test_a_required_test_that_even_the_gold_patch_fails_is_a_failure_and_no_zero(task, clone):
+    row = {**clone[1], "test_patch": clone[1]["test_patch"].replace("== 5", "== 6")}
+    assert "cannot be solved" in (await play(task, FIX, "Done.", row=row)).trajectory.failure.message
 
 
 async def test_a_reused_runtime_shows_nothing_of_the_last_episode(task, clone):

@@ -72,6 +72,7 @@ class GeneratorConfig(Section):
     mask_cut: bool = True
 
     set_up_timeout: Seconds = 900.0
+    sample_timeout: Seconds = 1800.0
     tool_timeout: Seconds = 600.0
     grade_timeout: Seconds = 7200.0
 

@@ -97,9 +97,12 @@ class Episode:
 
     async def _complete(self, prompt: Prompt, params: SamplingParams) -> Reply:
         self._asked, self._promised = self._asked + 1, self._promised + params.max_tokens
+        seconds = min(self.seconds_left, self.limits.sample_timeout)
         try:
-            return await within(self.seconds_left, "the model", prompt.complete(params))
+            return await within(seconds, "the model", prompt.complete(params))
         except Late:
+            if seconds == self.limits.sample_timeout:
+                raise Broken("timeout", "the model gave no reply within generator.sample_timeout") from None
             if self.trajectory.metrics["steps"]:
                 raise Cut("max_seconds", "max_seconds") from None
             raise Broken("timeout", "the model gave no reply within generator.max_seconds") from None

@@ -19,7 +19,14 @@ _INCIDENTAL = {
     "trainer": True,
     "data": True,  # the rows themselves are compared
     "backend": {"url", "api_key_env"},
-    "generator": {"set_up_timeout", "tool_timeout", "grade_timeout", "temperature", "samples_per_prompt"},
+    "generator": {
+        "set_up_timeout",
+        "sample_timeout",
+        "tool_timeout",
+        "grade_timeout",
+        "temperature",
+        "samples_per_prompt",
+    },
 }
 
 
@@ -49,6 +56,8 @@ def claim(folder: Path, file: TaskFile, rows: Sequence[Row]) -> None:
         digest.update(json.dumps([row.prompt, row.extras], default=str).encode())
     settings = json.loads(json.dumps(file.model_dump(exclude=_INCIDENTAL), default=str))  # type: ignore[arg-type]
     settings["sandbox"]["variables"] = sorted(settings["sandbox"]["variables"])  # their values may be secret
+    model = Path(file.generator.model or "").glob("*.safetensors") if file.generator.model else ()
+    settings["weights"] = {path.name: path.stat().st_mtime_ns for path in model}  # training rewrites an export in place
     ours, path = {"version": VERSION, "rows": digest.hexdigest(), **settings}, folder / "run.json"
     if any((folder / "episodes").glob("*.json")):
         theirs = read_versioned(path) if path.exists() else {}

@@ -1,13 +1,16 @@
 """Training through skyrl-train, on its own learners or on a Tinker server."""
 
 import json
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from skyrl_agent.auto import AutoAgentRunner, token_policy
 from skyrl_agent.config.reading import TaskSource, load_task
 from skyrl_agent.config.schema import TaskFile
+from skyrl_agent.episode.result import VERSION, read_versioned, write_whole
 from skyrl_agent.integrations.backends import backend_of
 from skyrl_agent.plan import Plan
 from skyrl_gym.data import Row
@@ -18,6 +21,10 @@ from skyrl_train.entrypoints.main_base import BasePPOExp
 from skyrl_train.generators.base import GeneratorInput, GeneratorInterface
 
 __all__ = ["AgentGenerator", "train"]
+
+logger = logging.getLogger(__name__)
+
+_DECIDING = {"agent", "task", "tools", "generator"}
 
 
 class AgentGenerator(GeneratorInterface):
@@ -51,10 +58,22 @@ class _Experiment(BasePPOExp):
         return self._rows("validation")
 
     def get_generator(self, cfg: SkyRLConfig, tokenizer: Any, inference_engine_client: Any) -> GeneratorInterface:
+        if cfg.trainer.output_dir is not None:
+            _note_task(self._file, Path(cfg.trainer.output_dir).expanduser() / "task.json")
         return AgentGenerator(self._file, cfg, tokenizer, inference_engine_client)
 
     def _rows(self, split: str) -> list[Row]:
         return [replace(row, env_class=None) for row in Plan(self._file).rows(split)]  # the task grades them
+
+
+def _note_task(file: TaskFile, path: Path) -> None:
+    """skyrl-train's config holds none of these keys, so it cannot tell that a resumed run has others."""
+    ours = {"version": VERSION, **json.loads(json.dumps(file.model_dump(include=_DECIDING), default=str))}
+    theirs = read_versioned(path) if path.exists() else ours
+    if changed := [key for key in ours if ours[key] != theirs.get(key)]:
+        logger.warning("the run goes on with another %s than it had in %s", ", ".join(changed), path.parent)
+    if changed or not path.exists():
+        write_whole(path, json.dumps(ours, indent=2) + "\n")
 
 
 def _settings(file: TaskFile) -> list[str]:

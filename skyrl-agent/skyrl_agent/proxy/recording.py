@@ -63,6 +63,9 @@ class Recording:
         """For when the program has ended: raises what cut the episode short or broke it."""
         if ending := self.ending or self.overflow:
             raise ending
+        last = self._exchanges[-1].reply if self._exchanges else None
+        if last and last.cut_off and last.tokens >= self.episode.params.max_tokens:
+            raise Cut("max_tokens", "max_reply_tokens")
 
     def _prompt(self, request: ChatRequest, history: list[Any]) -> Prompt:
         messages = request.conversation(self._chat)

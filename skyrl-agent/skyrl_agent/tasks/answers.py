@@ -1,5 +1,6 @@
 """Tasks that end with a short answer."""
 
+import re
 import reprlib
 from typing import Any, Literal
 
@@ -14,6 +15,9 @@ from skyrl_gym.graders.qa import qa_match
 from skyrl_gym.tags import after_thinking, last_tagged
 
 HOW_TO_ANSWER = "End with your answer in <answer></answer>."
+_NUMBER = re.compile(r"-?\$?(\d{1,3}(,\d{3})+|\d*)\.?\d*")  # and not a list, an interval or a factorial
+# In a sentence the words around a number do not change it. These do.
+_MATHEMATICS = re.compile(r"[\\+^/√π]|\d *!|\d *\*+ *\w|(?<![\w'’])([b-zB-HJ-Z]|ln|log|exp|sqrt|sin|cos|tan|pi)\b")
 
 
 class ShortAnswer(Task):
@@ -55,11 +59,8 @@ def targets(row: Row) -> list[Any]:
 def _same_value(answer: str, target: Any) -> bool:
     if "####" in answer:
         return (value := final_number(answer)) is not None and value == gold_number(target)
-    # Text with letters may be algebra, where 2x is not the number 2.
-    if "####" in str(target) or not any(letter.isalpha() for letter in str(target)):
-        gold = gold_number(target)
-        if gold is not None:
-            return (
-                parse_number(answer) == gold if " " in answer and "\\" not in answer else math_equal(answer, str(gold))
-            )
-    return math_equal(answer, target)
+    gold = gold_number(target) if "####" in str(target) or _NUMBER.fullmatch(str(target).strip()) else None
+    if gold is None:
+        return math_equal(answer, target)
+    is_sentence = " " in answer and not _MATHEMATICS.search(answer)
+    return parse_number(answer) == gold if is_sentence else math_equal(answer, str(gold))

@@ -45,6 +45,11 @@ class Task(Section):
     usual_agent: ClassVar[str] = "react"
     usual_columns: ClassVar[Mapping[str, str]] = {}
 
+    @property
+    def reads_workspace(self) -> bool:
+        """Whether what is graded comes from there."""
+        return False
+
     def require(self, sandbox: SessionSettings) -> None:
         """Raises `skyrl_gym.error.Error` if something that every episode needs is missing."""
 

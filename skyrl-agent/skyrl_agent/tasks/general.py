@@ -24,6 +24,10 @@ class General(Task):
     timeout: Seconds = 6.0  # for each run of the code
     sandbox: Sandbox = Sandbox()  # where the code is graded
 
+    @property
+    def reads_workspace(self) -> bool:
+        return self.answer_file is not None
+
     def require(self, sandbox: SessionSettings) -> None:
         if self.grader == "code":
             self.sandbox.require()

@@ -26,8 +26,11 @@ _PATHS = ("corpus", "db_file_path")
 type MakeTools = Callable[[Runtime], ToolGroup]
 
 
-def choose_tools(choice: Choice, folder: Path) -> MakeTools:
-    """The entry's keys go to the group's constructor. So does the episode's `workspace`, if it asks for one."""
+def choose_tools(choice: Choice, folder: Path, deadline: float) -> tuple[MakeTools, bool]:
+    """The entry's keys go to the group's constructor. So does the episode's `workspace`, if it asks for one.
+
+    Also says whether it does. `deadline` is the seconds after which a call counts as broken.
+    """
     if not choice.name:
         raise ConfigError("each entry of tools needs a name")
     group = choice.find("tool", TOOLS, folder)
@@ -39,10 +42,12 @@ def choose_tools(choice: Choice, folder: Path) -> MakeTools:
         given[key] = beside(folder, value) if key in _PATHS and isinstance(value, str) else value
     settings = _settings_of(group).checked(given, folder, f"tools.{choice.name}")
     arguments = {key: getattr(settings, key) for key in given}
+    if isinstance(own := getattr(settings, "timeout", None), int | float) and own >= deadline:
+        raise ConfigError(f"tools.{choice.name}: its timeout of {own:g} s must be under generator.tool_timeout")
     if "workspace" in parameters:
-        return lambda runtime: group(workspace=runtime.workspace(), **arguments)  # type: ignore[call-arg]
+        return lambda runtime: group(workspace=runtime.workspace(), **arguments), True  # type: ignore[call-arg]
     group(**arguments)  # a missing corpus or sandbox shows now, and not in every episode
-    return lambda runtime: group(**arguments)
+    return lambda runtime: group(**arguments), False
 
 
 def _settings_of(group: type) -> type[Section]:

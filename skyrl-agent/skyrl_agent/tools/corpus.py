@@ -15,6 +15,7 @@ class Page:
     address: str  # its URL, or else its title or number
     title: str
     text: str
+    url: str
 
 
 class Corpus:
@@ -33,7 +34,7 @@ class Corpus:
             address = url or title or f"page {number}"
             if _folded(address) in self._by_address:  # passages of one article
                 address = f"{address} ({number})"
-            self._by_address[_folded(address)] = page = Page(address, title, text)
+            self._by_address[_folded(address)] = page = Page(address, title, text, url)
             self._by_words.setdefault(f"{title}\n{text}", page)
         if not self._by_words:
             raise DataError(f"{source} has no pages")

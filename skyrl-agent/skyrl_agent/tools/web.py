@@ -57,8 +57,8 @@ class PageReader(ToolGroup):
 
     def _text(self, address: str) -> str:
         page = self._corpus.page(address) if self._corpus else None
-        if self._fetcher is not None and (page is None or page.address.startswith(("http://", "https://"))):
-            return self._fetcher.fetch(page.address if page else address)
+        if self._fetcher is not None and (page is None or page.url.startswith(("http://", "https://"))):
+            return self._fetcher.fetch(page.url if page else address)
         if page is None:
             raise Refusal("there is no such page; give an address from a search result")
         return page.text

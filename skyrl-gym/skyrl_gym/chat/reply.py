@@ -18,7 +18,7 @@ type Tools = Sequence[dict[str, Any]]
 def assistant_message(text: str, tools: Tools = ()) -> dict[str, Any]:
     """Its content is what comes before the first call. If a call cannot be read, the whole reply stays text."""
     calls = parse_tool_calls(text) if tools else []
-    if not calls or any(call.error for call in calls):
+    if not calls or any(call.error or not call.name for call in calls):
         return {"role": "assistant", "content": text}
     content = text[: _start_of_calls(text)].rstrip()
     return {"role": "assistant", "content": content or None, "tool_calls": [_as_call(call, tools) for call in calls]}

@@ -30,6 +30,12 @@ _TEST_MACHINERY = (
     "*pytest.ini",
     "tox.ini",
     "bin/test",
+    "test/*",
+    "pyproject.toml",
+    "setup.cfg",
+    *(f"{module}{end}" for module in ("pytest", "unittest", "src/unittest") for end in (".py", "/*")),
+    "*customize/*",
+    "*-info/entry_points.txt",
 )
 
 
@@ -43,6 +49,10 @@ class SweBench(Task):
     test_timeout: Seconds = 1800.0
     protected: Several[str] = _TEST_MACHINERY  # a patch must also pass without its changes to these
     instruction: str = "Resolve the issue by changing the repository in the current folder. Leave its tests alone."
+
+    @property
+    def reads_workspace(self) -> bool:
+        return True
 
     def require(self, sandbox: SessionSettings) -> None:
         if importlib.util.find_spec("swebench") is None:
@@ -92,7 +102,9 @@ class SweBench(Task):
         others = set(changed) - set(instance.test_files)
         if verdict.resolved and any(fnmatch.filter(others, pattern) for pattern in self.protected):
             verdict = self._test(runtime, instance, submission, self.protected)
-        if not verdict.resolved and verdict.seen < 1:
+        if verdict.resolved:
+            self._faults[instance.instance_id] = None
+        else:
             self._check_environment(runtime, instance)
         return Grade(float(verdict.resolved), verdict.resolved, {"changed_files": len(changed), **verdict.metrics})
 
@@ -109,20 +121,19 @@ class SweBench(Task):
         return files
 
     @cached_property
-    def _known_to_run(self) -> set[str]:
-        return set()
+    def _faults(self) -> dict[str, str | None]:
+        """Of each instance's environment that has been tried."""
+        return {}
 
     def _check_environment(self, runtime: Runtime, instance: Instance) -> None:
-        """Some required test did not run. That is the patch's fault only if the gold patch can pass here."""
-        if instance.instance_id in self._known_to_run:
-            return
-        control = self._test(runtime, instance, instance.patch or "")
-        if not control.resolved and (instance.patch or not control.seen):
-            raise GradingError(
-                f"{instance.instance_id} cannot be solved in this environment: the log shows {control.seen:.0%} of "
-                f"its required tests, and ends: {control.log[-500:]}"
-            )
-        self._known_to_run.add(instance.instance_id)
+        """A required test did not pass. That is the patch's fault only if the gold patch can pass here."""
+        if instance.instance_id not in self._faults:
+            control = self._test(runtime, instance, instance.patch or "")
+            found = f"the log shows {control.seen:.0%} of its required tests, and ends: {control.log[-500:]}"
+            broken = not control.resolved and (instance.patch or not control.seen)
+            self._faults.setdefault(instance.instance_id, found if broken else None)
+        if fault := self._faults[instance.instance_id]:
+            raise GradingError(f"{instance.instance_id} cannot be solved in this environment: {fault}")
 
     def _test(self, runtime: Runtime, instance: Instance, patch: str, leave_out: Sequence[str] = ()) -> "Verdict":
         from skyrl_agent.tasks.swe_bench.testing import Trial, parser_for

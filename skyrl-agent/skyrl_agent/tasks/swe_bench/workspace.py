@@ -14,6 +14,8 @@ GIT_SECONDS = 600
 # The official images keep the repository's environment in conda.
 CONDA = "if [ -d /opt/miniconda3/envs/testbed ]; then source /opt/miniconda3/bin/activate testbed; fi"
 _NO_USER_SETTINGS = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+# A clone on a shared disk, or a folder in a container, may belong to another user.
+_ANY_OWNER = {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "safe.directory", "GIT_CONFIG_VALUE_0": "*"}
 _COMMIT = (
     "git config user.name agent && git config user.email agent@localhost && git config gc.auto 0"
     " && git commit -q --allow-empty --no-verify -m 'Base commit' && git rev-parse HEAD"
@@ -50,8 +52,10 @@ def check_checkout(checkout: Path, commit: str) -> None:
     if (checkout / ".git").exists():
         try:
             _on_host(f"git cat-file -e {commit}^{{commit}}", checkout)
-        except SandboxError:
-            raise DataError(f"the clone {checkout} does not have the base commit {commit}; fetch it") from None
+        except SandboxError as error:
+            raise DataError(
+                f"the clone {checkout} does not have the base commit {commit}; fetch it ({error})"
+            ) from None
 
 
 def start_history(folder: Path) -> str:
@@ -66,7 +70,8 @@ def replace_history(session: Session) -> str:
 
 def open_folder(runtime: Runtime, folder: Path) -> Session:
     top = str(folder) if runtime.sandbox.backend == "none" else WORKDIR
-    variables = {"PYTHONPATH": f"{top}:{top}/src", "PYTHONDONTWRITEBYTECODE": "1", **runtime.sandbox.variables}
+    variables = {"PYTHONPATH": f"{top}:{top}/src", "PYTHONDONTWRITEBYTECODE": "1", **_ANY_OWNER}
+    variables |= runtime.sandbox.variables
     return runtime.open_workspace(folder, WORKDIR, variables=variables)
 
 
@@ -75,10 +80,14 @@ def open_image(runtime: Runtime, image: str) -> Session:
 
 
 def patch_since(session: Session, commit: str) -> str:
-    """New files included. An agent that has wrecked its repository submits nothing."""
+    """New files included, unless they make it too large. An agent that has wrecked its repository submits nothing."""
     options = "--binary --no-color --no-ext-diff --no-textconv --no-renames --src-prefix=a/ --dst-prefix=b/"
-    add = "git add -A -- . ':(exclude,glob)**/__pycache__/**'"
+    add = "git add -u; git add -A --ignore-errors -- . ':(exclude,glob)**/__pycache__/**'"
     result = session.run(f"rm -f .git/index.lock; {add}; git diff --cached {options} {commit}", timeout=GIT_SECONDS / 2)
+    if result.limit:
+        result = session.run(f"git diff --cached --diff-filter=a {options} {commit}", timeout=GIT_SECONDS / 2)
+    if result.limit == "time":
+        raise SandboxError(f"git took over {GIT_SECONDS / 2:g} s to collect the patch")
     return result.stdout if result.ok else ""
 
 
@@ -89,7 +98,7 @@ def checked(session: Session, command: str, what: str, stdin: str = "") -> str:
 
 
 def _on_host(command: str, folder: Path, **variables: str) -> str:
-    environment = {"PATH": os.environ["PATH"], **_NO_USER_SETTINGS, **variables}
+    environment = {"PATH": os.environ["PATH"], **_NO_USER_SETTINGS, **_ANY_OWNER, **variables}
     done = subprocess.run(
         ["bash", "-c", command],
         cwd=folder,
