@@ -14,7 +14,7 @@ from skyrl_train.dataset.prompts import short_name
 
 logger = logging.getLogger(__name__)
 
-OUTCOMES = ("solved", "wrong_answers", "context_overflows", "timeouts", "errors")
+OUTCOMES = ("solved", "wrong_answers", "context_overflows", "cut", "timeouts", "errors")
 SAMPLE_CHARACTERS = 4000  # of each message
 
 
@@ -26,7 +26,7 @@ def outcome_of(trajectory: Trajectory) -> str:
         return "solved"
     if kind == "prompt_too_long" or trajectory.ended_by in ("max_input_length", "max_sequence_length"):
         return "context_overflows"
-    return "errors" if kind else "wrong_answers"
+    return "errors" if kind else "cut" if trajectory.masked else "wrong_answers"
 
 
 def rollout_metrics(rollouts: Sequence[Rollout], envs: Collection[str]) -> dict[str, float]:

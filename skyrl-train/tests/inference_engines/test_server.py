@@ -143,7 +143,7 @@ def test_a_client_that_leaves_aborts_its_request(server, http, stream):
 def test_refusals_reach_the_client_as_its_own_errors(client, model):
     create = client.chat.completions.create
     with pytest.raises(openai.AuthenticationError):
-        client.with_options(api_key="wrong").models.list()
+        client.with_options(api_key="wrong").models.list()  # pragma: allowlist secret
     with pytest.raises(openai.NotFoundError, match="only the model"):
         create(model="gpt", messages=HELLO)
     with pytest.raises(openai.BadRequestError, match="maximum context length is 4096"):
