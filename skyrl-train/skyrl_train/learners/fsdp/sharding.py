@@ -45,7 +45,8 @@ class FsdpSharding(Sharding):
             "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy(),
         }
         units = [fully_shard(layer, mesh=grid.shards, **policies) for layer in model.model.layers]
-        self._root: Any = fully_shard(_Root(model), mesh=grid.everyone, **policies)
+        self._root: Any = _Root(model)
+        fully_shard(self._root, mesh=grid.everyone, **policies)
         unit: Any
         for unit in (*units, self._root):  # the loss is weighted for the whole mini-batch already
             unit.set_gradient_divide_factor(1.0)
