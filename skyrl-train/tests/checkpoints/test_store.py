@@ -11,7 +11,10 @@ import torch
 
 from skyrl_train.checkpoints import tensors
 from skyrl_train.checkpoints.store import Checkpoints, RunState, read_state
+from skyrl_train.config.trainer import OptimizerConfig
 from skyrl_train.error import CheckpointError
+from skyrl_train.learners.sharding import Sharding
+from skyrl_train.learners.torch_state import TorchState
 
 
 def state(step):
@@ -20,26 +23,25 @@ def state(step):
 
 @pytest.fixture
 def trained():
-    model = torch.nn.Linear(64, 64)
-    optimizer = torch.optim.AdamW(model.parameters())
+    state = TorchState(model := torch.nn.Linear(64, 64), OptimizerConfig(), Sharding(torch.device("cpu")))
     model(torch.ones(64)).sum().backward()
-    optimizer.step()
-    return model, optimizer
+    state.step(1e-3)
+    return state
 
 
 def assert_only_step_one_is_there(checkpoints, trained):
     assert os.listdir(checkpoints.folder) == ["global_step_1"]
-    model = torch.nn.Linear(64, 64)
-    tensors.load_training_state(checkpoints.all()[0], model, torch.optim.AdamW(model.parameters()))
-    assert torch.equal(model.weight, trained[0].weight) and read_state(checkpoints.all()[0]).step == 1
+    loaded = TorchState(model := torch.nn.Linear(64, 64), OptimizerConfig(), Sharding(torch.device("cpu")))
+    tensors.load_training_state(checkpoints.all()[0], loaded, "base")
+    assert torch.equal(model.weight, trained.read("weight", "weight")) and loaded.steps == 1
+    assert read_state(checkpoints.all()[0]).step == 1
 
 
 def test_no_space_at_any_write_leaves_the_old_checkpoint(tmp_path, trained, monkeypatch):
     checkpoints = Checkpoints(tmp_path, keep=1)
-    checkpoints.save(state(1), lambda folder: tensors.save_training_state(folder, *trained))
+    checkpoints.save(state(1), lambda folder: tensors.save_training_state(folder, trained))
     writes = [
-        (tensors, "save_file"),
-        (pathlib.Path, "write_text"),
+        (pathlib.Path, "open"),
         (pathlib.Path, "mkdir"),
         (os, "fsync"),
         (os, "rename"),
@@ -58,18 +60,18 @@ def test_no_space_at_any_write_leaves_the_old_checkpoint(tmp_path, trained, monk
         with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="global_step_2: No space left"):
             for owner, name in writes:
                 patch.setattr(owner, name, filling(getattr(owner, name)))
-            checkpoints.save(state(2), lambda folder: tensors.save_training_state(folder, *trained))
+            checkpoints.save(state(2), lambda folder: tensors.save_training_state(folder, trained))
         assert_only_step_one_is_there(checkpoints, trained)
 
 
 def test_a_write_that_the_system_really_refuses(tmp_path, trained):
     checkpoints = Checkpoints(tmp_path, keep=1)
-    checkpoints.save(state(1), lambda folder: tensors.save_training_state(folder, *trained))
+    checkpoints.save(state(1), lambda folder: tensors.save_training_state(folder, trained))
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))  # the weights fit, the moments do not
     try:
         with pytest.raises(CheckpointError, match="File too large"):
-            checkpoints.save(state(2), lambda folder: tensors.save_training_state(folder, *trained))
+            checkpoints.save(state(2), lambda folder: tensors.save_training_state(folder, trained))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)

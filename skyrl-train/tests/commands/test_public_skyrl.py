@@ -55,7 +55,7 @@ def test_a_launch_script(tiny_model, write_rows, tmp_path):
     assert (tmp_path / "out/checkpoints/global_step_1").is_dir()
     for key in (
         "num_engines is read as",
-        "gpu_memory_utilization",
+        "trainer.placement.colocate_all",
         "trainer.critic.model.path",
         "micro_train_batch_size",
     ):
