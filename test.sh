@@ -57,13 +57,13 @@ check_the_others() {
 integrate_train() {
   part "skyrl-train: integrations" marked skyrl-train "integrations or megatron"
   part "skyrl-train: slow" marked skyrl-train slow
-  part "skyrl-train: engines" on_engines
   return "$failed"
 }
 integrate_the_others() {
   part "skyrl-gym: integrations" bash skyrl-gym/integration.sh
   part "skyrl-tx: integrations" marked skyrl-tx "integrations or slow"
   part "skyrl-agent: integrations" bash skyrl-agent/integration.sh
+  part "skyrl-train: engines" on_engines
   return "$failed"
 }
 
