@@ -5,11 +5,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/../scripts/setup.sh"
 cd "$ROOT/skyrl-agent"
 
 bash "$ROOT/scripts/install-sandbox.sh"
-if ! command -v podman >/dev/null; then
-  sudo=$([ "$(id -u)" = 0 ] || echo "sudo -n")
-  { $sudo apt-get update -qq && $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq podman runc; } >&2 ||
-    fail "install podman, for the tests of SWE-bench in an image"
-fi
+bash "$ROOT/scripts/install-podman.sh"
 uv sync --quiet --inexact --project ../skyrl-tx
 uv sync --quiet --inexact --extra dev
 uv run --no-sync pytest -q -m "slow or integrations" --ignore=tests/test_verl.py

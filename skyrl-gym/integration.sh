@@ -6,11 +6,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/../scripts/setup.sh"
 cd "$ROOT/skyrl-gym"
 
 bash "$ROOT/scripts/install-sandbox.sh"
-if ! command -v podman >/dev/null; then
-  sudo=$([ "$(id -u)" = 0 ] || echo "sudo -n")
-  { $sudo apt-get update -qq && $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq podman runc; } >&2 ||
-    fail "install podman, for the container sandbox's tests"
-fi
+bash "$ROOT/scripts/install-podman.sh"
 
 declare -A PEERS=(
   [tests/adapters/test_openenv.py]="openenv==0.10.0"

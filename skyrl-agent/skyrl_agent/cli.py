@@ -78,7 +78,7 @@ def proxy(
     """Serve the model at /episodes/NAME/v1, and record each episode's exact tokens."""
     with _as_command():
         from skyrl_agent.config.reading import load_task
-        from skyrl_agent.proxy.standalone import KEY_VARIABLE, listen
+        from skyrl_gym.chat import KEY_VARIABLE, listen
 
         file, key = load_task(task, overrides or ()), os.environ.get(KEY_VARIABLE) or None
         with listen(host, port, key) as listener:

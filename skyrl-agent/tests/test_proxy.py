@@ -13,7 +13,8 @@ from skyrl_agent import load_result
 from skyrl_agent.auto import token_policy
 from skyrl_agent.config.schema import GeneratorConfig
 from skyrl_agent.proxy.server import serving
-from skyrl_agent.proxy.standalone import Episodes, listen
+from skyrl_agent.proxy.standalone import Episodes
+from skyrl_gym.chat import listen
 from skyrl_gym.error import ConfigError
 
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object", "properties": {}}}}]

@@ -1,13 +1,13 @@
 """What the learners' and the engines' servers have in common: a key, and where they may listen."""
 
 import hmac
-import ipaddress
 import os
 import socket
 
+from skyrl_gym import chat
+from skyrl_gym.chat import KEY_VARIABLE
+from skyrl_gym.error import Error
 from skyrl_train.error import ConfigError
-
-KEY_VARIABLE = "SKYRL_API_KEY"
 
 
 def api_key() -> str | None:
@@ -24,11 +24,7 @@ def is_authorized(header: str | None, key: str | None) -> bool:
 
 
 def listen(host: str, port: int, key: str | None) -> socket.socket:
-    """Call it before loading a model, so that a refusal comes at once."""
     try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        if key is None and not ipaddress.ip_address(address[0]).is_loopback:
-            raise ConfigError(f"{host} can be reached from other machines, so set {KEY_VARIABLE} to a secret first")
-        return socket.create_server(address, family=family, backlog=4096)
-    except (OSError, OverflowError) as error:
-        raise ConfigError(f"cannot listen on {host}:{port}: {error}") from error
+        return chat.listen(host, port, key)
+    except Error as error:
+        raise ConfigError(str(error)) from error

@@ -1,9 +1,7 @@
 """`skyrl-agent proxy`: a URL for each episode of programs that someone else starts and grades."""
 
 import asyncio
-import ipaddress
 import re
-import socket
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,22 +16,11 @@ from skyrl_agent.episode.result import Result, save_result
 from skyrl_agent.proxy.recording import Recording
 from skyrl_agent.proxy.server import chat_routes, route
 from skyrl_gym.chat import ApiError, read_json
-from skyrl_gym.error import ConfigError, DataError
+from skyrl_gym.error import DataError
 from skyrl_gym.rollout import Failure, derive_seed
 
-KEY_VARIABLE = "SKYRL_API_KEY"
 MAX_OPEN_EPISODES = 10_000
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,127}", re.ASCII)
-
-
-def listen(host: str, port: int, key: str | None) -> socket.socket:
-    try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        if key is None and not ipaddress.ip_address(address[0]).is_loopback:
-            raise ConfigError(f"{host} can be reached from other machines, so set {KEY_VARIABLE} to a secret first")
-        return socket.create_server(address, family=family, backlog=4096)
-    except (OSError, OverflowError) as error:
-        raise ConfigError(f"cannot listen on {host}:{port}: {error}") from error
 
 
 @dataclass(frozen=True)

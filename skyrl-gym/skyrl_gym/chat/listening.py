@@ -1,0 +1,19 @@
+"""Where a server may listen."""
+
+import ipaddress
+import socket
+
+from skyrl_gym.error import ConfigError
+
+KEY_VARIABLE = "SKYRL_API_KEY"
+
+
+def listen(host: str, port: int, key: str | None) -> socket.socket:
+    """Call it before loading a model, so that a refusal comes at once."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if key is None and not ipaddress.ip_address(address[0]).is_loopback:
+            raise ConfigError(f"{host} can be reached from other machines, so set {KEY_VARIABLE} to a secret first")
+        return socket.create_server(address, family=family, backlog=4096)
+    except (OSError, OverflowError) as error:
+        raise ConfigError(f"cannot listen on {host}:{port}: {error}") from error
