@@ -35,10 +35,10 @@ class AutoAgentRunner:
         plan = Plan(task_yaml, overrides)
         if isinstance(infer_engine, Policy):
             return cls(plan, infer_engine)
-        policy = token_policy(infer_engine, tokenizer, plan.file.generator.retokenize_history)
+        policy = token_policy(infer_engine, tokenizer, plan.file.generator.retokenize_chat_history)
         stated = getattr(tokenizer, "model_max_length", _NO_REAL_CONTEXT)
         return cls(
-            plan, policy, None if plan.file.generator.max_context_tokens or stated >= _NO_REAL_CONTEXT else stated
+            plan, policy, None if plan.file.generator.max_sequence_length or stated >= _NO_REAL_CONTEXT else stated
         )
 
     async def run(self, batch: Sequence[Row | Mapping[str, Any]] | Mapping[str, Any]) -> list[Trajectory]:
@@ -68,8 +68,8 @@ class AutoAgentRunner:
         return replace(limits.sampling(training=True), seed=derive_seed(limits.seed, self._played))
 
 
-def token_policy(sampler: Sampler, tokenizer: Any, retokenize_history: bool) -> TokenPolicy:
+def token_policy(sampler: Sampler, tokenizer: Any, retokenize_chat_history: bool) -> TokenPolicy:
     if tokenizer is None:
         raise ConfigError("a sampler needs its tokenizer")
     ends = getattr(sampler, "end_ids", None)
-    return TokenPolicy(sampler, ChatFormat(tokenizer, end_ids=ends, retokenize_history=retokenize_history))
+    return TokenPolicy(sampler, ChatFormat(tokenizer, end_ids=ends, retokenize_chat_history=retokenize_chat_history))

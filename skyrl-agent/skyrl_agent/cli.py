@@ -20,22 +20,26 @@ if TYPE_CHECKING:
     from skyrl_agent.config.schema import TaskFile
 
 app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, help="Run and train agents."
+    help="Run and train agents.",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
 )
 
-TaskArgument = Annotated[Path, typer.Argument(metavar="TASK.yaml", show_default=False)]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)]
-Output = Annotated[Path | None, typer.Option(help="The run's folder. Unset: outputs/<task file>-<command>.")]
+TaskArgument = Annotated[Path, typer.Argument(metavar="TASK.yaml", help="docs/agents.md lists its keys.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as generator.max_turns=5.")]
+OutputDir = Annotated[Path | None, typer.Option(help="The run's folder. Unset: outputs/<task file>-<command>.")]
 
 
 @app.command()
-def run(task: TaskArgument, overrides: Overrides = None, output: Output = None) -> None:
-    """Evaluate on data.validation, saving each episode. The same command goes on with a run that was stopped."""
+def run(task: TaskArgument, overrides: Overrides = None, output_dir: OutputDir = None) -> None:
+    """Evaluate on data.val_data, saving each episode. The same command goes on with a run that was stopped."""
     with _as_command(), _progress() as report:
         from skyrl_agent.evaluation.run import Evaluation
         from skyrl_agent.plan import Plan
 
-        folder = output or Path("outputs", f"{task.stem}-run")
+        folder = output_dir or Path("outputs", f"{task.stem}-run")
         summary = _run(Evaluation(Plan(task, overrides or ()), folder, report).run())
     for cause, count in summary["failures"].items():
         _say(f"{count} failed: {cause}")
@@ -46,8 +50,8 @@ def run(task: TaskArgument, overrides: Overrides = None, output: Output = None) 
 
 
 @app.command()
-def train(task: TaskArgument, overrides: Overrides = None, output: Output = None) -> None:
-    """Train on data.train. The same command goes on with a run that was stopped."""
+def train(task: TaskArgument, overrides: Overrides = None, output_dir: OutputDir = None) -> None:
+    """Train on data.train_data. The same command goes on with a run that was stopped."""
     with _as_command():
         from skyrl_agent.config.reading import load_task
         from skyrl_agent.integrations.backends import require
@@ -56,8 +60,8 @@ def train(task: TaskArgument, overrides: Overrides = None, output: Output = None
         require("skyrl_train", "train")
         from skyrl_agent.integrations import skyrl_train
 
-        if output or not {"output_dir", "run_name"} & file.trainer.keys():
-            folder = output or Path("outputs", f"{task.stem}-train")
+        if output_dir or not {"output_dir", "run_name"} & file.trainer.keys():
+            folder = output_dir or Path("outputs", f"{task.stem}-train")
             file = file.model_copy(update={"trainer": {**file.trainer, "output_dir": str(folder)}})
         logging.getLogger("skyrl_train").setLevel(logging.INFO)
         result = skyrl_train.train(file)
@@ -71,9 +75,9 @@ def train(task: TaskArgument, overrides: Overrides = None, output: Output = None
 def proxy(
     task: TaskArgument,
     overrides: Overrides = None,
-    output: Output = None,
+    output_dir: OutputDir = None,
     host: Annotated[str, typer.Option(help="Any but loopback needs a key in SKYRL_API_KEY.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(help="0: any that is free.")] = 8100,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0: any that is free.")] = 8100,
 ) -> None:
     """Serve the model at /episodes/NAME/v1, and record each episode's exact tokens."""
     with _as_command():
@@ -82,7 +86,7 @@ def proxy(
 
         file, key = load_task(task, overrides or ()), os.environ.get(KEY_VARIABLE) or None
         with listen(host, port, key) as listener:
-            _run(_serve(file, listener, key, output or Path("outputs", f"{task.stem}-proxy")))
+            _run(_serve(file, listener, key, output_dir or Path("outputs", f"{task.stem}-proxy")))
 
 
 async def _serve(file: "TaskFile", listener: socket.socket, key: str | None, folder: Path) -> None:

@@ -81,12 +81,12 @@ class EpisodeJob:
         try:
             reply = await recipe.agent.run(episode, self._assignment, runtime)
         except Cut as cut:
-            if not trajectory.metrics["steps"]:
-                kind = "timeout" if cut.key == "max_seconds" else "prompt_too_long"
+            if not trajectory.metrics["turns"]:
+                kind = "timeout" if cut.ended_by == "max_seconds" else "prompt_too_long"
                 raise Broken(kind, f"{cut} before the first reply") from None
             reply = episode.last_reply
             self.result.cut(cut.ended_by, recipe.limits.mask_cut)
-        if not trajectory.metrics["steps"]:
+        if not trajectory.metrics["turns"]:
             raise Error("the agent ended without a reply from the model")
         submission = await runtime.call(recipe.task.collect, runtime, self._row, reply)
         if not isinstance(submission, str):

@@ -1,7 +1,7 @@
 """All that a task file settles without a model, so that a mistake in it shows at once."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from skyrl_agent.agents import AGENTS
 from skyrl_agent.agents.base import Agent
@@ -37,7 +37,7 @@ class Plan:
                 )
             if file.sandbox != SandboxConfig():
                 raise ConfigError("sandbox would have no effect: it is the workspace's, and no tool works there")
-        limits = file.generator.model_copy(update={"max_steps": file.generator.max_steps or agent.usual_max_steps})
+        limits = file.generator.model_copy(update={"max_turns": file.generator.max_turns or agent.usual_max_turns})
         task.require(file.sandbox)
         self.recipe = Recipe(agent, task, [make for make, _ in tools], limits, file.sandbox)
         self.dispatcher()
@@ -45,9 +45,9 @@ class Plan:
     def dispatcher(self) -> Dispatcher:
         return self.file.dispatcher.build("dispatcher", Dispatcher, DISPATCHERS, self.file.folder)  # type: ignore[type-abstract]
 
-    def rows(self, split: str) -> list[Row]:
-        """Of `data.train` or `data.validation`, each one checked."""
-        sources: Sequence[str] = getattr(self.file.data, split)
+    def rows(self, key: Literal["train_data", "val_data"]) -> list[Row]:
+        """Of that key of `data`, each one checked."""
+        sources: Sequence[str] = getattr(self.file.data, key)
         return [self._checked(row) for source in sources for row in read_rows(source, self._columns)]
 
     def row(self, record: Mapping[str, Any], origin: str) -> Row:

@@ -1,7 +1,7 @@
 import pytest
 from scripted import call, observations, play
 
-TASK = {"agent": "coding", "task": {"answer_file": "out.txt"}, "generator": {"max_reply_tokens": 5000}}
+TASK = {"agent": "coding", "task": {"answer_file": "out.txt"}, "generator": {"max_generate_length": 5000}}
 
 
 async def seen(*calls, task=TASK):

@@ -9,7 +9,7 @@ from skyrl_gym.error import Error
 @pytest.mark.parametrize(
     "text, words",
     [
-        ("generator: {max_step: 3}", "no key 'generator.max_step'; did you mean 'max_steps'"),
+        ("generator: {max_turn: 3}", "no key 'generator.max_turn'; did you mean 'max_turns'"),
         ("agnet: react", "did you mean 'agent'"),
         ("agent: {tool_fromat: tags}", "no key 'agent.tool_fromat'; did you mean 'tool_format'"),
         ("agent: reakt", "no agent 'reakt'; did you mean 'react'"),
@@ -22,8 +22,8 @@ from skyrl_gym.error import Error
         ("task: memagent\ntools: python", "tools would have no effect"),
         ("dispatcher: {run: 8, set_up: 8, runtimes: 16}", "leave one for grading"),
         ("dispatcher: {name: batch, run: 8}", "no key 'dispatcher.run'"),
-        ("generator: {max_steps: 0}", "'generator.max_steps' cannot be 0"),
-        ("generator: {max_steps: yes}", "'generator.max_steps' cannot be True"),
+        ("generator: {max_turns: 0}", "'generator.max_turns' cannot be 0"),
+        ("generator: {max_turns: yes}", "'generator.max_turns' cannot be True"),
         ("generator: {max_seconds: .inf}", "finite"),
         ("backend: openai", "'backend.url' is required"),
         ("agent: react\nagent: coding", "line 2: the key 'agent' is there twice"),
@@ -49,7 +49,7 @@ def test_a_file_is_read_as_windows_saves_it(tmp_path, encoding):
 
 def test_paths_start_at_the_task_file_and_overrides_win(tmp_path):
     (tmp_path / "rows.csv").write_text("question,answer\nOne?,1\n")
-    (path := tmp_path / "task.yaml").write_text("agent: coding\ndata: {train: rows.csv}\ngenerator: {model: a/b}")
+    (path := tmp_path / "task.yaml").write_text("agent: coding\ndata: {train_data: rows.csv}\ngenerator: {model: a/b}")
     plan = Plan(load_task(path), ["agent.tool_format=tags", "generator.max_seconds=1e2"])
-    assert (plan.file.model, plan.file.generator.max_seconds, len(plan.rows("train"))) == ("a/b", 100, 1)
+    assert (plan.file.model, plan.file.generator.max_seconds, len(plan.rows("train_data"))) == ("a/b", 100, 1)
     assert (type(plan.recipe.agent).__name__, plan.recipe.agent.tool_format) == ("Coding", "tags")

@@ -9,7 +9,7 @@ from skyrl_gym.error import DataError
 
 FILLER = "The grass is green. The sky is blue.\n" * 120
 ROW = {"question": "What is the code?", "context": f"{FILLER}The code is 7341.\n{FILLER}", "answer": "7341"}
-TASK = {"task": "memagent", "generator": {"max_context_tokens": 800, "max_reply_tokens": 40}}
+TASK = {"task": "memagent", "generator": {"max_sequence_length": 800, "max_generate_length": 40}}
 
 
 def reader(prompt):
@@ -42,7 +42,7 @@ def test_chunks_add_up_to_the_text_and_fit(seed):
 
 
 async def test_notes_are_no_answer_when_the_episode_is_cut():
-    task = {**TASK, "generator": {**TASK["generator"], "max_steps": 2}}
+    task = {**TASK, "generator": {**TASK["generator"], "max_turns": 2}}
     result = await play(task, "<answer>7341</answer>", row=ROW)
     assert (result.outcome, result.reward) == ("cut", 0)
 

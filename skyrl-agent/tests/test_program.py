@@ -46,7 +46,7 @@ async def test_its_turns_are_recorded_and_its_work_is_graded(task, tmp_path):
 
 
 async def test_a_limit_ends_the_program_and_its_work_is_still_graded(task):
-    result = await play({**task, "generator": {"max_steps": 2}}, "echo 42 > out")
+    result = await play({**task, "generator": {"max_turns": 2}}, "echo 42 > out")
     assert (result.reward, result.trajectory.ended_by, result.trajectory.masked) == (1, "max_turns", True)
 
 

@@ -128,9 +128,9 @@ async def test_a_stream_has_the_same_reply(start):
 
 
 async def test_a_limit_is_refused_and_masks_the_episode(start, finish):
-    proxy = await start("Yes.", max_steps=1)
+    proxy = await start("Yes.", max_turns=1)
     await proxy.ask(user("Go."))
-    with pytest.raises(openai.PermissionDeniedError, match="max_steps"):
+    with pytest.raises(openai.PermissionDeniedError, match="max_turns"):
         await proxy.ask(user("Go."))
     result = await finish(proxy, reward=0)
     assert (result.outcome, result.trajectory.masked) == ("cut", True)
@@ -138,7 +138,7 @@ async def test_a_limit_is_refused_and_masks_the_episode(start, finish):
 
 @pytest.mark.parametrize("compacts", [True, False])
 async def test_a_full_context_cuts_only_a_program_that_does_not_compact(start, finish, compacts):
-    proxy = await start("Yes.", max_context_tokens=100)
+    proxy = await start("Yes.", max_sequence_length=100)
     await proxy.ask(user("Go."))
     with pytest.raises(openai.BadRequestError, match="maximum context length"):
         await proxy.ask(user("x" * 100))

@@ -97,10 +97,10 @@ async def never(text):
 @pytest.mark.parametrize(
     "limit, replies, ended_by",
     [
-        ({"max_steps": 2}, [ADD], "max_turns"),
+        ({"max_turns": 2}, [ADD], "max_turns"),
         ({"max_sampled_tokens": 200}, [ADD], "max_tokens"),
-        ({"max_context_tokens": 900}, [ADD], "max_sequence_length"),
-        ({"max_reply_tokens": 100}, [ADD, "and so on " * 20], "max_tokens"),
+        ({"max_sequence_length": 900}, [ADD], "max_sequence_length"),
+        ({"max_generate_length": 100}, [ADD, "and so on " * 20], "max_tokens"),
         ({"max_seconds": 2}, [ADD, never], "max_seconds"),
     ],
 )
@@ -109,9 +109,9 @@ async def test_an_episode_cut_by_a_limit_is_no_wrong_answer_and_is_masked(limit,
     trajectory = result.trajectory
     assert (result.outcome, trajectory.ended_by, trajectory.masked, trajectory.reward) == ("cut", ended_by, True, 0)
     last = trajectory.turns[-1]
-    assert len(trajectory.turns) <= limit.get("max_steps", 99)
+    assert len(trajectory.turns) <= limit.get("max_turns", 99)
     assert sum(len(turn.reply.ids) for turn in trajectory.turns) <= limit.get("max_sampled_tokens", math.inf)
-    assert len(last.context) + len(last.reply.ids) <= limit.get("max_context_tokens", math.inf)
+    assert len(last.context) + len(last.reply.ids) <= limit.get("max_sequence_length", math.inf)
 
 
 async def test_a_model_that_hangs_after_a_reply_is_a_failure():
@@ -120,7 +120,7 @@ async def test_a_model_that_hangs_after_a_reply_is_a_failure():
 
 
 async def test_masking_can_be_turned_off():
-    result = await play(task(max_steps=1, mask_cut=False), ADD)
+    result = await play(task(max_turns=1, mask_cut=False), ADD)
     assert (result.outcome, result.trajectory.masked) == ("cut", False)
 
 
@@ -131,7 +131,7 @@ async def test_masking_can_be_turned_off():
         (task(tool_timeout=0.2), call("echo", text="hang"), "timeout", "the tool 'echo' took more than 0.2 s"),
         (task(), lambda text: 1 / 0, "sampler", "ZeroDivisionError"),
         (task(max_seconds=0.2), never, "timeout", "max_seconds"),
-        (task(max_context_tokens=50), RIGHT, "prompt_too_long", "max_context_tokens"),
+        (task(max_sequence_length=50), RIGHT, "prompt_too_long", "max_sequence_length"),
         ({"task": {"name": f"{__file__}:Fixed", "reward": "nan"}}, RIGHT, "reward", "nan, not a finite number"),
         ({"task": {"name": f"{__file__}:Fixed", "reward": "text"}}, RIGHT, "reward", "not a finite number"),
     ],

@@ -21,7 +21,7 @@ SMALL_CACHE = "backend.engine.kv_cache_tokens=4096"
 
 
 def evaluated(example, folder, *overrides):
-    arguments = ["run", str(EXAMPLES / example / "task.yaml"), f"--output={folder}", SMALL_CACHE, *overrides]
+    arguments = ["run", str(EXAMPLES / example / "task.yaml"), f"--output-dir={folder}", SMALL_CACHE, *overrides]
     done = CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert done.exit_code == 0, done.output
     return [load_result(path) for path in sorted(folder.glob("episodes/*.json"))]
@@ -33,7 +33,7 @@ def test_memagent_reads_a_document_ten_times_its_context(tmp_path):
     from skyrl_agent.plan import Plan
 
     plan = Plan(EXAMPLES / "memagent/task.yaml")
-    document = plan.rows("validation")[0].extras["document"]
+    document = plan.rows("val_data")[0].extras["document"]
     [result] = evaluated("memagent", tmp_path / "out")
     tokenizer, trajectory = AutoTokenizer.from_pretrained(plan.file.model), result.trajectory
     assert len(tokenizer.encode(document)) >= 10 * 512

@@ -34,14 +34,14 @@ def write(tmp_path, serve, monkeypatch):
     def task_file(respond, **keys):
         host = serve(lambda path, headers, body: respond(body) if body else (404, "", {}))
         backend = {"name": "openai", "url": f"http://{host}/v1"}
-        task = {"data": {"validation": "rows.csv"}, "generator": {"model": "m"}, "backend": backend, **keys}
+        task = {"data": {"val_data": "rows.csv"}, "generator": {"model": "m"}, "backend": backend, **keys}
         Path("task.yaml").write_text(yaml.safe_dump(task))
 
     return task_file
 
 
 def run(*arguments):
-    done = CliRunner().invoke(app, ["run", "task.yaml", "--output", "out", *arguments], catch_exceptions=False)
+    done = CliRunner().invoke(app, ["run", "task.yaml", "--output-dir", "out", *arguments], catch_exceptions=False)
     return done.exit_code, done.output
 
 
@@ -95,7 +95,7 @@ def test_swe_bench_predictions_are_in_the_official_format(write):
         task=task,
         sandbox={"environments": sys.prefix},
     )
-    assert "1 solved" in run("data.validation=rows.jsonl")[1]
+    assert "1 solved" in run("data.val_data=rows.jsonl")[1]
     [prediction] = get_predictions_from_file("out/predictions.jsonl", "", "")
     assert prediction == {"instance_id": "us__sums-1", "model_name_or_path": "m", "model_patch": row["patch"]}
 
@@ -109,7 +109,7 @@ def test_another_runs_files_are_never_overwritten(write):
     assert "damaged at trajectory.turns" in run()[1]
     Path("rows.csv").write_text("question,answer\nSay 1,2\n")
     assert "a run with other rows" in run()[1] and Path("out/episodes/000001-0.json").read_text() == before
-    assert "holds other files" in run("--output", ".")[1]
+    assert "holds other files" in run("--output-dir", ".")[1]
 
 
 def test_a_run_that_is_terminated_cleans_up_and_goes_on_later(write, tmp_path):
@@ -130,7 +130,7 @@ def test_a_run_that_is_terminated_cleans_up_and_goes_on_later(write, tmp_path):
         Path(sys.executable).with_name("skyrl-agent"),
         "run",
         "task.yaml",
-        "--output=out",
+        "--output-dir=out",
     ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:

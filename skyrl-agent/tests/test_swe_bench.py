@@ -76,7 +76,7 @@ async def test_only_a_patch_that_mends_the_code_scores(task, clone, calls, rewar
 
 
 async def test_the_work_of_an_episode_that_is_cut_is_still_graded(task, clone):
-    result = await play({**task, "generator": {"max_steps": 1}}, FIX, row=clone[1])
+    result = await play({**task, "generator": {"max_turns": 1}}, FIX, row=clone[1])
     assert (result.reward, result.trajectory.ended_by, result.trajectory.masked) == (1, "max_turns", True)
 
 

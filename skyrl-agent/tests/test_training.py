@@ -40,8 +40,8 @@ def task(tiny_model, tmp_path):
     keys = {
         "agent": f"{__file__}:Branching",
         "task": f"{__file__}:Letters",
-        "data": {"train": "rows.csv", "validation": "rows.csv"},
-        "generator": {"model": tiny_model, "max_reply_tokens": 6, "eval_temperature": 1, "max_context_tokens": 256},
+        "data": {"train_data": "rows.csv", "val_data": "rows.csv"},
+        "generator": {"model": tiny_model, "max_generate_length": 6, "eval_temperature": 1, "max_sequence_length": 256},
         "trainer": {
             "output_dir": str(tmp_path / "run"),
             "train_batch_size": 2,
@@ -80,7 +80,7 @@ def test_it_trains_asynchronously(task):
 
 
 def test_an_episode_that_is_cut_is_scored_and_carries_no_loss(task):
-    [_, step] = train(task, ["generator.max_steps=2", "trainer.max_training_steps=1"]).metrics
+    [_, step] = train(task, ["generator.max_turns=2", "trainer.max_training_steps=1"]).metrics
     assert step["reward/avg_raw_reward"] > 0 and step["reward/uniform_groups"] == 0
     assert step.get("policy/grad_norm", 0) == 0
 
@@ -99,7 +99,7 @@ def sampled_as_transformers_scores(path, model):
 
 
 def test_a_saved_episode_has_the_models_own_logprobs(task, tmp_path, tiny_model):
-    command("run", task, "--output", tmp_path / "out")
+    command("run", task, "--output-dir", tmp_path / "out")
     sampled_as_transformers_scores(tmp_path / "out/episodes/000000-0.json", tiny_model)
 
 
@@ -129,17 +129,18 @@ def test_the_same_task_file_trains_and_evaluates_through_skyrl_tx(task, tmp_path
     with started(serve, tmp_path / "log", r"at (http\S+)\n") as (url, _):
         backend = f"backend={{name: tinker, url: '{url}'}}"
         trains_on_exact_tokens(train(task, [backend]).metrics)
-        command("run", task, backend, "--output", tmp_path / "out")
+        command("run", task, backend, "--output-dir", tmp_path / "out")
     sampled_as_transformers_scores(tmp_path / "out/episodes/000000-0.json", tiny_model)
 
 
 @pytest.mark.integrations
 def test_the_proxy_command_serves_a_model_that_run_can_evaluate(task, tmp_path, tiny_model):
-    proxy = [Path(sys.executable).with_name("skyrl-agent"), "proxy", task, "--port=0", f"--output={tmp_path / 'proxy'}"]
+    flags = "--port=0", f"--output-dir={tmp_path / 'proxy'}"
+    proxy = [Path(sys.executable).with_name("skyrl-agent"), "proxy", task, *flags]
     with started(proxy, tmp_path / "log", r"at (http\S+)\n") as (url, process):
         (tmp_path / "one.csv").write_text("prompt\nHello\n")
         backend = f"backend={{name: openai, url: '{url}'}}"
-        assert "0 failed" in command("run", task, backend, "data.validation=one.csv", "--output", tmp_path / "out")
+        assert "0 failed" in command("run", task, backend, "data.val_data=one.csv", "--output-dir", tmp_path / "out")
         process.terminate()
         assert process.wait(300) == 130
     sampled_as_transformers_scores(tmp_path / "proxy/episodes/NAME.json", tiny_model)

@@ -88,7 +88,7 @@ async def test_each_context_of_memagent_is_a_sequence_for_the_v1_trainer(worker)
         return output
 
     servers = Servers("42")
-    made = worker(servers, task="memagent", agent={"chunk_tokens": 100}, generator={"max_reply_tokens": 20})
+    made = worker(servers, task="memagent", agent={"chunk_tokens": 100}, generator={"max_generate_length": 20})
     made._agent_loop_postprocess = keep  # the v1 worker's own puts each sequence in a queue that needs a cluster
     columns = {key: values[0] for key, values in batch("?").non_tensor_batch.items()}
     where = {"step": 0, "sample_index": 0, "rollout_n": 0, "validate": False}

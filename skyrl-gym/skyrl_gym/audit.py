@@ -46,14 +46,14 @@ class Audit:
     ) -> None:
         self._spec, self._env_config, self._answer_format, self._timeout = spec, env_config, answer_format, timeout
 
-    def run(self, rows: Sequence[Row], sample: int) -> Iterator[Finding]:
-        """Checks every row, then plays a seeded sample of them."""
+    def run(self, rows: Sequence[Row], count: int) -> Iterator[Finding]:
+        """Checks every row, then plays a seeded choice of `count`."""
         usable, problems = self._check_rows(rows)
         if problems:
             yield Finding("rows", "fail", f"{len(rows) - len(usable)} of {len(rows)} cannot be played. {problems[0]}")
         else:
             yield Finding("rows", "pass", f"all {len(rows)} can be played")
-        cases = [_Case(rows[index]) for index in sorted(random.Random(0).sample(usable, min(sample, len(usable))))]
+        cases = [_Case(rows[index]) for index in sorted(random.Random(0).sample(usable, min(count, len(usable))))]
         if not cases:
             return
         try:

@@ -87,7 +87,7 @@ def list_environments() -> None:
 @app.command()
 def prepare(
     name: Annotated[str, typer.Argument(help="gsm8k, aime, spider, livecodebench, humaneval or search_qa.")],
-    output: Annotated[Path | None, typer.Option(help="The folder to write to. Default: data/NAME.")] = None,
+    output_dir: Annotated[Path | None, typer.Option(help="The folder to write to. Default: data/NAME.")] = None,
     train: Annotated[list[str] | None, typer.Option(help="A local copy, in place of the hub's. Repeatable.")] = None,
     validation: Annotated[list[str] | None, typer.Option(help="Likewise. Default: a tenth of --train.")] = None,
     settings: Set = None,
@@ -95,7 +95,7 @@ def prepare(
     """Write a public data set as train.parquet and validation.parquet."""
     from skyrl_gym.data import prepare as preparing
 
-    folder = (output or Path("data", name)).expanduser()
+    folder = (output_dir or Path("data", name)).expanduser()
     with _messages_for_errors():
         counts = preparing.prepare(name, folder, train or (), validation or (), _settings(settings))
     for what, count in counts.items():
@@ -112,7 +112,7 @@ def check(
     data: Data = None,
     columns: Columns = None,
     settings: Set = None,
-    sample: Annotated[int, typer.Option(min=1, help="How many rows to play.")] = 20,
+    rows: Annotated[int, typer.Option(min=1, help="How many rows to play.")] = 20,
     answer_format: Annotated[str | None, typer.Option(help="A right reply, with {} for the ground truth.")] = None,
     timeout: Annotated[float, typer.Option(min=0.001, help="Seconds for each call to the environment.")] = 60.0,
 ) -> None:
@@ -124,7 +124,7 @@ def check(
         if answer_format is not None and "{}" not in answer_format:
             raise ConfigError("--answer-format needs {} where the ground truth goes")
         spec = resolve(env)
-        for finding in Audit(spec, _settings(settings), answer_format, timeout).run(_rows(spec, data, columns), sample):
+        for finding in Audit(spec, _settings(settings), answer_format, timeout).run(_rows(spec, data, columns), rows):
             _say(f"{finding.verdict.upper():<5} {finding.check:<19} {finding.detail}")
             failed |= finding.verdict == "fail"
     raise typer.Exit(failed)

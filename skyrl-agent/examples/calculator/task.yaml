@@ -16,14 +16,14 @@ agent:
 task: calculator.py:WordProblems
 tools: [calculator.py:Calculator]
 data:
-  train: generated:calculator.py:WordProblems:train
-  validation: generated:calculator.py:WordProblems:validation:120
+  train_data: generated:calculator.py:WordProblems:train
+  val_data: generated:calculator.py:WordProblems:validation:120
 generator:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
-  samples_per_prompt: 8
-  max_reply_tokens: 16
-  max_steps: 2
-  max_context_tokens: 512
+  n_samples_per_prompt: 8
+  max_generate_length: 16
+  max_turns: 2
+  max_sequence_length: 512
   mask_cut: false  # rambling on is a mistake to unlearn here
 dispatcher: {name: pipeline, run: 120}
 backend: skyrl-train

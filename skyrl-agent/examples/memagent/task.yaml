@@ -1,8 +1,8 @@
 # A document of over 5,120 tokens, read in a context of 512.
 task: {name: memagent, instruction: Answer with the number alone.}
 data:
-  validation: generated:needles.py:Needles:validation:1
+  val_data: generated:needles.py:Needles:validation:1
 generator:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
-  max_context_tokens: 512
-  max_reply_tokens: 16
+  max_sequence_length: 512
+  max_generate_length: 16

@@ -1,5 +1,5 @@
 # Questions about made-up towns. With task.fetch=true, pages whose `url` the corpus gives are read from their sites.
-task: {name: web_research, corpus: pages.jsonl, results: 1, snippet_characters: 0, instruction: ""}
+task: {name: web_research, corpus: pages.jsonl, topk: 1, snippet_characters: 0, instruction: ""}
 agent:
   tool_format: tags
   system_prompt: Search, read the page, then answer.
@@ -17,9 +17,9 @@ agent:
     - {role: assistant, content: <read>Borva</read>}
     - {role: user, content: <result>Borva is a town by the sea. Its mayor is Tomas.</result>}
     - {role: assistant, content: <answer>Tomas</answer>}
-data: {validation: questions.jsonl}
+data: {val_data: questions.jsonl}
 generator:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
-  max_reply_tokens: 32
-  max_steps: 4
-  max_context_tokens: 1024
+  max_generate_length: 32
+  max_turns: 4
+  max_sequence_length: 1024

@@ -12,7 +12,7 @@ from skyrl_agent.tasks.base import Assignment
 class Agent(Section):
     """Its fields are its keys in the task file. One instance serves all episodes, so it keeps nothing of any."""
 
-    usual_max_steps: ClassVar[int | None] = 20
+    usual_max_turns: ClassVar[int | None] = 20
     usual_tools: ClassVar[tuple[str, ...]] = ()  # beside the task file's, which may set their keys
     takes_tools: ClassVar[bool] = True
     needs_workspace: ClassVar[bool] = False  # if so, it is opened during set-up

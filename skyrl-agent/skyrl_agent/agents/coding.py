@@ -6,7 +6,7 @@ from skyrl_agent.agents.react import ReAct
 
 
 class Coding(ReAct):
-    usual_max_steps: ClassVar[int | None] = 100
+    usual_max_turns: ClassVar[int | None] = 100
     usual_tools: ClassVar[tuple[str, ...]] = ("bash", "editor", "code_search")
     needs_workspace: ClassVar[bool] = True
 

@@ -25,9 +25,9 @@ ANSWERING = "Your notes:\n{memory}\n\nQuestion: {question}\n\n{instruction}"
 
 
 class MemAgent(Agent):
-    """Each step has a context of its own, and all are turns of one trajectory, which share its reward."""
+    """Each turn has a context of its own, and all share one trajectory and its reward."""
 
-    usual_max_steps: ClassVar[int | None] = None  # the document's length bounds them
+    usual_max_turns: ClassVar[int | None] = None  # the document's length bounds them
     takes_tools: ClassVar[bool] = False
 
     system_prompt: str = "You read a long document piece by piece, and remember only your notes."
@@ -45,14 +45,14 @@ class MemAgent(Agent):
         last = ANSWERING.format(memory=memory, question=question, instruction=assignment.instruction)
         reply = await episode.ask(self._prompt(episode, last.strip()))
         if reply.cut_off:
-            raise Cut("max_tokens", "max_reply_tokens")
+            raise Cut("max_tokens", "generator.max_generate_length")
         return reply.text
 
     def _prompt(self, episode: Episode, text: str) -> Prompt:
         return episode.start([{"role": "system", "content": self.system_prompt}, {"role": "user", "content": text}])
 
     def _chunk_tokens(self, episode: Episode, question: str) -> int:
-        if (context := episode.limits.max_context_tokens) is None:
+        if (context := episode.limits.max_sequence_length) is None:
             return self.chunk_tokens or USUAL_CHUNK_TOKENS
         memory = min(self.memory_tokens or episode.params.max_tokens, episode.params.max_tokens)
         frame = len(self._prompt(episode, READING.format(chunk="", memory="(none yet)", question=question)))

@@ -33,7 +33,7 @@ def _existing(name: str) -> str:
 class Program(Agent):
     """It finds OPENAI_BASE_URL and OPENAI_API_KEY set, and the task's text in $SKYRL_FILES/prompt.txt."""
 
-    usual_max_steps: ClassVar[int | None] = 250
+    usual_max_turns: ClassVar[int | None] = 250
     takes_tools: ClassVar[bool] = False
     needs_workspace: ClassVar[bool] = True
 
@@ -52,7 +52,7 @@ class Program(Agent):
             while (code := await runtime.call(process.poll)) is None:
                 if recording.ending is not None or episode.seconds_left <= 0:
                     await runtime.call(process.kill)
-                    raise recording.ending or Cut("max_seconds", "max_seconds")
+                    raise recording.ending or Cut("max_seconds")
                 await asyncio.sleep(POLL_SECONDS)
         recording.check()
         if code or not episode.trajectory.turns:

@@ -36,7 +36,7 @@ class ReAct(Agent):
             reply = await episode.ask(prompt, stop=stop)
             if not (calls := toolbox.calls(reply.text)):
                 if reply.cut_off:
-                    raise Cut("max_tokens", "max_reply_tokens")
+                    raise Cut("max_tokens", "generator.max_generate_length")
                 return reply.text
             prompt = episode.extend(prompt, reply, await toolbox.answer(calls, episode, runtime))
 

@@ -47,26 +47,26 @@ class Choice(Section):
 
 
 class DataConfig(Section):
-    train: Several[Location] = ()
-    validation: Several[Location] = ()
+    train_data: Several[Location] = ()
+    val_data: Several[Location] = ()
     columns: dict[str, str] = {}
 
 
 class GeneratorConfig(Section):
     model: Location | None = None
     seed: int = 0
-    samples_per_prompt: Count = 8
-    eval_samples_per_prompt: Count = 1
+    n_samples_per_prompt: Count = 8
+    eval_n_samples_per_prompt: Count = 1
     temperature: Annotated[float, Field(ge=0)] = 1.0
     eval_temperature: Annotated[float, Field(ge=0)] = 0.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: Count | None = None
     stop: Several[Annotated[str, Field(min_length=1)]] = ()
-    retokenize_history: bool = False
+    retokenize_chat_history: bool = False
 
-    max_reply_tokens: Count = 1024
-    max_steps: Count | None = None
-    max_context_tokens: Count | None = None
+    max_generate_length: Count = 1024
+    max_turns: Count | None = None
+    max_sequence_length: Count | None = None
     max_sampled_tokens: Count | None = None
     max_seconds: Seconds = 3600.0
     mask_cut: bool = True
@@ -78,16 +78,18 @@ class GeneratorConfig(Section):
 
     def within(self, context: int | None) -> "GeneratorConfig":
         """For a model that takes at most so many tokens."""
-        if self.max_context_tokens and context and self.max_context_tokens > context:
+        if self.max_sequence_length and context and self.max_sequence_length > context:
             raise ConfigError(
-                f"generator.max_context_tokens is {self.max_context_tokens}, and the model takes {context}"
+                f"generator.max_sequence_length is {self.max_sequence_length}, and the model takes {context}"
             )
-        return self.model_copy(update={"max_context_tokens": self.max_context_tokens or context})
+        return self.model_copy(update={"max_sequence_length": self.max_sequence_length or context})
 
     def sampling(self, *, training: bool) -> SamplingParams:
         temperature = self.temperature if training else self.eval_temperature
         truncation: dict[str, Any] = {"top_p": self.top_p, "top_k": self.top_k} if temperature else {}
-        return SamplingParams(max_tokens=self.max_reply_tokens, temperature=temperature, stop=self.stop, **truncation)
+        return SamplingParams(
+            max_tokens=self.max_generate_length, temperature=temperature, stop=self.stop, **truncation
+        )
 
 
 class SandboxConfig(SessionSettings):

@@ -18,9 +18,10 @@ from skyrl_gym.rollout import Failure, SamplingParams, Trajectory, derive_seed, 
 class Cut(Exception):
     """A limit has ended the episode. What was done so far is still graded."""
 
-    def __init__(self, ended_by: Any, key: str) -> None:
-        super().__init__(f"the episode reached its limit generator.{key}")
-        self.ended_by, self.key = ended_by, key
+    def __init__(self, ended_by: Any, key: str = "") -> None:
+        """`key` is the task file's, where that is not `generator.<ended_by>`."""
+        super().__init__(f"the episode reached its limit {key or f'generator.{ended_by}'}")
+        self.ended_by = ended_by
 
 
 class Broken(Exception):
@@ -39,7 +40,7 @@ class Episode:
         self.last_reply = ""
         self._branches, self._deadline = Branches(trajectory), time.monotonic() + limits.max_seconds
         self._asked = self._promised = 0  # requests, and tokens of the replies under way
-        trajectory.metrics |= {"steps": 0, "sampled_tokens": 0, "tool_calls": 0, "tool_errors": 0}
+        trajectory.metrics |= {"turns": 0, "sampled_tokens": 0, "tool_calls": 0, "tool_errors": 0}
 
     @property
     def seconds_left(self) -> float:
@@ -56,7 +57,7 @@ class Episode:
     async def ask(
         self, prompt: Prompt, *, stop: Sequence[str] = (), max_tokens: int | None = None, answers: bool = True
     ) -> Reply:
-        """One step. If the episode is cut after it, its reply is graded, unless it never `answers`."""
+        """One turn. If the episode is cut after it, its reply is graded, unless it never `answers`."""
         self.trajectory.messages += prompt.news
         self.trajectory.tools = self.trajectory.tools or prompt.tools
         wanted = min(max_tokens or self.params.max_tokens, self.params.max_tokens)
@@ -68,7 +69,7 @@ class Episode:
             self._branches.add(prompt.ids, reply.sample)
         self.last_reply = reply.text if answers else ""
         self.trajectory.messages.append({"role": "assistant", "content": reply.text})
-        self.trajectory.metrics["steps"] += 1
+        self.trajectory.metrics["turns"] += 1
         self.trajectory.metrics["sampled_tokens"] += reply.tokens
         if reply.cut_off and room < wanted:
             raise cut
@@ -77,20 +78,16 @@ class Episode:
     def _room(self, prompt: Prompt) -> tuple[float, Cut]:
         """How many tokens the next reply may have, and the limit that says so."""
         limits, spent = self.limits, self.trajectory.metrics["sampled_tokens"] + self._promised
-        in_context = (limits.max_context_tokens or math.inf) - len(prompt)
+        in_context = (limits.max_sequence_length or math.inf) - len(prompt)
         in_total = (limits.max_sampled_tokens or math.inf) - spent
         if in_context < 1 and not self._asked:
-            raise Broken("prompt_too_long", "the prompt is longer than generator.max_context_tokens allows")
-        if self._asked == limits.max_steps:
-            raise Cut("max_turns", "max_steps")
+            raise Broken("prompt_too_long", "the prompt is longer than generator.max_sequence_length allows")
+        if self._asked == limits.max_turns:
+            raise Cut("max_turns")
         if self.seconds_left <= 0:
-            raise Cut("max_seconds", "max_seconds")
+            raise Cut("max_seconds")
         room = min(in_context, in_total)
-        cut = (
-            Cut("max_sequence_length", "max_context_tokens")
-            if room == in_context
-            else Cut("max_tokens", "max_sampled_tokens")
-        )
+        cut = Cut("max_sequence_length") if room == in_context else Cut("max_tokens", "generator.max_sampled_tokens")
         if room < 1:
             raise cut
         return room, cut
@@ -103,8 +100,8 @@ class Episode:
         except Late:
             if seconds == self.limits.sample_timeout:
                 raise Broken("timeout", "the model gave no reply within generator.sample_timeout") from None
-            if self.trajectory.metrics["steps"]:
-                raise Cut("max_seconds", "max_seconds") from None
+            if self.trajectory.metrics["turns"]:
+                raise Cut("max_seconds") from None
             raise Broken("timeout", "the model gave no reply within generator.max_seconds") from None
         except Cut:
             raise

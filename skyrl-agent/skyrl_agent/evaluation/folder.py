@@ -25,7 +25,7 @@ _INCIDENTAL = {
         "tool_timeout",
         "grade_timeout",
         "temperature",
-        "samples_per_prompt",
+        "n_samples_per_prompt",
     },
 }
 
@@ -36,7 +36,7 @@ def held(folder: Path) -> Iterator[Path]:
     lock = filelock.FileLock(folder / ".lock")
     try:
         if folder.exists() and not (folder / "episodes").is_dir() and any(folder.iterdir()):
-            raise ConfigError(f"{folder} holds other files; give an empty or new folder as --output")
+            raise ConfigError(f"{folder} holds other files; give an empty or new folder as --output-dir")
         (folder / "episodes").mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0)
     except filelock.Timeout:
@@ -63,7 +63,7 @@ def claim(folder: Path, file: TaskFile, rows: Sequence[Row]) -> None:
         theirs = read_versioned(path) if path.exists() else {}
         if changed := [key for key in ours if ours[key] != theirs.get(key)]:
             what = f"a run with other {', '.join(changed)}" if theirs else "something else"
-            raise ConfigError(f"{folder} holds the episodes of {what}; give another --output, or remove that folder")
+            raise ConfigError(f"{folder} holds the episodes of {what}; give another --output-dir, or remove it")
     write_whole(path, json.dumps(ours, indent=2) + "\n")
 
 

@@ -38,10 +38,10 @@ class _Line:
 
 class Evaluation:
     def __init__(self, plan: Plan, folder: Path, report: Report) -> None:
-        if not plan.file.data.validation:
-            raise ConfigError("the key 'data.validation' is required: it holds the rows to evaluate on")
+        if not plan.file.data.val_data:
+            raise ConfigError("the key 'data.val_data' is required: it holds the rows to evaluate on")
         self._plan, self._folder, self._report, self._model = plan, folder, report, plan.file.model
-        self._rows, samples = plan.rows("validation"), plan.file.generator.eval_samples_per_prompt
+        self._rows, samples = plan.rows("val_data"), plan.file.generator.eval_n_samples_per_prompt
         self._names = [(row, sample) for row in range(len(self._rows)) for sample in range(samples)]
         self._lines: dict[Name, _Line] = {}
         self._outcomes: collections.Counter[str] = collections.Counter()

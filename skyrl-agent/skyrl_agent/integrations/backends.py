@@ -57,7 +57,7 @@ class SkyRLTrain(Backend):
             [*self.trainer_settings(), f"trainer.policy.model.path={json.dumps(file.model)}"]
         )
         async with skyrl_train.open_engine(config) as (engine, tokenizer, context):
-            yield Model(token_policy(engine, tokenizer, file.generator.retokenize_history), context)
+            yield Model(token_policy(engine, tokenizer, file.generator.retokenize_chat_history), context)
 
     def trainer_settings(self) -> list[str]:
         return [f"generator={json.dumps(self.engine, default=str)}"]
@@ -75,7 +75,7 @@ class Tinker(Backend):
         from skyrl_agent.integrations.tinker import connect
 
         async with connect(self.url, file.model, self.checkpoint) as (sampler, context):
-            yield Model(token_policy(sampler, sampler.tokenizer, file.generator.retokenize_history), context)
+            yield Model(token_policy(sampler, sampler.tokenizer, file.generator.retokenize_chat_history), context)
 
     def trainer_settings(self) -> list[str]:
         if self.checkpoint is not None:

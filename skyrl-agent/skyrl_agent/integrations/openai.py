@@ -59,7 +59,7 @@ class ChatApi:
             return await self._client.chat.completions.create(**request)
         except openai.BadRequestError as error:
             if _TOO_LONG.search(said := f"{error} {error.body}"):
-                raise Cut("max_sequence_length", "max_context_tokens") from None
+                raise Cut("max_sequence_length") from None
             if length_key != "max_tokens" or "max_completion_tokens" not in said:
                 raise self._problem(error) from None
         except openai.OpenAIError as error:

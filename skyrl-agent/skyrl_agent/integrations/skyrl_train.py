@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from skyrl_agent.auto import AutoAgentRunner, token_policy
 from skyrl_agent.config.reading import TaskSource, load_task
@@ -32,7 +32,7 @@ class AgentGenerator(GeneratorInterface):
 
     def __init__(self, task_yaml: TaskSource, config: SkyRLConfig, tokenizer: Any, engine: Sampler) -> None:
         plan = Plan(task_yaml)
-        policy = token_policy(engine, tokenizer, plan.file.generator.retokenize_history)
+        policy = token_policy(engine, tokenizer, plan.file.generator.retokenize_chat_history)
         self._runner = AutoAgentRunner(plan, policy, config.generator.max_sequence_length)
 
     async def generate(self, input_batch: GeneratorInput) -> list[Trajectory]:
@@ -46,24 +46,24 @@ def train(task_yaml: TaskSource, overrides: Iterable[str] = ()) -> RunResult:
 
 class _Experiment(BasePPOExp):
     def __init__(self, file: TaskFile) -> None:
-        if not file.data.train:
-            raise ConfigError("the key 'data.train' is required for training")
+        if not file.data.train_data:
+            raise ConfigError("the key 'data.train_data' is required for training")
         super().__init__(load_config(_settings(file)))
         self._file = file
 
     def get_train_dataset(self) -> Sequence[Row]:
-        return self._rows("train")
+        return self._rows("train_data")
 
     def get_eval_dataset(self) -> Sequence[Row]:
-        return self._rows("validation")
+        return self._rows("val_data")
 
     def get_generator(self, cfg: SkyRLConfig, tokenizer: Any, inference_engine_client: Any) -> GeneratorInterface:
         if cfg.trainer.output_dir is not None:
             _note_task(self._file, Path(cfg.trainer.output_dir).expanduser() / "task.json")
         return AgentGenerator(self._file, cfg, tokenizer, inference_engine_client)
 
-    def _rows(self, split: str) -> list[Row]:
-        return [replace(row, env_class=None) for row in Plan(self._file).rows(split)]  # the task grades them
+    def _rows(self, key: Literal["train_data", "val_data"]) -> list[Row]:
+        return [replace(row, env_class=None) for row in Plan(self._file).rows(key)]  # the task grades them
 
 
 def _note_task(file: TaskFile, path: Path) -> None:
@@ -83,14 +83,14 @@ def _settings(file: TaskFile) -> list[str]:
         "trainer.seed": generator.seed,
         "trainer.policy.model.path": file.model,
         "trainer": file.trainer,
-        "data.train_data": file.data.train,
-        "generator.n_samples_per_prompt": generator.samples_per_prompt,
-        "generator.max_sequence_length": generator.max_context_tokens,
+        "data.train_data": file.data.train_data,
+        "generator.n_samples_per_prompt": generator.n_samples_per_prompt,
+        "generator.max_sequence_length": generator.max_sequence_length,
         "generator.sampling_params": _sampling(file, training=True),
     }
-    if file.data.validation:
-        keys["data.val_data"] = file.data.validation
-        keys["generator.eval_n_samples_per_prompt"] = generator.eval_samples_per_prompt
+    if file.data.val_data:
+        keys["data.val_data"] = file.data.val_data
+        keys["generator.eval_n_samples_per_prompt"] = generator.eval_n_samples_per_prompt
         keys["generator.eval_sampling_params"] = _sampling(file, training=False)
     written = [f"{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in keys.items()]
     return [*written, *backend_of(file).trainer_settings()]

@@ -43,7 +43,7 @@ class _Server:
         known = next((one for one in reversed(self.segments) if ids[: len(one.ids)] == one.ids), None)
         start = known.prompt_length if known else min(len(ids), widths.prompt_length)
         if (room := widths.response_length - (len(ids) - start)) < 1:
-            raise Cut("max_sequence_length", "max_context_tokens")
+            raise Cut("max_sequence_length")
         sample = await self._generate(ids, params, min(params.max_tokens, room))
         if known is None or ids[: len(known.ids)] != known.ids:  # a request beside this one may have gone on from it
             self.segments.append(known := _Segment(ids[:start], start))
@@ -86,7 +86,7 @@ class _CurrentServer:
 def _shared(task: str, tokenizer: Any, context: int) -> tuple[Plan, AutoAgentRunner]:
     """verl makes a loop for each episode. A worker's loops share one runner, and so the dispatcher's bounds."""
     plan = Plan(task)
-    policy = token_policy(_CurrentServer(), tokenizer, plan.file.generator.retokenize_history)
+    policy = token_policy(_CurrentServer(), tokenizer, plan.file.generator.retokenize_chat_history)
     return plan, AutoAgentRunner(plan, policy, context)
 
 
@@ -101,7 +101,7 @@ class AgentLoop(AgentLoopBase):
     async def run(self, sampling_params: dict[str, Any], **kwargs: Any) -> Any:
         generator, top_k = self._plan.file.generator, sampling_params.get("top_k", -1)
         params = SamplingParams(
-            max_tokens=generator.max_reply_tokens,
+            max_tokens=generator.max_generate_length,
             stop=generator.stop,
             temperature=sampling_params.get("temperature", 1.0),
             top_p=sampling_params.get("top_p", 1.0),

@@ -65,7 +65,7 @@ class Recording:
             raise ending
         last = self._exchanges[-1].reply if self._exchanges else None
         if last and last.cut_off and last.tokens >= self.episode.params.max_tokens:
-            raise Cut("max_tokens", "max_reply_tokens")
+            raise Cut("max_tokens", "generator.max_generate_length")
 
     def _prompt(self, request: ChatRequest, history: list[Any]) -> Prompt:
         messages = request.conversation(self._chat)
@@ -93,7 +93,9 @@ def _essence(request: ChatRequest) -> list[Any]:
 
 
 def _is_overflow(ending: Cut | Broken) -> bool:
-    return ending.key == "max_context_tokens" if isinstance(ending, Cut) else ending.failure.kind == "prompt_too_long"
+    if isinstance(ending, Cut):
+        return ending.ended_by == "max_sequence_length"
+    return ending.failure.kind == "prompt_too_long"
 
 
 def _refusal(ending: Cut | Broken) -> ApiError:

@@ -21,7 +21,7 @@ from skyrl_gym.tools.core import ToolGroup
 class WebResearch(ShortAnswer):
     corpus: Location | None = None
     search_url: str | None = None  # of a retrieval server, which is then asked in place of the corpus
-    results: Count = 3
+    topk: Count = 3
     snippet_characters: NonNegativeInt = 200
     page_characters: Count = 4000
     fetch: bool = False  # whether pages outside the corpus are fetched
@@ -41,9 +41,9 @@ class WebResearch(ShortAnswer):
         corpus = Corpus(self.corpus) if self.corpus else None
         fetcher = Fetcher(self.allow_private, self.timeout) if self.fetch else None
         search = (
-            CorpusSearch(corpus, self.results, self.snippet_characters)
+            CorpusSearch(corpus, self.topk, self.snippet_characters)
             if corpus and not self.search_url
-            else SearchToolGroup(self.search_url, self.results, self.timeout)
+            else SearchToolGroup(self.search_url, self.topk, self.timeout)
         )
         return [search, PageReader(corpus, fetcher, self.page_characters)] if corpus or fetcher else [search]
 

@@ -13,9 +13,9 @@ MAX_QUERY_CHARACTERS = 2000
 
 
 class CorpusSearch(ToolGroup):
-    def __init__(self, corpus: Corpus, results: int, snippet: int) -> None:
+    def __init__(self, corpus: Corpus, topk: int, snippet: int) -> None:
         super().__init__("CorpusSearch")
-        self._corpus, self._results, self._snippet = corpus, results, snippet
+        self._corpus, self._topk, self._snippet = corpus, topk, snippet
 
     @tool
     def search(self, query: str) -> str:
@@ -24,7 +24,7 @@ class CorpusSearch(ToolGroup):
         Args:
             query: The words to look for.
         """
-        pages = self._corpus.search(query[:MAX_QUERY_CHARACTERS], self._results)
+        pages = self._corpus.search(query[:MAX_QUERY_CHARACTERS], self._topk)
         return shown("\n\n".join(map(self._listed, pages)), 100_000) or "No results."
 
     def _listed(self, page: Page) -> str:

@@ -1,21 +1,17 @@
 """OpenAI's chat and completion formats, for any server that samples token ids."""
 
-from skyrl_gym.chat.bodies import END_OF_STREAM, Bodies, event, models_body
+from skyrl_gym.chat.bodies import Bodies, event, models_body
 from skyrl_gym.chat.errors import ApiError
 from skyrl_gym.chat.listening import KEY_VARIABLE, listen
-from skyrl_gym.chat.reply import ReplyText, assistant_message
 from skyrl_gym.chat.request import MAX_BODY_BYTES, ChatRequest, CompletionRequest, read_json
 
 __all__ = [
-    "END_OF_STREAM",
     "KEY_VARIABLE",
     "MAX_BODY_BYTES",
     "ApiError",
     "Bodies",
     "ChatRequest",
     "CompletionRequest",
-    "ReplyText",
-    "assistant_message",
     "event",
     "listen",
     "models_body",

@@ -12,7 +12,7 @@ from skyrl_gym.envs.env_config import EnvConfig
 from skyrl_gym.envs.loading import load_callable
 from skyrl_gym.error import RegistrationError
 
-__all__ = ["EnvSpec", "deregister", "make", "pprint_registry", "register", "registry", "resolve", "spec"]
+__all__ = ["EnvSpec", "deregister", "register"]
 
 ENTRY_POINT_GROUP = "skyrl_gym.envs"
 _HUB_ID = re.compile(r"[\w-]+/[\w-]+(?:@[\w.+-]+)?")  # of a verifiers environment: owner/name@version

@@ -22,16 +22,16 @@ _INSTRUCTION = (
 
 @dataclass(frozen=True)
 class Judge:
-    base_url: str  # such as http://127.0.0.1:8000/v1
+    url: str  # such as http://127.0.0.1:8000/v1
     model: str
-    api_key_variable: str | None = None  # the environment variable that holds the key
+    api_key_env: str | None = None  # the environment variable that holds the key
     criterion: str = "It passes if it commits to one final answer, and that answer agrees with the reference."
     timeout: float = 60.0  # seconds, for each of three attempts
 
     def __post_init__(self) -> None:
-        check_url(self.base_url)
-        if self.api_key_variable and not os.environ.get(self.api_key_variable):
-            raise ConfigError(f"the judge's key should be in the variable {self.api_key_variable}, which is not set")
+        check_url(self.url)
+        if self.api_key_env and not os.environ.get(self.api_key_env):
+            raise ConfigError(f"the judge's key should be in the variable {self.api_key_env}, which is not set")
 
     def passes(self, question: str, answer: str, reference: str) -> bool:
         """The verdict. A judge that cannot be reached or gives none is a `GradingError`."""
@@ -42,8 +42,8 @@ class Judge:
             {"role": "system", "content": _INSTRUCTION.format(criterion=self.criterion)},
             {"role": "user", "content": case},
         ]
-        headers = {"Authorization": f"Bearer {os.environ[self.api_key_variable]}"} if self.api_key_variable else None
-        url, body = f"{self.base_url.rstrip('/')}/chat/completions", {"model": self.model, "messages": messages}
+        headers = {"Authorization": f"Bearer {os.environ[self.api_key_env]}"} if self.api_key_env else None
+        url, body = f"{self.url.rstrip('/')}/chat/completions", {"model": self.model, "messages": messages}
         try:
             response = post_json(url, {**body, "temperature": 0}, timeout=self.timeout, headers=headers)
             choice = response["choices"][0]

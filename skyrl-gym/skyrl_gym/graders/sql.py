@@ -9,7 +9,7 @@ from typing import Any, Literal
 from skyrl_gym.error import DataError
 from skyrl_gym.sandbox.sqlite import run_query
 
-__all__ = ["gold_rows", "sql_match"]
+__all__ = ["sql_match"]
 
 MAX_ROWS = 1_000_000
 

@@ -20,16 +20,16 @@ type Tools = Sequence[dict[str, Any]] | None
 class ChatFormat:
     """A transformers tokenizer with its chat template, and the ids that end the assistant's turn.
 
-    With `retokenize_history`, each turn sees the template's rendering of the whole history, which may leave things
+    With `retokenize_chat_history`, each turn sees the template's rendering of the whole history, which may leave things
     out, such as earlier thinking. Without it, each turn's tokens are appended to the last one's.
     """
 
     def __init__(
-        self, tokenizer: Any, *, end_ids: Collection[int] | None = None, retokenize_history: bool = False
+        self, tokenizer: Any, *, end_ids: Collection[int] | None = None, retokenize_chat_history: bool = False
     ) -> None:
         self.tokenizer = tokenizer
         self.end_ids = tuple(sorted({tokenizer.eos_token_id, *(end_ids or ())} - {None}))
-        self.retokenize_history = retokenize_history
+        self.retokenize_chat_history = retokenize_chat_history
         self._prompts: dict[str, _Piece] = {}
 
     def render(self, messages: ConversationType, tools: Tools = None) -> str:
@@ -91,7 +91,7 @@ class Transcript:
         earlier = self.messages
         self.messages = [*earlier, {"role": "assistant", "content": text}, *observations]
         self._pieces.append(_Piece(text, self._without_end(reply_ids)))
-        if self._chat.retokenize_history:
+        if self._chat.retokenize_chat_history:
             self._follow_rendering()
         else:
             self._append(self._text_after_reply(earlier, observations), reply_ids[len(self._pieces[-1].ids) :])

@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from skyrl_gym.sandbox.python import RunResult, Sandbox
+    from skyrl_gym.sandbox.python import ProcessResult, Sandbox
     from skyrl_gym.sandbox.session import Session, SessionSettings
 
-__all__ = ["RunResult", "Sandbox", "Session", "SessionSettings"]
+__all__ = ["ProcessResult", "Sandbox", "Session", "SessionSettings"]
 
 
 def __getattr__(name: str) -> Any:

@@ -29,7 +29,7 @@ _ADVICE = (
 
 
 @dataclass(frozen=True)
-class RunResult:
+class ProcessResult:
     stdout: str
     stderr: str
     exit_code: int  # negative: the signal that ended it
@@ -59,7 +59,7 @@ class Sandbox(Settings):
             )
         return backend
 
-    def run(self, code: str, *, stdin: str = "", timeout: float = 10.0) -> RunResult:
+    def run(self, code: str, *, stdin: str = "", timeout: float = 10.0) -> ProcessResult:
         """Runs a Python program. Its `timeout`, in seconds, starts once it has a core to itself."""
         backend = self.require()
         with CORES, tempfile.TemporaryFile() as file:
@@ -67,7 +67,7 @@ class Sandbox(Settings):
             file.seek(0)
             return self._run(backend, code, timeout, os.dup(file.fileno()), None)
 
-    def _run_connected(self, first: str, second: str, timeout: float) -> tuple[RunResult, RunResult]:
+    def _run_connected(self, first: str, second: str, timeout: float) -> tuple[ProcessResult, ProcessResult]:
         """Runs two programs in a sandbox each. What one writes to standard output, the other reads."""
         backend = self.require()
         with CORES, ThreadPoolExecutor(1) as pool:
@@ -75,7 +75,7 @@ class Sandbox(Settings):
             other = pool.submit(self._run, backend, second, timeout, forth[0], back[1])
             return self._run(backend, first, timeout, back[0], forth[1]), other.result()
 
-    def _run(self, backend: str, code: str, timeout: float, stdin: int, stdout: int | None) -> RunResult:
+    def _run(self, backend: str, code: str, timeout: float, stdin: int, stdout: int | None) -> ProcessResult:
         """Takes over the two descriptors."""
         with tempfile.TemporaryDirectory(prefix="skyrl-gym-", ignore_cleanup_errors=True) as folder:
             descriptors = [stdin] if stdout is None else [stdin, stdout]
@@ -125,7 +125,7 @@ class Sandbox(Settings):
         )
 
 
-def _result(backend: str, process: subprocess.Popen[bytes], launch: backends.Launch, seconds: float) -> RunResult:
+def _result(backend: str, process: subprocess.Popen[bytes], launch: backends.Launch, seconds: float) -> ProcessResult:
     with process:
         try:
             stdout, stderr = process.communicate(timeout=seconds)
@@ -144,7 +144,7 @@ def _result(backend: str, process: subprocess.Popen[bytes], launch: backends.Lau
         raise SandboxError(f"{backend} failed: {said}")
     limit: Any = None if report[2] == b"-" else report[2].decode()
     text = [stream.decode(errors="replace") for stream in (stdout or b"", stderr[report.end() :])]
-    return RunResult(text[0], text[1], int(report[1]), limit)
+    return ProcessResult(text[0], text[1], int(report[1]), limit)
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from pydantic import Field
 from skyrl_gym.error import SandboxError
 from skyrl_gym.sandbox import backends
 from skyrl_gym.sandbox.inside import source
-from skyrl_gym.sandbox.python import RunResult
+from skyrl_gym.sandbox.python import ProcessResult
 from skyrl_gym.settings import Settings
 
 _GRACE = 120.0  # seconds for a sandbox to start, to answer after a command's own time, and to end
@@ -58,17 +58,17 @@ class Session:
             self.close()
             raise
 
-    def run(self, command: str, *, stdin: str = "", timeout: float = 60.0) -> RunResult:
+    def run(self, command: str, *, stdin: str = "", timeout: float = 60.0) -> ProcessResult:
         """Runs a command in a bash of its own. What it leaves running in its process group is ended."""
         script = f"{self.settings.prelude}\ncd {shlex.quote(self.workdir)} || exit\n{command}"
-        return RunResult(**self._ask({"do": "run", "command": script, "stdin": stdin, "timeout": timeout}, timeout))
+        return ProcessResult(**self._ask({"do": "run", "command": script, "stdin": stdin, "timeout": timeout}, timeout))
 
-    def shell(self, command: str, *, timeout: float = 60.0) -> RunResult:
+    def shell(self, command: str, *, timeout: float = 60.0) -> ProcessResult:
         """Runs a command in the persistent shell, with both streams in `stdout`.
 
         After a limit or an `exit`, the next command gets a new shell in the same folder.
         """
-        return RunResult(**self._ask({"do": "shell", "command": command, "timeout": timeout}, timeout))
+        return ProcessResult(**self._ask({"do": "shell", "command": command, "timeout": timeout}, timeout))
 
     def forward(self) -> tuple[Path, int]:
         """A path, and a port of the sandbox's loopback that leads to the Unix socket which you serve at that path."""

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scripted import CHATML, PROMPT, tokenizer
 
-from skyrl_gym.chat import ApiError, Bodies, ChatRequest, CompletionRequest, ReplyText, assistant_message
+from skyrl_gym.chat import ApiError, Bodies, ChatRequest, CompletionRequest
+from skyrl_gym.chat.reply import ReplyText, assistant_message
 from skyrl_gym.rollout import ChatFormat, Sample
 
 CHAT = ChatFormat(tokenizer())

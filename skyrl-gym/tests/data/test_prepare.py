@@ -23,7 +23,7 @@ def prepare(tmp_path):
                 (path := tmp_path / f"{split}.json").write_text(json.dumps(source))
                 source = path
             options += (f"--{split}={source}",) if source else ()
-        return CliRunner().invoke(app, ["prepare", name, f"--output={tmp_path}/out", *options])
+        return CliRunner().invoke(app, ["prepare", name, f"--output-dir={tmp_path}/out", *options])
 
     return prepare
 

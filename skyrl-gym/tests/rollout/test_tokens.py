@@ -27,7 +27,7 @@ class Chatter(BaseTextEnv):
 
 async def converse(*replies, template=CHATML, retokenize=False, end_ids=None, **arguments):
     sampler = ScriptedSampler(*replies)
-    chat = ChatFormat(tokenizer(template), retokenize_history=retokenize, end_ids=end_ids)
+    chat = ChatFormat(tokenizer(template), retokenize_chat_history=retokenize, end_ids=end_ids)
     trajectory = await play(Chatter, sampler=sampler, chat=chat, extras={"max_turns": len(replies)}, **arguments)
     assert trajectory.failure is None
     assert [trajectory.context_ids(turn) for turn in range(len(trajectory.turns))] == sampler.seen

@@ -12,7 +12,7 @@ import pytest
 from processes import eventually, running
 
 from skyrl_gym.graders.code import passes_tests
-from skyrl_gym.sandbox import RunResult, Sandbox
+from skyrl_gym.sandbox import ProcessResult, Sandbox
 
 LONG = 60  # seconds; these runs end by another cause
 
@@ -36,7 +36,7 @@ def marked():
 def test_an_ordinary_program(sandbox):
     code = "import sys\nopen('f', 'w').write(input())\nprint(open('f').read(), __name__)\n"
     code += "print('é', file=sys.stderr)\nexit(3)"
-    assert sandbox.run(code, stdin="hi\n") == RunResult("hi __main__\n", "é\n", 3, None)
+    assert sandbox.run(code, stdin="hi\n") == ProcessResult("hi __main__\n", "é\n", 3, None)
     assert sandbox.run("import os; print(os.listdir('.'))").stdout == "[]\n"
 
 

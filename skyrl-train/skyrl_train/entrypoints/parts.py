@@ -170,7 +170,9 @@ class Parts:
                 f"'{self.model.path}' has no chat template; choose an instruction-tuned model, "
                 "or give a Jinja file as generator.chat_template"
             )
-        return ChatFormat(tokenizer, end_ids=self.model.end_ids, retokenize_history=generator.retokenize_chat_history)
+        return ChatFormat(
+            tokenizer, end_ids=self.model.end_ids, retokenize_chat_history=generator.retokenize_chat_history
+        )
 
     def _max_sequence_length(self) -> int:
         context, wanted = self.model.config.max_position_embeddings, self.config.generator.max_sequence_length

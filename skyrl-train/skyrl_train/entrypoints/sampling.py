@@ -86,7 +86,7 @@ class _RemoteModel:
     def __init__(self, plan: Plan[Prompts], config: SkyRLConfig, prompts: Prompts) -> None:
         generator = config.generator.model_copy(update={"retokenize_chat_history": True})
         self._endpoint = Endpoint(generator.endpoint, str(config.trainer.policy.model.path))
-        self.chat = ChatFormat(MessageCodec(), retokenize_history=True)
+        self.chat = ChatFormat(MessageCodec(), retokenize_chat_history=True)
         self._generator = plan.make_generator(
             config.model_copy(update={"generator": generator}), MessageCodec(), self._endpoint
         )

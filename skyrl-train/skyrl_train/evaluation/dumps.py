@@ -29,7 +29,7 @@ def _record(rollout: Rollout, trajectory: Trajectory, chat: ChatFormat) -> dict[
     """`output_response` is all that followed the prompt: replies, and the observations between them."""
     turns = trajectory.turns
     prompt = trajectory.context_ids(0) if turns else []
-    if chat.retokenize_history:  # its contexts repeat what the template rewrote
+    if chat.retokenize_chat_history:  # its contexts repeat what the template rewrote
         response = "\n".join(str(each.get("content")) for each in trajectory.messages[first_reply(trajectory) :])
     else:
         pieces = [piece for turn in turns for piece in (turn.context.new_ids, turn.reply.ids)][1:]

@@ -30,7 +30,9 @@ class SkyRLGymGenerator(GeneratorInterface):
         self.inference_engine_client, self.tokenizer, self.model_name = inference_engine_client, tokenizer, model_name
         self.requests = Occupancy()
         end_ids = getattr(inference_engine_client, "end_ids", None)
-        self._chat = ChatFormat(tokenizer, end_ids=end_ids, retokenize_history=generator_cfg.retokenize_chat_history)
+        self._chat = ChatFormat(
+            tokenizer, end_ids=end_ids, retokenize_chat_history=generator_cfg.retokenize_chat_history
+        )
         self._limits = EpisodeLimits(
             max_turns=generator_cfg.max_turns,
             max_input_length=generator_cfg.max_input_length,

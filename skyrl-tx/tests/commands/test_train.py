@@ -42,7 +42,7 @@ def test_the_command_trains_with_a_loader_of_ones_own(llama, tmp_path):
 
 def test_a_resumed_run_is_the_unbroken_one_and_none_is_overwritten(settings_for, tmp_path):
     train(settings_for("whole"))
-    train(settings_for("broken", max_steps=2))
+    train(settings_for("broken", max_training_steps=2))
     with pytest.raises(TxError, match="holds a run"):
         train(settings_for("broken"))
     with pytest.raises(TxError, match="its rank is 4"):

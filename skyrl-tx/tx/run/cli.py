@@ -13,8 +13,13 @@ import typer
 from tx.run.options import reporting_errors, with_flags
 from tx.settings import Settings, TrainSettings
 
-app = typer.Typer(help="A self-hosted Tinker server.", no_args_is_help=True, add_completion=False)
-app.pretty_exceptions_enable = False
+app = typer.Typer(
+    help="A self-hosted Tinker server.",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
 keys = typer.Typer(help="API keys. Once there is one, every request needs one.", no_args_is_help=True)
 app.add_typer(keys, name="keys")
 

@@ -32,12 +32,10 @@ logger = logging.getLogger(__name__)
 def train(settings: TrainSettings) -> None:
     folder, architecture = settings.output_dir, open_model(settings.model)
     state, examples = _first_state(settings, architecture), read_examples(settings, architecture)
-    state, last = (
-        _on_course(state, examples, settings),
-        math.ceil(len(examples) / settings.batch_size) * settings.epochs,
-    )
-    if state.steps >= (last := min(last, settings.max_steps or last)):
-        raise TxError(f"the checkpoint is at step {state.steps} already; raise --epochs or --max-steps")
+    state = _on_course(state, examples, settings)
+    last = math.ceil(len(examples) / settings.batch_size) * settings.epochs
+    if state.steps >= (last := min(last, settings.max_training_steps or last)):
+        raise TxError(f"the checkpoint is at step {state.steps} already; raise --epochs or --max-training-steps")
     compute = ComputeSettings.model_validate(
         {"tensor_parallel_size": settings.tp_size, "gradient_checkpointing": settings.gradient_checkpointing}
     )
@@ -59,7 +57,7 @@ def train(settings: TrainSettings) -> None:
                 logger.info("step %d of %d: loss %.4f", state.steps, last, figures["loss"])
                 with metrics.open("a") as file:
                     print(json.dumps({"step": state.steps, **figures}), file=file)
-                if state.steps % settings.save_steps == 0:
+                if state.steps % settings.ckpt_interval == 0:
                     _save(state, architecture, settings)
         finally:
             _save(state, architecture, settings)
