@@ -9,9 +9,8 @@ from typing import Any
 import httpx
 import tinker
 
-from skyrl_agent.integrations.stops import cut_at_stop
 from skyrl_gym.error import ConfigError, ServerError
-from skyrl_gym.rollout import Sample, SamplingParams
+from skyrl_gym.rollout import ChatFormat, Sample, SamplingParams
 
 __all__ = ["TinkerSampler"]
 
@@ -36,7 +35,7 @@ class TinkerSampler:
         )
         [reply] = (await client.sample(tinker.ModelInput.from_ints(list(prompt_ids)), 1, asked)).sequences
         whole = Sample(list(reply.tokens), list(reply.logprobs), [version] * len(reply.tokens), reply.stop_reason)
-        return cut_at_stop(whole, params.stop, self.tokenizer)
+        return ChatFormat(self.tokenizer).cut_at_stop(whole, params.stop)
 
 
 @contextlib.asynccontextmanager

@@ -12,11 +12,10 @@ from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopMetr
 from skyrl_agent.auto import AutoAgentRunner, token_policy
 from skyrl_agent.episode.episode import Cut
 from skyrl_agent.episode.result import Result
-from skyrl_agent.integrations.stops import cut_at_stop
 from skyrl_agent.plan import Plan
 from skyrl_gym.data import to_row
 from skyrl_gym.error import ConfigError
-from skyrl_gym.rollout import Sample, SamplingParams
+from skyrl_gym.rollout import ChatFormat, Sample, SamplingParams
 
 __all__ = ["AgentLoop"]
 
@@ -71,7 +70,7 @@ class _Server:
         whole = Sample(
             drawn, list(output.log_probs), [min(steps, default=0)] * len(drawn), "length" if full else "stop"
         )
-        return cut_at_stop(whole, params.stop, self._loop.tokenizer)
+        return ChatFormat(self._loop.tokenizer).cut_at_stop(whole, params.stop)
 
 
 _server: ContextVar[_Server] = ContextVar("server")

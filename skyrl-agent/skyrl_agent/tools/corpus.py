@@ -3,11 +3,7 @@
 from dataclasses import dataclass
 
 from skyrl_gym.error import DataError
-from skyrl_gym.records import fold, read_records
-from skyrl_gym.tools import Index
-
-MAX_CHARACTERS = 2**30
-_TEXT_COLUMNS = ("contents", "text", "content", "passage", "body")
+from skyrl_gym.tools import Index, read_corpus
 
 
 @dataclass(frozen=True)
@@ -22,15 +18,7 @@ class Corpus:
     def __init__(self, source: str) -> None:
         self._by_words: dict[str, Page] = {}
         self._by_address: dict[str, Page] = {}
-        size = 0
-        for number, (origin, written) in enumerate(read_records(source, _TEXT_COLUMNS), 1):
-            record = {fold(column): value for column, value in written.items()}
-            text = next((record[name] for name in _TEXT_COLUMNS if isinstance(record.get(name), str)), None)
-            if text is None:
-                raise DataError(f"{origin}: a page needs text in one of the columns {list(_TEXT_COLUMNS)}")
-            if (size := size + len(text)) > MAX_CHARACTERS:
-                raise DataError(f"{source} has over {MAX_CHARACTERS} characters; use a retrieval server (search_url)")
-            title, url = (str(record.get(name) or "").strip() for name in ("title", "url"))
+        for number, (title, text, url) in enumerate(read_corpus(source), 1):
             address = url or title or f"page {number}"
             if _folded(address) in self._by_address:  # passages of one article
                 address = f"{address} ({number})"

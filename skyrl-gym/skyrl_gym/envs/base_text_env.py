@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NotRequired, TypedDict
 
 from skyrl_gym.core import Env
 from skyrl_gym.error import DataError
-from skyrl_gym.tools.calls import ToolCall, parse_tool_calls
+from skyrl_gym.tools.calls import parse_tool_calls
 from skyrl_gym.tools.core import ToolGroup
 from skyrl_gym.tools.counts import count_call
 from skyrl_gym.tools.running import result_message, run_tool_call
@@ -93,10 +93,7 @@ class BaseTextEnv(Env[ConversationType, str]):
         The model's mistakes, such as an unknown tool or a missing argument, are results too.
         """
         calls = parse_tool_calls(action, self.get_tool_schemas())
-        return [result_message(call, self._run_tool_call(call)) for call in calls]
-
-    def _run_tool_call(self, call: ToolCall) -> str:
-        return run_tool_call(self.tool_groups, call)
+        return [result_message(call, run_tool_call(self.tool_groups, call)) for call in calls]
 
     def _execute_tool(self, group_name: str, tool_name: str, tool_input: Iterable[Any]) -> Any:
         for group in self.tool_groups:

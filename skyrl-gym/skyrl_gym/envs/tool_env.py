@@ -9,6 +9,7 @@ from skyrl_gym.settings import Settings
 from skyrl_gym.tags import after_thinking, last_tagged
 from skyrl_gym.tools.calls import parse_tool_calls
 from skyrl_gym.tools.core import ToolGroup
+from skyrl_gym.tools.running import run_tool_call
 
 
 class ToolSettings(Settings):
@@ -53,7 +54,7 @@ class ToolEnv(TaskEnv):
         calls = parse_tool_calls(action, self.get_tool_schemas())
         if not calls:
             return respond(f"I found no tool call and no answer. {self.instruction}{self.reminder()}")
-        results = [self._run_tool_call(call) + self.reminder() for call in calls]
+        results = [run_tool_call(self.tool_groups, call) + self.reminder() for call in calls]
         output = respond("\n".join(f"<{self.result_tag}>{result}</{self.result_tag}>" for result in results))
         if self.native and any(call.native for call in calls):
             pairs = zip(calls, results, strict=True)

@@ -1,5 +1,6 @@
 """From chat messages to exact tokens."""
 
+import bisect
 import copy
 import json
 import uuid
@@ -9,6 +10,7 @@ from typing import Any
 
 from skyrl_gym.envs.base_text_env import ConversationType
 from skyrl_gym.error import Error
+from skyrl_gym.rollout.sampler import Sample
 from skyrl_gym.rollout.trajectory import Context
 
 _REPLY_MARK = f"reply{uuid.uuid4().hex}"
@@ -60,6 +62,18 @@ class ChatFormat:
     def reply_text(self, ids: Sequence[int]) -> str:
         """A reply's text, without the token that ended the turn."""
         return self.decode(ids[:-1] if ids and ids[-1] in self.end_ids else ids)
+
+    def cut_at_stop(self, sample: Sample, stops: Sequence[str]) -> Sample:
+        """Up to the token that completes the first stop string, for a server that stops only at token ids."""
+
+        def stopped(length: int) -> bool:
+            text = self.decode(sample.ids[:length])
+            return any(stop in text for stop in stops)
+
+        if not stops or not stopped(len(sample.ids)):
+            return sample
+        end = bisect.bisect_left(range(len(sample.ids)), True, key=stopped)
+        return Sample(sample.ids[:end], sample.logprobs[:end], sample.versions[:end], "stop")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from skyrl_gym.tools.clipping import clip
 from skyrl_gym.tools.running import result_message, run_tool_call
 
 if TYPE_CHECKING:
-    from skyrl_gym.tools.index import Index
+    from skyrl_gym.tools.index import Index, read_corpus
     from skyrl_gym.tools.python import PythonCodeExecutorToolGroup
     from skyrl_gym.tools.search import SearchToolGroup
     from skyrl_gym.tools.sql import SQLCodeExecutorToolGroup
@@ -21,12 +21,14 @@ __all__ = [
     "ToolCall",
     "clip",
     "parse_tool_calls",
+    "read_corpus",
     "result_message",
     "run_tool_call",
 ]
 
 _MODULES = {
     "Index": "index",
+    "read_corpus": "index",
     "PythonCodeExecutorToolGroup": "python",
     "SearchToolGroup": "search",
     "SQLCodeExecutorToolGroup": "sql",

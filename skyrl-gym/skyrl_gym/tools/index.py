@@ -7,6 +7,7 @@ import re
 import threading
 import unicodedata
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import bm25s
 import numpy as np
@@ -61,10 +62,17 @@ def corpus_index(source: str) -> Index:
 
 @functools.lru_cache(maxsize=4)
 def _corpus_index(source: str, changed: int | None) -> Index:
-    return Index(_documents(source))
+    return Index(f"{title}\n{text}" if title else text for title, text, _ in read_corpus(source))
 
 
-def _documents(source: str) -> Iterator[str]:
+class Document(NamedTuple):
+    title: str
+    text: str
+    url: str
+
+
+def read_corpus(source: str) -> Iterator[Document]:
+    """From a data source with a column of text, and perhaps `title` and `url`."""
     size = 0
     for origin, written in read_records(source, _TEXT_COLUMNS):
         record = {fold(column): value for column, value in written.items()}
@@ -75,5 +83,5 @@ def _documents(source: str) -> Iterator[str]:
             raise DataError(
                 f"{source} has over {MAX_CORPUS_CHARACTERS} characters; use a retrieval server (search_url)"
             )
-        title = record.get("title")
-        yield f"{title}\n{text}" if title else text
+        title, url = (str(record.get(column) or "").strip() for column in ("title", "url"))
+        yield Document(title, text, url)

@@ -37,7 +37,3 @@ class HumanEvalEnv(CodeEnv):
         return finish(
             passes_tests(code, *self.truth, stub=self.stub, sandbox=settings.sandbox, timeout=settings.timeout)
         )
-
-    def reference_actions(self) -> list[str] | None:
-        solution = self.extras.get("canonical_solution")
-        return [f"```python\n{solution}\n```"] if solution else None

@@ -34,6 +34,10 @@ class CodeEnv(TaskEnv):
     def check_row(cls, env_config: Mapping[str, Any], extras: Mapping[str, Any]) -> None:
         cls(env_config, extras)
 
+    def reference_actions(self) -> list[str] | None:
+        solution = self.extras.get("canonical_solution")
+        return [f"```python\n{solution}\n```"] if solution else None
+
 
 class LCBEnv(CodeEnv):
     """A programming problem with input and output cases, answered with a code block."""
@@ -53,7 +57,3 @@ class LCBEnv(CodeEnv):
         return finish(
             code is not None and passes_cases(code, self.truth, sandbox=settings.sandbox, timeout=settings.timeout)
         )
-
-    def reference_actions(self) -> list[str] | None:
-        solution = self.extras.get("canonical_solution")
-        return [f"```python\n{solution}\n```"] if solution else None
