@@ -1,11 +1,12 @@
 import json
+import socket
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scripted import CHATML, PROMPT, tokenizer
 
-from skyrl_gym.chat import ApiError, Bodies, ChatRequest, CompletionRequest
+from skyrl_gym.chat import ApiError, Bodies, ChatRequest, CompletionRequest, listen
 from skyrl_gym.chat.reply import ReplyText, assistant_message
 from skyrl_gym.rollout import ChatFormat, Sample
 
@@ -117,3 +118,23 @@ def test_a_whole_body_and_its_chunks_say_the_same():
     assert last["delta"]["tool_calls"][0]["function"] == choice["message"]["tool_calls"][0]["function"]
     usage, done, _ = bodies.end().split(b"\n\n")
     assert (json.loads(usage.removeprefix(b"data: "))["usage"], done) == (whole["usage"], b"data: [DONE]")
+
+
+def test_a_listeners_connections_send_without_delay():
+    with (
+        listen("127.0.0.1", 0, None) as listener,
+        socket.create_connection(listener.getsockname()),
+        listener.accept()[0] as accepted,
+    ):
+        assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+
+def test_a_sample_is_cut_after_the_token_that_completes_the_first_stop():
+    def sample(text, stop_reason):
+        ids = CHAT.encode(text)
+        return Sample(ids, [-1.0] * len(ids), [3] * len(ids), stop_reason)
+
+    whole = sample("é</x>é!", "length")
+    assert CHAT.cut_at_stop(whole, ["!", "</x>"]) == sample("é</x>", "stop")
+    assert CHAT.cut_at_stop(whole, ["!"]) == sample("é</x>é!", "stop")
+    assert CHAT.cut_at_stop(whole, ["?"]) == whole
