@@ -54,3 +54,14 @@ async def test_a_program_that_crashes_is_a_failure_with_its_last_words(task):
     assert (await play(task, "exit 3")).trajectory.failure.message == "the program ended with exit code 3: giving up"
     task["agent"]["command"] = "no-such-agent"
     assert "no-such-agent: command not found" in (await play(task)).trajectory.failure.message
+
+
+HOG = "python -c \"import time; held = b'x' * 300_000_000; time.sleep(1000)\""
+
+
+async def test_passing_the_sandboxs_memory_is_a_cut_unless_the_model_had_no_say(task):
+    task["sandbox"]["memory_mb"] = 200
+    result = await play(task, HOG)
+    assert (result.outcome, result.reward, result.trajectory.ended_by) == ("cut", 0, "sandbox_limit")
+    task["agent"]["command"] = HOG
+    assert "passed sandbox.memory_mb before" in (await play(task)).trajectory.failure.message

@@ -22,6 +22,7 @@ from skyrl_gym.sandbox import Session
 
 POLL_SECONDS = 0.1
 MODEL_NAME = "policy"
+_LIMIT_KEYS = {"memory": "sandbox.memory_mb", "processes": "sandbox.max_processes"}
 
 
 def _existing(name: str) -> str:
@@ -55,6 +56,10 @@ class Program(Agent):
                     raise recording.ending or Cut("max_seconds")
                 await asyncio.sleep(POLL_SECONDS)
         recording.check()
+        if code and (limit := await runtime.call(workspace.limit_passed)):
+            if not episode.trajectory.turns:
+                raise Error(f"the program passed {_LIMIT_KEYS[limit]} before the model's first reply")
+            raise Cut("sandbox_limit", _LIMIT_KEYS[limit])  # as a failure it would be left out, and cost nothing
         if code or not episode.trajectory.turns:
             how = f"ended with exit code {code}" if code else "never asked the model"
             raise Error(f"the program {how}: {await runtime.call(process.last_output)}")
@@ -68,6 +73,7 @@ class Program(Agent):
             _checked(workspace, f"cat > {shlex.quote(f'{folder}/{name}')}", text)
         variables = {"OPENAI_BASE_URL": url, "OPENAI_API_BASE": url, "OPENAI_API_KEY": key, "SKYRL_FILES": folder}
         command = ["env", *(f"{name}={value}" for name, value in variables.items()), "bash", "-c", self.command]
+        workspace.limit_passed()  # forgets any of an earlier episode in this workspace
         return _Process(workspace, shlex.join(command), f"{folder}/output.log")
 
 

@@ -9,7 +9,14 @@ from skyrl_gym.envs.base_text_env import ConversationType
 from skyrl_gym.rollout.sampler import Sample
 
 type Ending = Literal[
-    "done", "max_turns", "max_input_length", "max_sequence_length", "max_tokens", "max_seconds", "failure"
+    "done",
+    "max_turns",
+    "max_input_length",
+    "max_sequence_length",
+    "max_tokens",
+    "max_seconds",
+    "sandbox_limit",
+    "failure",
 ]
 
 

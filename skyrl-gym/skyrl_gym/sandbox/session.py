@@ -70,6 +70,10 @@ class Session:
         """
         return ProcessResult(**self._ask({"do": "shell", "command": command, "timeout": timeout}, timeout))
 
+    def limit_passed(self) -> Literal["memory", "processes"] | None:
+        """The limit over which every process was ended since the last call. A job left running has no other report."""
+        return self._ask({"do": "limit_passed"}, 0)["limit"]
+
     def forward(self) -> tuple[Path, int]:
         """A path, and a port of the sandbox's loopback that leads to the Unix socket which you serve at that path."""
         name = os.urandom(4).hex()

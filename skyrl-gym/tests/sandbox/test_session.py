@@ -1,10 +1,10 @@
 import socket
 import sys
 import threading
-import time
-from pathlib import Path
+import uuid
 
 import pytest
+from processes import eventually, running
 
 from skyrl_gym.error import SandboxError
 from skyrl_gym.sandbox import Session, SessionSettings
@@ -16,16 +16,6 @@ def session(tmp_path):
     (folder / "given").write_bytes(b"caf\xe9\r\n")
     with Session(SessionSettings(memory_mb=200, max_processes=16, max_output_bytes=10_000), folder) as opened:
         yield opened
-
-
-def running(mark):
-    def has_mark(path):
-        try:
-            return mark.encode() in path.read_bytes()
-        except OSError:
-            return False
-
-    return any(map(has_mark, Path("/proc").glob("[0-9]*/cmdline")))
 
 
 def test_the_shell_keeps_its_state_and_files_keep_their_bytes(session, tmp_path):
@@ -57,6 +47,14 @@ def test_a_limit_ends_the_command_and_not_the_session(session, how, command, sec
     assert getattr(session, how)("echo alive").stdout == "alive\n"
 
 
+def test_a_limit_that_a_job_passes_between_commands_is_reported_once(session):
+    assert session.limit_passed() is None
+    session.shell("(sleep 0.2; for i in $(seq 20); do sleep 1000 & done) &")
+    seen = []
+    assert eventually(lambda: seen.append(session.limit_passed()) or any(seen))
+    assert [limit for limit in seen if limit] == ["processes"] and session.limit_passed() is None
+
+
 def test_only_the_folder_and_the_environments_are_there(tmp_path):
     (tmp_path / "secret").write_text("x")
     (tmp_path / "work").mkdir()
@@ -82,17 +80,15 @@ def test_only_a_forwarded_socket_can_be_reached(session):
 
 
 def test_closing_ends_a_command_under_way_and_what_was_left_running(session):
-    session.shell("setsid sleep 86123 &")
-    deadline = time.monotonic() + 60
-    while not running("86123") and time.monotonic() < deadline:
-        time.sleep(0.01)
-    assert running("86123")
+    mark = f"86400.{uuid.uuid4().int % 10**12}"
+    session.shell(f"setsid sleep {mark} &")
+    assert eventually(lambda: running(mark, "cmdline"))
     threading.Timer(0.2, session.close).start()
     with pytest.raises(SandboxError, match="has ended"):
         while True:
-            session.shell("sleep 86123", timeout=1000)
+            session.shell(f"sleep {mark}", timeout=1000)
     session.close()
-    assert not running("86123")
+    assert not running(mark, "cmdline")
 
 
 def test_a_session_outlives_the_thread_that_made_it(tmp_path):

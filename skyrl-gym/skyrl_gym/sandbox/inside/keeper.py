@@ -37,7 +37,8 @@ class Keeper:
         self.status = self.status_there = -1  # the pipe of the shell's exit codes: our end, and its number in the shell
         self.children: set[int] = set()
         self.starting = threading.Lock()
-        self.passed = ""  # the limit that the guard last enforced
+        self.passed = ""  # the limit that the guard enforced during this command
+        self.unreported = ""  # and since `limit_passed` was last asked
 
     def start(self, arguments: list[str], **options: Any) -> Any:
         if uid := self.settings["uid"]:
@@ -127,6 +128,10 @@ class Keeper:
         in_background(relay, listener, path)
         return {"port": listener.getsockname()[1]}
 
+    def limit_passed(self) -> dict[str, Any]:
+        limit, self.unreported = self.unreported, ""
+        return {"limit": limit or None}
+
     def guard(self) -> None:
         """Also between commands, since a job may be left running."""
         while True:
@@ -137,7 +142,7 @@ class Keeper:
                         with contextlib.suppress(ChildProcessError):
                             os.waitpid(int(name), os.WNOHANG)
             if limit := supervisor.total_passed(self.settings["memory"], self.settings["processes"]):
-                self.passed = limit
+                self.passed = self.unreported = limit
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(-1, KILL)  # only as process 1 of a namespace does -1 mean the sandbox and nothing else
 
