@@ -25,6 +25,8 @@ from skyrl_gym.error import Error
         ("generator: {max_turns: 0}", "'generator.max_turns' cannot be 0"),
         ("generator: {max_turns: yes}", "'generator.max_turns' cannot be True"),
         ("generator: {max_seconds: .inf}", "finite"),
+        ("agent: coding\nsandbox: {image: python}", "sandbox: image would have no effect"),
+        ("task: {timeout: 60}", "task: timeout would have no effect"),
         ("backend: openai", "'backend.url' is required"),
         ("agent: react\nagent: coding", "line 2: the key 'agent' is there twice"),
         ("agent:\n\tname: react", "line 2"),

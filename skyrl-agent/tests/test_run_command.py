@@ -112,6 +112,41 @@ def test_another_runs_files_are_never_overwritten(write):
     assert "holds other files" in run("--output-dir", ".")[1]
 
 
+OWN_TASK = """
+from skyrl_agent import Task
+
+class Own(Task):
+    def grade(self, runtime, row, submission):
+        return 1
+"""
+
+
+@pytest.mark.parametrize("edited", ["own.py", "corpus.csv"])
+def test_an_edit_to_the_users_code_or_corpus_makes_it_another_run(write, edited):
+    Path("own.py").write_text(OWN_TASK)
+    Path("corpus.csv").write_text("text\nSome words\n")
+    tools = [{"name": "search", "corpus": "corpus.csv"}]
+    write(lambda body: completion("1"), task="own.py:Own", tools=tools)
+    assert run()[0] == 0 and run()[0] == 0
+    Path(edited).write_text(Path(edited).read_text() + "# more\n")
+    assert "a run with other files" in run()[1]
+
+
+def test_only_what_differs_from_the_defaults_tells_runs_apart(write):
+    write(lambda body: completion("1"), tools="bash", sandbox={"variables": {"TOKEN": "hidden"}})
+    assert run("agent.tool_format=tags")[0] == 0
+    stored = json.loads(Path("out/run.json").read_text())
+    assert (stored["generator"], stored["sandbox"]) == ({"model": "m"}, {"variables": ["TOKEN"]})
+    assert run("agent.tool_format=tags", "generator.seed=0")[0] == 0
+    assert "a run with other agent;" in run()[1]
+
+
+def test_a_folder_of_failures_alone_serves_the_mended_run(write):
+    write(lambda body: completion("1") if body["model"] == "mended" else (403, "no such model", {}))
+    assert "4 failed" in run()[1]
+    assert "1 solved, 3 wrong, 0 cut, 0 failed" in run("generator.model=mended")[1]
+
+
 def test_a_run_that_is_terminated_cleans_up_and_goes_on_later(write, tmp_path):
     requests, stuck = [], threading.Event()
 

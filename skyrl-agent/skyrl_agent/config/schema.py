@@ -1,6 +1,7 @@
 """The keys of a task file. docs/agents.md describes them."""
 
 import difflib
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -95,6 +96,12 @@ class GeneratorConfig(Section):
 class SandboxConfig(SessionSettings):
     environments: Several[Location] = ()
 
+    @model_validator(mode="after")
+    def _image_needs_a_container(self) -> "SandboxConfig":
+        if self.image is not None and not self.in_container:
+            raise ValueError("image would have no effect; set backend to docker or podman")
+        return self
+
 
 class TaskFile(Section):
     version: Literal[1] = 1
@@ -114,6 +121,11 @@ class TaskFile(Section):
         if info.context:
             self._folder = info.context["folder"].absolute()
         return self
+
+    def for_comparison(self, **selection: Any) -> dict[str, Any]:
+        """As JSON without its defaults, so that a key which a later release adds changes no stored run."""
+        sections = json.loads(json.dumps(self.model_dump(exclude_defaults=True, **selection), default=str))
+        return {key: section for key, section in sections.items() if section}
 
     @property
     def folder(self) -> Path:

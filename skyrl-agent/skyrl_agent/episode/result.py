@@ -77,6 +77,10 @@ def read_versioned(path: Path) -> dict[str, Any]:
     return stored
 
 
+def changed_keys(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
+    return [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+
+
 def load_result(path: str | os.PathLike[str]) -> Result:
     """Reads an episode that `skyrl-agent run` or `skyrl-agent proxy` saved."""
     stored = read_versioned(Path(path))

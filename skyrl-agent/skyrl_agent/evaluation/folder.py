@@ -2,14 +2,17 @@
 
 import contextlib
 import hashlib
+import inspect
 import json
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import filelock
 
 from skyrl_agent.config.schema import TaskFile
-from skyrl_agent.episode.result import VERSION, Result, load_result, read_versioned, write_whole
+from skyrl_agent.config.section import beside
+from skyrl_agent.episode.result import VERSION, Result, changed_keys, load_result, read_versioned, write_whole
 from skyrl_gym.data import Row
 from skyrl_gym.error import ConfigError, DataError
 
@@ -28,6 +31,7 @@ _INCIDENTAL = {
         "n_samples_per_prompt",
     },
 }
+_READ_FILES = ("corpus", "files")  # not any key that names a file, since a part may write to one
 
 
 @contextlib.contextmanager
@@ -54,17 +58,43 @@ def claim(folder: Path, file: TaskFile, rows: Sequence[Row]) -> None:
     digest = hashlib.sha256()
     for row in rows:
         digest.update(json.dumps([row.prompt, row.extras], default=str).encode())
-    settings = json.loads(json.dumps(file.model_dump(exclude=_INCIDENTAL), default=str))  # type: ignore[arg-type]
-    settings["sandbox"]["variables"] = sorted(settings["sandbox"]["variables"])  # their values may be secret
+    settings = file.for_comparison(exclude=_INCIDENTAL)
+    if file.sandbox.variables:
+        settings["sandbox"]["variables"] = sorted(file.sandbox.variables)  # their values may be secret
     model = Path(file.generator.model or "").glob("*.safetensors") if file.generator.model else ()
     settings["weights"] = {path.name: path.stat().st_mtime_ns for path in model}  # training rewrites an export in place
+    settings["files"] = _file_digests(file)
     ours, path = {"version": VERSION, "rows": digest.hexdigest(), **settings}, folder / "run.json"
-    if any((folder / "episodes").glob("*.json")):
+    if episodes := list((folder / "episodes").glob("*.json")):
         theirs = read_versioned(path) if path.exists() else {}
-        if changed := [key for key in ours if ours[key] != theirs.get(key)]:
+        changed = changed_keys(ours, theirs)
+        # Failures are played again in any case, so mending what broke them all needs no new folder.
+        if changed and (not theirs or any(read_versioned(one).get("outcome") != "failed" for one in episodes)):
             what = f"a run with other {', '.join(changed)}" if theirs else "something else"
             raise ConfigError(f"{folder} holds the episodes of {what}; give another --output-dir, or remove it")
     write_whole(path, json.dumps(ours, indent=2) + "\n")
+
+
+def _file_digests(file: TaskFile) -> dict[str, str]:
+    """Of the files of the user's classes, and of those that parts read. Not of what a class imports."""
+    paths = {}
+    for choice in (file.agent, file.task, *file.tools):
+        if ":" in choice.name:
+            module = inspect.getmodule(choice.find("class", {}, file.folder))
+            paths[choice.name] = getattr(module, "__file__", None) or ""
+        for key in _READ_FILES:
+            value = getattr(choice, key, ())
+            names = value if isinstance(value, list | tuple) else [value]
+            paths |= {name: os.path.expanduser(beside(file.folder, name)) for name in names if isinstance(name, str)}
+    return {name: _digest(path) for name, path in paths.items() if os.path.isfile(path)}
+
+
+def _digest(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
 
 
 def finished(path: Path) -> Result | None:

@@ -42,7 +42,7 @@ def backend_of(file: TaskFile) -> Backend:
 
 def require(module: str, extra: str) -> None:
     if importlib.util.find_spec(module) is None:
-        raise ConfigError(f"this back end needs skyrl-agent's extra '{extra}': uv sync --extra {extra}")
+        raise ConfigError(f"to use this back end, install skyrl-agent's extra '{extra}'")
 
 
 class SkyRLTrain(Backend):

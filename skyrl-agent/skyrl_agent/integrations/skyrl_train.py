@@ -10,7 +10,7 @@ from typing import Any, Literal
 from skyrl_agent.auto import AutoAgentRunner, token_policy
 from skyrl_agent.config.reading import TaskSource, load_task
 from skyrl_agent.config.schema import TaskFile
-from skyrl_agent.episode.result import VERSION, read_versioned, write_whole
+from skyrl_agent.episode.result import VERSION, changed_keys, read_versioned, write_whole
 from skyrl_agent.integrations.backends import backend_of
 from skyrl_agent.plan import Plan
 from skyrl_gym.data import Row
@@ -68,9 +68,9 @@ class _Experiment(BasePPOExp):
 
 def _note_task(file: TaskFile, path: Path) -> None:
     """skyrl-train's config holds none of these keys, so it cannot tell that a resumed run has others."""
-    ours = {"version": VERSION, **json.loads(json.dumps(file.model_dump(include=_DECIDING), default=str))}
+    ours = {"version": VERSION, **file.for_comparison(include=_DECIDING)}
     theirs = read_versioned(path) if path.exists() else ours
-    if changed := [key for key in ours if ours[key] != theirs.get(key)]:
+    if changed := changed_keys(ours, theirs):
         logger.warning("the run goes on with another %s than it had in %s", ", ".join(changed), path.parent)
     if changed or not path.exists():
         write_whole(path, json.dumps(ours, indent=2) + "\n")

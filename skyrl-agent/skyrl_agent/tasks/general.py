@@ -1,7 +1,9 @@
 """Mathematics, code and questions, with whatever tools the task file gives."""
 
 import shlex
-from typing import Any, Literal
+from typing import Any, Literal, Self
+
+from pydantic import model_validator
 
 from skyrl_agent.config.section import Seconds
 from skyrl_agent.runtime import Runtime
@@ -23,6 +25,12 @@ class General(Task):
     answer_file: str | None = None  # in the workspace; it is graded in place of the last reply
     timeout: Seconds = 6.0  # for each run of the code
     sandbox: Sandbox = Sandbox()  # where the code is graded
+
+    @model_validator(mode="after")
+    def _no_idle_key(self) -> Self:
+        if self.grader != "code" and (idle := sorted(self.model_fields_set & {"timeout", "sandbox"})):
+            raise ValueError(f"{idle[0]} would have no effect, since the grader '{self.grader}' runs no code")
+        return self
 
     @property
     def reads_workspace(self) -> bool:

@@ -56,7 +56,7 @@ class SweBench(Task):
 
     def require(self, sandbox: SessionSettings) -> None:
         if importlib.util.find_spec("swebench") is None:
-            raise ConfigError("the task 'swe_bench' needs skyrl-agent's extra 'swe': uv sync --extra swe")
+            raise ConfigError("to use the task 'swe_bench', install skyrl-agent's extra 'swe'")
         if self.checkout is None and not sandbox.in_container:
             raise ConfigError(
                 "swe_bench needs task.checkout, or sandbox.backend docker or podman for the official images"
