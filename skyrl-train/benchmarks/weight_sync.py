@@ -16,9 +16,9 @@ import torch
 
 from skyrl_gym.rollout import SamplingParams
 from skyrl_train import load_config
+from skyrl_train.assembly.engines import Engines
+from skyrl_train.assembly.parts import Parts
 from skyrl_train.compute import compute
-from skyrl_train.entrypoints.engines import Engines
-from skyrl_train.entrypoints.parts import Parts
 from skyrl_train.learners.base import Example, Objective
 from skyrl_train.packing.tree import Path as TokenPath
 from skyrl_train.placement.local import LocalLauncher

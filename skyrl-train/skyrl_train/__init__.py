@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from skyrl_train.config import SkyRLConfig, load_config
     from skyrl_train.entrypoints.api import dpo, evaluate, sft, synthesize, train
-    from skyrl_train.entrypoints.blocking import RunResult
-    from skyrl_train.entrypoints.lending import open_engine
+    from skyrl_train.entrypoints.open_engine import open_engine
+    from skyrl_train.entrypoints.result import RunResult
 
 __all__ = ["RunResult", "SkyRLConfig", "dpo", "evaluate", "load_config", "open_engine", "sft", "synthesize", "train"]
 
 _HOMES = {
-    "RunResult": "entrypoints.blocking",
+    "RunResult": "entrypoints.result",
     "SkyRLConfig": "config",
     "load_config": "config",
-    "open_engine": "entrypoints.lending",
+    "open_engine": "entrypoints.open_engine",
     **dict.fromkeys(("dpo", "evaluate", "sft", "synthesize", "train"), "entrypoints.api"),
 }
 

@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 
 from skyrl_train import load_config
 from skyrl_train.algorithms import LossTerms, register_policy_loss
+from skyrl_train.assembly.fsdp_parts import FsdpParts
+from skyrl_train.assembly.parts import Parts
 from skyrl_train.config import AlgorithmConfig
-from skyrl_train.entrypoints.fsdp_parts import FsdpParts
-from skyrl_train.entrypoints.parts import Parts
 from skyrl_train.learners.base import Example, Objective
 from skyrl_train.models.loading import skeleton
 from skyrl_train.packing.tree import Path

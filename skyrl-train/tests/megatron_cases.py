@@ -7,8 +7,8 @@ import tiny
 import torch
 
 from skyrl_train import load_config
-from skyrl_train.entrypoints.megatron_parts import MegatronParts
-from skyrl_train.entrypoints.parts import Parts
+from skyrl_train.assembly.megatron_parts import MegatronParts
+from skyrl_train.assembly.parts import Parts
 from skyrl_train.models.stored_weights import StoredWeights
 
 PRELOAD = [  # or each case would import them again

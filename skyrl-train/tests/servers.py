@@ -15,9 +15,9 @@ import uvicorn
 
 from skyrl_gym.rollout import SamplingParams
 from skyrl_train import load_config
-from skyrl_train.entrypoints.engines import Engines
-from skyrl_train.entrypoints.inference import open_app
-from skyrl_train.entrypoints.parts import Parts
+from skyrl_train.assembly.engines import Engines
+from skyrl_train.assembly.parts import Parts
+from skyrl_train.entrypoints.inference_server import open_app
 from skyrl_train.weight_sync.sender import Sender
 
 PROMPT = [1, *range(3, 30)]

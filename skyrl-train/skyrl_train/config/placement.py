@@ -42,6 +42,11 @@ class PlacementConfig(Section):
     def on_ray(self) -> bool:
         return self.policy_num_gpus_per_node is not None
 
+    @property
+    def elsewhere(self) -> bool:
+        """Whether the learners are in other processes."""
+        return self.on_ray or self.trainer_url is not None
+
 
 def idle_placement_keys(placement: PlacementConfig) -> Iterator[tuple[str, str]]:
     prefix = r"trainer\.placement\."

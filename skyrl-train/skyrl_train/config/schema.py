@@ -55,3 +55,15 @@ class SkyRLConfig(Section):
         from skyrl_train.config.layers import from_mapping
 
         return from_mapping(settings)
+
+
+def in_process(config: SkyRLConfig) -> bool:
+    """Whether the embedded native engine serves."""
+    generator = config.generator
+    return (
+        generator.backend == "native"
+        and generator.num_inference_engines == 1
+        and generator.weight_sync_backend in ("auto", "memory")
+        and not generator.remote_inference_engine_urls
+        and not config.trainer.placement.elsewhere
+    )

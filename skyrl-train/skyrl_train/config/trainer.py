@@ -178,8 +178,7 @@ class TrainerConfig(AsyncKeys):
     @property
     def sharding(self) -> Literal["fsdp2", "megatron"] | None:
         """What runs the learners, if they are not plain models in this process or on a Tinker server."""
-        elsewhere = self.placement.on_ray or self.placement.trainer_url is not None
-        return None if self.strategy == "tinker" else self.strategy or ("fsdp2" if elsewhere else None)
+        return None if self.strategy == "tinker" else self.strategy or ("fsdp2" if self.placement.elsewhere else None)
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

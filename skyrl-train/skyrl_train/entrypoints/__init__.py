@@ -1,1 +1,1 @@
-"""The commands. They build the parts from the config."""
+"""The commands, in a terminal and as functions."""

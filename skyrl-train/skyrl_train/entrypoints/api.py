@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from skyrl_train.entrypoints.blocking import RunResult
-from skyrl_train.entrypoints.plan import Plan, Settings, plan_conversations, plan_episodes
+from skyrl_train.assembly.plan import Plan, Settings, plan_conversations, plan_episodes
+from skyrl_train.entrypoints.result import RunResult
 from skyrl_train.entrypoints.sampling import run_eval, run_synthesis
 
 

@@ -78,7 +78,7 @@ def inference(settings: Settings = None, host: Host = "127.0.0.1", port: Port = 
 
     with as_command():
         from skyrl_train.config import load_config
-        from skyrl_train.entrypoints.inference import run_inference
+        from skyrl_train.entrypoints.inference_server import run_inference
 
         run_inference(load_config(settings or ()), host, port)
 
@@ -90,7 +90,7 @@ def trainer(settings: Settings = None, host: Host = "127.0.0.1", port: Port = 80
 
     with as_command():
         from skyrl_train.config import load_config
-        from skyrl_train.entrypoints.learner_ranks import run_trainer
+        from skyrl_train.entrypoints.trainer_server import run_trainer
 
         run_trainer(load_config(settings or ()), host, port)
 
@@ -109,8 +109,8 @@ def monitor(
     html: Annotated[Path | None, typer.Option(help="Write a report that compares the runs to this file.")] = None,
 ) -> None:
     """Show a run's curves, failures and lowest-reward episodes."""
+    from skyrl_train.entrypoints.monitor import watch
     from skyrl_train.entrypoints.terminal import as_command
-    from skyrl_train.entrypoints.watching import watch
 
     with as_command():
         watch(run_folders, once=once, samples=samples, html=html)
@@ -124,7 +124,7 @@ def export(
     base_model: Annotated[str | None, typer.Option(help="Where the run's first model is now, if it moved.")] = None,
 ) -> None:
     """Write a checkpoint as a model that transformers loads."""
-    from skyrl_train.entrypoints.restoring import export_checkpoint
+    from skyrl_train.entrypoints.export import export_checkpoint
     from skyrl_train.entrypoints.terminal import as_command
 
     with as_command():
@@ -136,10 +136,10 @@ def _run(command: "Command", settings: list[str] | None, dry_run: bool = False, 
     from skyrl_train.entrypoints.terminal import as_command
 
     with as_command():
+        from skyrl_train.assembly.plan import plan_conversations, plan_episodes, with_servers
         from skyrl_train.config.effects import refuse_foreign_overrides
         from skyrl_train.config.layers import load_with_overrides
         from skyrl_train.entrypoints import api, summaries
-        from skyrl_train.entrypoints.plan import plan_conversations, plan_episodes, with_servers
 
         config, overridden = load_with_overrides(settings or ())
         refuse_foreign_overrides(command, overridden)

@@ -2,16 +2,16 @@
 
 from typing import Any
 
+from skyrl_train.assembly.checks import check_against_model
+from skyrl_train.assembly.parts import Parts
+from skyrl_train.assembly.placed_parts import check_placement
+from skyrl_train.assembly.plan import Plan
+from skyrl_train.assembly.roles import has_critic, has_reference
+from skyrl_train.assembly.sizes import checkpoint_bytes, parameters
 from skyrl_train.checkpoints.folders import folder_of
 from skyrl_train.config.files import to_toml
+from skyrl_train.config.schema import in_process
 from skyrl_train.config.trainer import LoraConfig
-from skyrl_train.entrypoints.engines import in_process
-from skyrl_train.entrypoints.parts import Parts
-from skyrl_train.entrypoints.plan import Plan
-from skyrl_train.entrypoints.roles import has_critic, has_reference
-from skyrl_train.entrypoints.sizes import checkpoint_bytes, parameters
-from skyrl_train.entrypoints.spread import check_spread
-from skyrl_train.entrypoints.training import check_against_model
 from skyrl_train.inference_engines.native.decoder import kv_bytes_per_token
 from skyrl_train.models.head import CHUNK_LOGITS
 
@@ -24,7 +24,7 @@ def describe(plan: Plan[Any]) -> str:
     parts = check_against_model(plan)
     if plan.config.trainer.strategy == "tinker":
         return f"{to_toml(plan.config, plan.command)}\n# the model is on the Tinker server, which was not asked"
-    layout = check_spread(parts, plan.command)
+    layout = check_placement(parts, plan.command)
     held, while_sampling, while_training = _memory(plan, parts, 1 if layout is None else layout.groups[0].ranks)
     peak = sum(held.values()) + max(sum(while_sampling.values()), sum(while_training.values()))
     lines = [
@@ -48,9 +48,9 @@ def _memory(plan: Plan[Any], parts: Parts, ranks: int) -> tuple[dict[str, float]
     weights, trained = parameters(parts.model, trainer.policy.model.lora)
     held: dict[str, float] = {"policy": 4 * weights, "gradients and optimizer": 12 * trained}
     if has_reference(plan.config, plan.command) and not parts.reference_is_free:
-        held["reference"] = 4 * parameters(parts.reference_source, LoraConfig())[0]
+        held["reference"] = 4 * parameters(parts.source("ref"), LoraConfig())[0]
     if has_critic(plan.config, plan.command):
-        critic_weights, critic_trained = parameters(parts.critic_source, trainer.critic.model.lora)
+        critic_weights, critic_trained = parameters(parts.source("critic"), trainer.critic.model.lora)
         held["critic, with its optimizer"] = 4 * critic_weights + 12 * critic_trained
     held = {"runtime": RUNTIME_BYTES} | {name: size / ranks for name, size in held.items()}
 

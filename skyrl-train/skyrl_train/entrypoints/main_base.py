@@ -9,12 +9,12 @@ from typing import Any
 from skyrl_gym import spec
 from skyrl_gym.data import Row, read_rows
 from skyrl_gym.error import DataError
+from skyrl_train.assembly.plan import Plan, Settings, checked_config, default_generator, required
 from skyrl_train.config import SkyRLConfig, load_config
 from skyrl_train.dataset.prompts import Prompts, unused_env_configs
 from skyrl_train.dataset.rows import Rows
 from skyrl_train.entrypoints.api import describe_plan, run_plan
-from skyrl_train.entrypoints.blocking import RunResult
-from skyrl_train.entrypoints.plan import Plan, Settings, checked_config, default_generator, required
+from skyrl_train.entrypoints.result import RunResult
 from skyrl_train.entrypoints.summaries import print_training
 from skyrl_train.entrypoints.terminal import as_command
 from skyrl_train.generators.base import GeneratorInterface
@@ -32,7 +32,7 @@ class BasePPOExp:
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        from skyrl_train.entrypoints.parts import Parts
+        from skyrl_train.assembly.parts import Parts
 
         return Parts(self.cfg).chat.tokenizer
 

@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from skyrl_train import storage
+from skyrl_train.assembly.checks import check_against_model
+from skyrl_train.assembly.parts import Parts
+from skyrl_train.assembly.placed_parts import PlacedParts
+from skyrl_train.assembly.plan import plan_episodes
+from skyrl_train.assembly.sizes import checkpoint_bytes, parameters
+from skyrl_train.blocking import run_blocking
 from skyrl_train.checkpoints.folders import folder_of, is_running
 from skyrl_train.checkpoints.remote import RemoteCheckpoints
 from skyrl_train.config import SkyRLConfig
-from skyrl_train.entrypoints.blocking import run_blocking
-from skyrl_train.entrypoints.engines import in_process
-from skyrl_train.entrypoints.parts import Parts
-from skyrl_train.entrypoints.plan import plan_episodes
+from skyrl_train.config.schema import in_process
 from skyrl_train.entrypoints.rehearsal import Rehearsal
-from skyrl_train.entrypoints.sizes import checkpoint_bytes, parameters
-from skyrl_train.entrypoints.spread import Spread
-from skyrl_train.entrypoints.training import check_against_model
 from skyrl_train.error import ConfigError, Error
 from skyrl_train.inference_engines.remote.connection import allow_many_connections
 
@@ -91,10 +91,10 @@ def run_preflight(config: SkyRLConfig) -> None:
         with report.check("placement") as found:
             near = next(folder for folder in (run, *run.parents) if folder.is_dir())
             folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix=".preflight-", dir=near)))
-            spread = Spread(parts, "rl", folder, held)
-            layout = spread.layout
+            placed = PlacedParts(parts, "rl", folder, held)
+            layout = placed.layout
             found.append("without Ray" if layout is None else layout.describe(gpus=parts.device.type == "cuda"))
-        run_blocking(_rehearse(Rehearsal(plan, parts, spread), folder, report))
+        run_blocking(_rehearse(Rehearsal(plan, parts, placed), folder, report))
     if report.failed:
         raise Error(report.verdict())
     print("preflight passed")

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 
 from skyrl_train import storage
+from skyrl_train.assembly.engine_choices import engine_count
+from skyrl_train.assembly.parts import Parts
+from skyrl_train.assembly.placed_parts import PlacedParts
+from skyrl_train.assembly.plan import Plan
+from skyrl_train.assembly.roles import has_critic, has_reference
 from skyrl_train.compute import compute
 from skyrl_train.controller.examples import to_episode
 from skyrl_train.controller.logprob_gap import GapAlarm
 from skyrl_train.controller.rollouts import RolloutSource, describe_failures
 from skyrl_train.dataset.prompts import Prompts
-from skyrl_train.entrypoints.parts import Parts
-from skyrl_train.entrypoints.plan import Plan
-from skyrl_train.entrypoints.roles import has_critic, has_reference
-from skyrl_train.entrypoints.spread import Spread
 from skyrl_train.error import TrainingError
 from skyrl_train.generators.base import BatchMetadata
 from skyrl_train.learners.base import Example, Objective
@@ -26,18 +27,18 @@ LEARNING_RATE = 1e-4  # enough for one step to move the logprobs, so that an eng
 
 
 class Rehearsal:
-    def __init__(self, plan: Plan[Prompts], parts: Parts, spread: Spread) -> None:
-        self._plan, self._parts, self._spread, self._config = plan, parts, spread, plan.config
+    def __init__(self, plan: Plan[Prompts], parts: Parts, placed: PlacedParts) -> None:
+        self._plan, self._parts, self._placed, self._config = plan, parts, placed, plan.config
         self._temperature, self._version = self._config.generator.sampling_params.temperature, 0
 
     async def start_learners(self) -> str:
-        config, spread = self._config, self._spread
-        self._learner = await compute(spread.learner, config.trainer.policy.optimizer_config)
+        config, placed = self._config, self._placed
+        self._learner = await compute(placed.learner, config.trainer.policy.optimizer_config)
         models = {"the policy": self._learner}
         if has_reference(config, "rl"):
-            models["the reference"] = await compute(spread.reference, self._learner)
+            models["the reference"] = await compute(placed.reference, self._learner)
         if has_critic(config, "rl"):
-            models["the critic"] = await compute(spread.critic)
+            models["the critic"] = await compute(placed.critic)
         for model in models.values():
             await compute(model.forward, [Example([TokenPath([0, 1, 2], [1, 2])], torch.zeros(2))], 1.0)
         self._models = models  # kept, since the update must fit beside them
@@ -45,13 +46,13 @@ class Rehearsal:
 
     async def start_engines(self) -> str:
         generator = self._config.generator
-        self._engine = await compute(self._spread.engine, self._learner)
-        self._sync = self._spread.weight_sync(self._learner, self._engine)
+        self._engine = await compute(self._placed.engine, self._learner)
+        self._sync = self._placed.weight_sync(self._learner, self._engine)
         sampling = generator.sampling_params
         short = sampling.model_copy(update={"max_generate_length": min(sampling.max_generate_length, REPLY_TOKENS)})
-        player = self._spread.generator(self._plan.make_generator, self._engine)
+        player = self._placed.generator(self._plan.make_generator, self._engine)
         self._source = RolloutSource(player, self._parts.chat, self._plan.training, short, 2, generator.batch_timeout)
-        return f"{len(generator.remote_inference_engine_urls) or generator.num_inference_engines} {generator.backend}"
+        return f"{engine_count(generator)} {generator.backend}"
 
     async def publish(self) -> str:
         size = (await self._sync.publish(self._version)).get("sync/bytes")
@@ -59,9 +60,7 @@ class Rehearsal:
 
     async def roll_out(self) -> str:
         """A row for each engine, as the router sends a group to one."""
-        generator = self._config.generator
-        count = len(generator.remote_inference_engine_urls) or generator.num_inference_engines
-        rows = range(min(count, len(self._plan.training)))
+        rows = range(min(engine_count(self._config.generator), len(self._plan.training)))
         rollouts = (await self._source.roll_out(rows, self._version, BatchMetadata(1, "train")))[0]
         if failures := describe_failures(rollouts):
             raise TrainingError(failures)
@@ -79,7 +78,7 @@ class Rehearsal:
         if norm is None or not 0 < norm < torch.inf:
             raise TrainingError(f"the gradient's norm is {norm}")
         self._moved = (await self._logprobs() - self._sampled()).abs().mean().item()
-        return f"gradient norm {norm:.3g}; peak memory {self._spread.peak_memory_gb():.3g} GB"
+        return f"gradient norm {norm:.3g}; peak memory {self._placed.peak_memory_gb():.3g} GB"
 
     async def wake(self) -> str:
         self._version += 1
@@ -90,11 +89,10 @@ class Rehearsal:
     async def compare(self) -> str:
         if (sampled := self._sampled()).isnan().any():
             return "not known, since the generator gives no rollout_logprobs"
-        exact = self._parts.execution.dtype == self._parts.engine_dtype == torch.float32
-        alarm = GapAlarm(self._config.trainer.logprob_gap, float32=exact)
+        alarm = GapAlarm(self._config.trainer.logprob_gap, float32=self._parts.exact)
         gap = alarm.check(sampled, await self._logprobs())["policy/logprob_gap"]
         found = f"{gap:.2g}, where the update moved the logprobs by {self._moved:.2g}"
-        if exact and gap > max(self._moved / 4, 1e-4):
+        if self._parts.exact and gap > max(self._moved / 4, 1e-4):
             raise TrainingError(f"{found}: the engines seem to have the old weights")
         return found
 

@@ -6,15 +6,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from skyrl_gym.rollout import ChatFormat
+from skyrl_train.assembly.plan import Plan
+from skyrl_train.blocking import run_blocking
 from skyrl_train.checkpoints.folders import ELSEWHERE, claim, folder_of, holds_another, write_config
+from skyrl_train.checkpoints.lookup import find_checkpoints, with_model_of
 from skyrl_train.checkpoints.store import read_state
 from skyrl_train.compute import compute
 from skyrl_train.config import SkyRLConfig
+from skyrl_train.config.schema import in_process
 from skyrl_train.controller.rollouts import RolloutSource
 from skyrl_train.dataset.prompts import Prompts
-from skyrl_train.entrypoints.blocking import RunResult, run_blocking
-from skyrl_train.entrypoints.plan import Plan
-from skyrl_train.entrypoints.restoring import find_checkpoints, with_model_of
+from skyrl_train.entrypoints.result import RunResult
 from skyrl_train.error import CheckpointError, Error
 from skyrl_train.evaluation.evaluator import Evaluator
 from skyrl_train.evaluation.synthesis import Progress, Synthesizer
@@ -33,8 +35,8 @@ class _LocalModel:
     """Making it checks all that it can. `start` builds or launches the engines."""
 
     def __init__(self, plan: Plan[Prompts], config: SkyRLConfig, prompts: Prompts) -> None:
-        from skyrl_train.entrypoints.engines import check_engines  # an endpoint needs no torch
-        from skyrl_train.entrypoints.parts import Parts
+        from skyrl_train.assembly.engine_choices import check_engines  # an endpoint needs no torch
+        from skyrl_train.assembly.parts import Parts
 
         self._plan, self._parts = plan, Parts(config)
         check_engines(self._parts, trains=False)
@@ -43,7 +45,7 @@ class _LocalModel:
         self._learner: Any = None
 
     def start(self, folder: Path, held: contextlib.ExitStack) -> GeneratorInterface:
-        from skyrl_train.entrypoints.engines import Engines, in_process
+        from skyrl_train.assembly.engines import Engines
         from skyrl_train.placement.local import LocalLauncher
         from skyrl_train.weight_sync.sender import Sender
 

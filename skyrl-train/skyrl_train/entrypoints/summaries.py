@@ -2,7 +2,7 @@
 
 import re
 
-from skyrl_train.entrypoints.blocking import RunResult
+from skyrl_train.entrypoints.result import RunResult
 from skyrl_train.evaluation.synthesis import DATA_FILE
 from skyrl_train.tracking.text import printable
 

@@ -6,8 +6,8 @@ import os
 import sys
 from collections.abc import Iterator
 
+from skyrl_train.blocking import Terminated, on_sigterm, raise_terminated
 from skyrl_train.compute import tune_allocator
-from skyrl_train.entrypoints.blocking import Terminated, on_sigterm, raise_terminated
 from skyrl_train.error import Error
 from skyrl_train.tracking.text import printable
 

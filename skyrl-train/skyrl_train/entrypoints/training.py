@@ -6,23 +6,19 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from skyrl_train.algorithms.estimators import ESTIMATORS
-from skyrl_train.algorithms.policy_loss import POLICY_LOSSES
+from skyrl_train.assembly.checks import check_fit, open_parts
+from skyrl_train.assembly.maker import Maker
+from skyrl_train.assembly.methods import reinforcement, supervised
+from skyrl_train.assembly.placed_parts import PlacedParts
+from skyrl_train.assembly.plan import Plan
+from skyrl_train.assembly.sizes import checkpoint_bytes
+from skyrl_train.assembly.tinker_parts import TinkerParts
+from skyrl_train.blocking import run_blocking
 from skyrl_train.checkpoints.folders import write_config
 from skyrl_train.checkpoints.run_folder import open_run_folder
-from skyrl_train.config import SkyRLConfig
-from skyrl_train.entrypoints.blocking import RunResult, run_blocking
-from skyrl_train.entrypoints.maker import Maker
-from skyrl_train.entrypoints.methods import reinforcement, supervised
-from skyrl_train.entrypoints.parts import Parts
-from skyrl_train.entrypoints.plan import Plan
-from skyrl_train.entrypoints.roles import has_critic, has_reference
-from skyrl_train.entrypoints.sizes import checkpoint_bytes
-from skyrl_train.entrypoints.spread import Spread, check_spread
-from skyrl_train.entrypoints.tinker_parts import TinkerParts, check_offered
-from skyrl_train.error import ConfigError, LearnerLost
+from skyrl_train.entrypoints.result import RunResult
+from skyrl_train.error import LearnerLost
 from skyrl_train.methods.base import Method
-from skyrl_train.methods.correction import correction_of
 from skyrl_train.tracking.tracker import track
 from skyrl_train.trainer import Trainer
 
@@ -32,16 +28,16 @@ WATCH_SECONDS = 1.0
 
 
 def run_training(plan: Plan[Any]) -> RunResult:
-    config, parts = plan.config, _open_parts(plan)
+    config, parts = plan.config, open_parts(plan)
     with contextlib.ExitStack() as held:
         tinker = None
         if config.trainer.strategy == "tinker":
             tinker = held.enter_context(contextlib.closing(TinkerParts(parts)))
             parts.limit_context(tinker.context)
-        _check_fit(plan, parts)
+        check_fit(plan, parts)
         size = checkpoint_bytes(parts, plan.command)
         run = held.enter_context(open_run_folder(config, plan.command, plan.training.fingerprint, size))
-        maker: Maker = tinker or Spread(parts, plan.command, run.path, held)
+        maker: Maker = tinker or PlacedParts(parts, plan.command, run.path, held)
         method: Method[Any] = (
             reinforcement(plan, parts, maker, run.path) if plan.command == "rl" else supervised(plan, parts, maker)
         )
@@ -84,52 +80,3 @@ async def _while_whole(work: Awaitable[None], check: Callable[[], None]) -> None
         raise
     finally:
         watching.cancel()
-
-
-def check_against_model(plan: Plan[Any]) -> Parts:
-    """All that can be checked without loading weights or asking a server."""
-    _check_fit(plan, parts := _open_parts(plan))
-    return parts
-
-
-def _open_parts(plan: Plan[Any]) -> Parts:
-    if plan.command == "rl":
-        _check_algorithm(plan.config)
-    parts = Parts(plan.config)
-    if plan.config.trainer.strategy == "tinker":
-        check_offered(plan.config, plan.command)
-        parts.limit_context(None)
-    else:
-        check_spread(parts, plan.command)
-    return parts
-
-
-def _check_fit(plan: Plan[Any], parts: Parts) -> None:
-    room = parts.prompt_room if plan.command == "rl" else parts.model.config.max_position_embeddings
-    for rows in (plan.training, plan.validation):
-        rows.fit(parts.chat, plan.config.trainer.max_prompt_length, room)
-    if has_reference(plan.config, plan.command):
-        logger.debug("reference: %s", parts.reference_source.path)
-    if has_critic(plan.config, plan.command):
-        logger.debug("critic: %s", parts.critic_source.path)
-
-
-def _check_algorithm(config: SkyRLConfig) -> None:
-    algorithm, sampling = config.trainer.algorithm, config.generator.sampling_params
-    group_size, estimator = config.generator.n_samples_per_prompt, ESTIMATORS[algorithm.advantage_estimator]
-    if POLICY_LOSSES[algorithm.policy_loss_type].scope == "pair":
-        raise ConfigError(f"the loss '{algorithm.policy_loss_type}' needs pairs; run `skyrl-train dpo`")
-    correction_of(config.trainer)
-    needs = {estimator.name: estimator.min_group_size, "dynamic sampling": 2 if algorithm.dynamic_sampling.type else 1}
-    for name, needed in needs.items():
-        if group_size < needed:
-            raise ConfigError(
-                f"{name} compares the episodes of a prompt, so generator.n_samples_per_prompt "
-                f"must be at least {needed}, not {group_size}"
-            )
-    if sampling.temperature == 0 or sampling.top_k == 1:
-        raise ConfigError(
-            "generator.sampling_params is greedy (temperature 0 or top_k 1), so the policy never explores"
-        )
-    if (algorithm.overlong_buffer.len or 0) > sampling.max_generate_length:
-        raise ConfigError("trainer.algorithm.overlong_buffer.len is over generator.sampling_params.max_generate_length")

@@ -103,7 +103,7 @@ _SERVICES: dict[str, Callable[[_Run, Steps], None]] = {
 }
 
 
-def check_installed(config: SkyRLConfig) -> None:
+def check_trackers(config: SkyRLConfig) -> None:
     for name in config.trainer.logger:
         if name in _SERVICES and importlib.util.find_spec(name) is None:
             raise ConfigError(f"trainer.logger: {name} is not installed; run `uv sync --extra {name}` in skyrl-train")

@@ -8,7 +8,7 @@ import tiny
 import torch
 
 from skyrl_train import evaluate, synthesize, train
-from skyrl_train.entrypoints.restoring import export_checkpoint
+from skyrl_train.entrypoints.export import export_checkpoint
 from skyrl_train.error import CheckpointError, TrainingError
 from skyrl_train.evaluation import synthesis
 from skyrl_train.evaluation.scores import confidence_interval, pass_at_k

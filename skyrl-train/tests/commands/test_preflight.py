@@ -6,9 +6,9 @@ import pytest
 from conftest import ENVS
 
 from skyrl_train import storage, train
-from skyrl_train.entrypoints.plan import plan_episodes
+from skyrl_train.assembly.checks import check_against_model
+from skyrl_train.assembly.plan import plan_episodes
 from skyrl_train.entrypoints.preflight import CHECKS, run_preflight
-from skyrl_train.entrypoints.training import check_against_model
 from skyrl_train.error import ConfigError, Error
 from skyrl_train.weight_sync.memory import MemorySync
 

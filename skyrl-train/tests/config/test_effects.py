@@ -8,6 +8,7 @@ import tiny
 from conftest import ENVS
 
 from skyrl_train import dpo, evaluate, load_config, sft, synthesize, train
+from skyrl_train.assembly import plan
 from skyrl_train.config.effects import READ_BY, check_effects, refuse_foreign_overrides
 from skyrl_train.config.engines import EngineKeys
 from skyrl_train.config.files import to_toml
@@ -16,7 +17,6 @@ from skyrl_train.config.parallel import Parallelism
 from skyrl_train.config.presets import PRESETS
 from skyrl_train.config.section import Section
 from skyrl_train.config.trees import look_up
-from skyrl_train.entrypoints import plan
 from skyrl_train.error import ConfigError, TrainingError
 from skyrl_train.tracking import services
 
@@ -67,7 +67,7 @@ def reads(monkeypatch):
 def test_no_key_is_left_unread(reads, configure, tmp_path, write_rows, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(services._SERVICES, "tensorboard", lambda run, steps: run.name)
-    monkeypatch.setattr(plan, "check_installed", lambda config: None)
+    monkeypatch.setattr(plan, "check_trackers", lambda config: None)
     lora = "{rank: 2, alpha: 4, target_modules: [q_proj]}"
     (tmp_path / "template.jinja").write_text(tiny.CHATML)
     usual = ["trainer.output_dir=null", "trainer.max_training_steps=1", "generator.chat_template=template.jinja"]

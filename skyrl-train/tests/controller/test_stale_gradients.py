@@ -6,9 +6,9 @@ import torch
 
 from skyrl_gym.rollout import Context, Sample, Trajectory, Turn
 from skyrl_train import load_config
+from skyrl_train.assembly.parts import Parts
 from skyrl_train.controller.examples import to_episode
 from skyrl_train.controller.logprob_gap import GapAlarm
-from skyrl_train.entrypoints.parts import Parts
 from skyrl_train.methods.policy_update import PolicyUpdate
 
 RATIOS = torch.tensor([[0.5, 1.5], [3.0, 1.0]])  # of policy to sampler, by episode and token

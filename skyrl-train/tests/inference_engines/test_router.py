@@ -14,8 +14,8 @@ from servers import PROMPT, Launcher, native_server, parts_of, policy_on, until
 
 import skyrl_train
 from skyrl_gym.rollout import SamplingParams
-from skyrl_train.entrypoints.engine_choices import sync_method
-from skyrl_train.entrypoints.engines import Engines, check_engines, connect
+from skyrl_train.assembly.engine_choices import check_engines, sync_method
+from skyrl_train.assembly.engines import Engines, connect
 from skyrl_train.error import ConfigError, Error
 from skyrl_train.inference_engines.remote.native import NativeClient
 from skyrl_train.placement.local import LocalLauncher

@@ -11,8 +11,8 @@ from servers import PATIENCE, PROMPT, Launcher, Policy, engine_python, parts_of,
 
 import skyrl_train
 from skyrl_gym.rollout import SamplingParams
-from skyrl_train.entrypoints.engine_commands import engine_command
-from skyrl_train.entrypoints.engines import Engines
+from skyrl_train.assembly.engine_commands import engine_command
+from skyrl_train.assembly.engines import Engines
 from skyrl_train.error import Error
 from skyrl_train.placement.local import LocalLauncher
 

@@ -10,8 +10,8 @@ import pytest
 from servers import PATIENCE, PROMPT, Launcher, Policy, engine_python, parts_of
 
 from skyrl_gym.rollout import SamplingParams
-from skyrl_train.entrypoints.engine_commands import engine_command
-from skyrl_train.entrypoints.engines import Engines, connect
+from skyrl_train.assembly.engine_commands import engine_command
+from skyrl_train.assembly.engines import Engines, connect
 from skyrl_train.error import ConfigError, Error
 from skyrl_train.placement.local import LocalLauncher
 

@@ -15,7 +15,7 @@ import torch
 from ranks import Ranks
 from safetensors.torch import load_file, save_file
 
-from skyrl_train.entrypoints.fsdp_parts import check_fsdp
+from skyrl_train.assembly.fsdp_parts import check_fsdp
 from skyrl_train.error import CheckpointError, ConfigError, ModelError
 from skyrl_train.learners.base import Example, Objective
 from skyrl_train.packing.tree import Path

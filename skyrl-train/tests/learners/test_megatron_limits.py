@@ -7,8 +7,8 @@ import pytest
 import tiny
 
 from skyrl_train import load_config
-from skyrl_train.entrypoints.megatron_parts import check_megatron
-from skyrl_train.entrypoints.parts import Parts
+from skyrl_train.assembly.megatron_parts import check_megatron
+from skyrl_train.assembly.parts import Parts
 from skyrl_train.error import ConfigError
 
 POLICY, REF = "trainer.policy.megatron_config.", "trainer.ref.megatron_config."
@@ -72,5 +72,5 @@ def test_token_dropping_is_refused_by_name(key):
 
 
 def test_the_checks_do_not_import_megatron():
-    code = "import sys, skyrl_train.entrypoints.megatron_parts; sys.exit('megatron' in sys.modules)"
+    code = "import sys, skyrl_train.assembly.megatron_parts; sys.exit('megatron' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=300).returncode == 0

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from skyrl_train.assembly.learner_choices import learner_settings
+from skyrl_train.assembly.parts import Parts
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.files import to_toml
 from skyrl_train.config.placement import Role
 from skyrl_train.config.trainer import OptimizerConfig
-from skyrl_train.entrypoints.parts import Parts
-from skyrl_train.entrypoints.sharding import learner_settings
 from skyrl_train.learners.remote.connection import Connection
 from skyrl_train.learners.remote.learner import RemoteLearner
 from skyrl_train.models.cost import Cost

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from skyrl_gym.rollout import derive_seed
 from skyrl_train.algorithms.estimators import ESTIMATORS
+from skyrl_train.assembly.parts import Parts
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.trainer import OptimizerConfig
-from skyrl_train.entrypoints.parts import Parts
 from skyrl_train.error import ConfigError
 from skyrl_train.inference_engines.tinker_engine import TinkerEngine
 from skyrl_train.learners.tinker_learner import TinkerLearner
@@ -26,7 +25,7 @@ class TinkerParts:
         self.context = self._service.context_length()
 
     def learner(self, optimizer: OptimizerConfig) -> TinkerLearner:
-        rank, seed = self._trainer.policy.model.lora.rank, derive_seed(self._trainer.seed, "lora")
+        rank, seed = self._trainer.policy.model.lora.rank, self._parts.lora_seed
         return TinkerLearner(self._service, rank, seed, optimizer, self._cost)
 
     def reference(self, learner: Any) -> TinkerLearner:

@@ -8,10 +8,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from skyrl_train.entrypoints.blocking import run_blocking
-from skyrl_train.entrypoints.engine_choices import check_engines, engine_url, in_process, sends_adapter, sync_method
-from skyrl_train.entrypoints.engine_commands import engine_command
-from skyrl_train.entrypoints.parts import Parts
+from skyrl_train.assembly.engine_choices import engine_url, sends_adapter, sync_method
+from skyrl_train.assembly.engine_commands import engine_command
+from skyrl_train.assembly.parts import Parts
+from skyrl_train.blocking import run_blocking
 from skyrl_train.error import ConfigError, Error
 from skyrl_train.inference_engines.remote.client import Client, Terms
 from skyrl_train.inference_engines.remote.connection import EngineFault, Refusal, allow_many_connections
@@ -27,8 +27,6 @@ from skyrl_train.weight_sync.buckets import dtype_name
 from skyrl_train.weight_sync.by_files import AdapterSync, DeltaSync, DiskSync
 from skyrl_train.weight_sync.by_streams import BroadcastSync, IpcSync
 from skyrl_train.weight_sync.publisher import Publisher, Route
-
-__all__ = ["Engines", "check_engines", "connect", "in_process"]
 
 logger = logging.getLogger(__name__)
 

@@ -3,16 +3,14 @@
 import functools
 from pathlib import Path
 
-import torch
-
+from skyrl_train.assembly.maker import Maker
+from skyrl_train.assembly.parts import Parts
+from skyrl_train.assembly.plan import Plan
+from skyrl_train.assembly.roles import has_critic, has_reference
 from skyrl_train.controller.logprob_gap import GapAlarm
 from skyrl_train.controller.rollouts import RolloutSource
 from skyrl_train.dataset.conversations import Conversations
 from skyrl_train.dataset.prompts import Prompts
-from skyrl_train.entrypoints.maker import Maker
-from skyrl_train.entrypoints.parts import Parts
-from skyrl_train.entrypoints.plan import Plan
-from skyrl_train.entrypoints.roles import has_critic, has_reference
 from skyrl_train.evaluation.evaluator import Evaluator
 from skyrl_train.methods.policy_update import PolicyUpdate
 from skyrl_train.methods.rl import Reinforcement
@@ -23,7 +21,6 @@ def reinforcement(plan: Plan[Prompts], parts: Parts, maker: Maker, folder: Path)
     config, trainer, generator = plan.config, plan.config.trainer, plan.config.generator
     learner = maker.learner(trainer.policy.optimizer_config)
     engine = maker.engine(learner)
-    exact = trainer.strategy != "tinker" and parts.execution.dtype == parts.engine_dtype == torch.float32
     source = functools.partial(
         RolloutSource,
         maker.generator(plan.make_generator, engine),
@@ -36,7 +33,7 @@ def reinforcement(plan: Plan[Prompts], parts: Parts, maker: Maker, folder: Path)
         learner,
         maker.reference(learner) if has_reference(plan.config, plan.command) else None,
         maker.critic() if has_critic(plan.config, plan.command) else None,
-        GapAlarm(trainer.logprob_gap, float32=exact),
+        GapAlarm(trainer.logprob_gap, float32=parts.exact),
     )
     retries = min(trainer.max_staleness, 1) if trainer.episode_retries is None else trainer.episode_retries
     return Reinforcement(

@@ -7,9 +7,10 @@ import uvicorn
 from fastapi import FastAPI
 
 from skyrl_train import serving
+from skyrl_train.assembly.parts import Parts
+from skyrl_train.assembly.plan import require_model
+from skyrl_train.blocking import run_blocking
 from skyrl_train.config import SkyRLConfig
-from skyrl_train.entrypoints.blocking import run_blocking
-from skyrl_train.entrypoints.parts import Parts
 from skyrl_train.error import ConfigError
 from skyrl_train.inference_engines.remote.connection import allow_many_connections
 from skyrl_train.inference_engines.server.app import make_app
@@ -21,8 +22,7 @@ GRACE_SECONDS = 2  # for the requests in flight, once it is told to stop
 
 
 def run_inference(config: SkyRLConfig, host: str, port: int) -> None:
-    if config.trainer.policy.model.path is None:
-        raise ConfigError("inference needs a model; set trainer.policy.model.path")
+    require_model(config)
     if config.generator.backend != "native":
         raise ConfigError(f"inference serves the native engine, and generator.backend is {config.generator.backend}")
     key = serving.api_key()

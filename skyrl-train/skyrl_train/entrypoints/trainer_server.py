@@ -8,20 +8,22 @@ from typing import Any
 import torch.distributed as dist
 
 from skyrl_gym.envs import load_module
-from skyrl_train.config import SkyRLConfig
-from skyrl_train.entrypoints.parts import Parts
-from skyrl_train.entrypoints.sharding import (
+from skyrl_train.assembly.learner_choices import (
     agree_on_nccl,
     check_installed,
     check_ranks,
     learner_maker,
     learner_settings,
 )
+from skyrl_train.assembly.parts import Parts
+from skyrl_train.assembly.plan import require_model
+from skyrl_train.config import SkyRLConfig
 from skyrl_train.error import ConfigError, LearnerLost
-from skyrl_train.learners.remote.calls import Calls
+from skyrl_train.learners.remote.calls import Build, Calls
 from skyrl_train.learners.remote.ranks import Ranks, join_ranks
 from skyrl_train.learners.remote.server import serve
 from skyrl_train.serving import api_key, listen
+from skyrl_train.weight_sync.buckets import dtype_name
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +31,7 @@ logger = logging.getLogger(__name__)
 def run_trainer(config: SkyRLConfig, host: str, port: int) -> None:
     """It serves one run after another, until it is stopped."""
     trainer, first = config.trainer, os.environ.get("RANK", "0") == "0"
-    if trainer.policy.model.path is None:
-        raise ConfigError("trainer.policy.model.path is required")
+    require_model(config)
     if trainer.strategy == "tinker":
         raise ConfigError("with trainer.strategy=tinker the Tinker server is the trainer; run `skyrl-train rl`")
     listening = listen(host, port, api_key()) if first else None
@@ -47,14 +48,14 @@ def run_trainer(config: SkyRLConfig, host: str, port: int) -> None:
             ranks.follow()
         else:
             logger.info("%d ranks wait for a run at http://%s:%d", dist.get_world_size(), *listening.getsockname()[:2])
-            dtype = str(parts.execution.dtype).removeprefix("torch.")
+            dtype = dtype_name(parts.execution.dtype)
             serve(ranks, listening, api_key(), {"device": parts.device.type, "dtype": dtype})
     except LearnerLost as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
         os._exit(1)  # a clean exit would wait on collectives that can never end
 
 
-def _builder(parts: Parts) -> Any:
+def _builder(parts: Parts) -> Build:
     def build(roles: list[Any]) -> dict[str, Any]:
         for role in roles:
             check_ranks(parts, role, dist.get_world_size())

@@ -9,9 +9,10 @@ import jinja2
 import torch
 
 from skyrl_gym.rollout import ChatFormat, derive_seed
+from skyrl_train.assembly.plan import MakeGenerator
 from skyrl_train.config import SkyRLConfig
+from skyrl_train.config.placement import Role
 from skyrl_train.config.trainer import LoraConfig, OptimizerConfig
-from skyrl_train.entrypoints.plan import MakeGenerator
 from skyrl_train.error import ConfigError, ModelError
 from skyrl_train.generators.base import GeneratorInterface
 from skyrl_train.inference_engines.native.decoder import default_kv_tokens, kv_bytes_per_token
@@ -39,12 +40,11 @@ class Parts:
     def __init__(self, config: SkyRLConfig) -> None:
         bound_kernel_caches()
         self.config, trainer = config, config.trainer
-        elsewhere = trainer.placement.on_ray or trainer.placement.trainer_url is not None
-        self.compute_on(
-            torch.device("cuda") if elsewhere and trainer.device == "cuda" else choose_device(trainer.device)
-        )
+        gpu_elsewhere = trainer.placement.elsewhere and trainer.device == "cuda"
+        self.compute_on(torch.device("cuda") if gpu_elsewhere else choose_device(trainer.device))
         self.model = open_model(str(trainer.policy.model.path))
-        self.chat = self._chat_format()
+        self._sources: dict[Role, ModelSource] = {"policy": self.model}
+        self.chat, self.lora_seed = self._chat_format(), derive_seed(trainer.seed, "lora")
         _check_adapter(self.model, trainer.policy.model.lora)
         check_router_loss(self.model.config, trainer.policy.moe_aux_loss_coef)
 
@@ -94,19 +94,22 @@ class Parts:
         room = (generator.max_sequence_length or 0) - 1
         return min(room, generator.max_input_length or room)
 
-    @functools.cached_property
-    def reference_source(self) -> ModelSource:
-        return self._companion(self.config.trainer.ref.model.path, "trainer.ref.model.path")
+    @property
+    def exact(self) -> bool:
+        """Whether the engine and the learner both compute in float32, and so must agree to the last few bits."""
+        return self.config.trainer.strategy != "tinker" and self.execution.dtype == self.engine_dtype == torch.float32
 
-    @functools.cached_property
-    def critic_source(self) -> ModelSource:
-        source = self._companion(self.config.trainer.critic.model.path, "trainer.critic.model.path")
-        _check_adapter(source, self.config.trainer.critic.model.lora)
-        return source
+    def source(self, role: Role) -> ModelSource:
+        if role not in self._sources:
+            source = self._companion(getattr(self.config.trainer, role).model.path, f"trainer.{role}.model.path")
+            if role == "critic":
+                _check_adapter(source, self.config.trainer.critic.model.lora)
+            self._sources[role] = source
+        return self._sources[role]
 
     @property
     def reference_is_free(self) -> bool:
-        return self.config.trainer.policy.model.lora.rank > 0 and self.reference_source is self.model
+        return self.config.trainer.policy.model.lora.rank > 0 and self.source("ref") is self.model
 
     def learner(self, optimizer: OptimizerConfig | None) -> TorchLearner:
         model, adapter = self._load(self.model, self.config.trainer.policy.model.lora)
@@ -116,12 +119,12 @@ class Parts:
     def reference(self, learner: Any) -> Scorer:
         if self.reference_is_free and learner is not None:
             return WithoutAdapter(learner)
-        return TorchLearner(load_policy(self.reference_source.path, self.device), None, self.execution)
+        return TorchLearner(load_policy(self.source("ref").path, self.device), None, self.execution)
 
     def critic(self) -> TorchCritic:
         critic = self.config.trainer.critic
         return TorchCritic(
-            self._load(self.critic_source, critic.model.lora)[0], critic.optimizer_config, self.execution
+            self._load(self.source("critic"), critic.model.lora)[0], critic.optimizer_config, self.execution
         )
 
     def engine(self, learner: Any = None) -> NativeEngine:
@@ -144,7 +147,7 @@ class Parts:
 
     def _load(self, source: ModelSource, lora: LoraConfig) -> tuple[Any, Any]:
         model = load_policy(source.path, self.device)
-        return model, add_adapter(model, lora, derive_seed(self.config.trainer.seed, "lora")) if lora.rank else None
+        return model, add_adapter(model, lora, self.lora_seed) if lora.rank else None
 
     def _companion(self, path: str | None, key: str) -> ModelSource:
         """A model that reads the policy's tokens."""

@@ -1,4 +1,4 @@
-"""Running a command from ordinary, blocking code, and what it returns."""
+"""Running a command from ordinary, blocking code."""
 
 import asyncio
 import concurrent.futures
@@ -6,22 +6,9 @@ import contextlib
 import signal
 import threading
 from collections.abc import Callable, Coroutine, Iterator
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NoReturn
 
 from skyrl_train.controller.cancelling import stop
-
-
-@dataclass(frozen=True)
-class RunResult:
-    folder: Path
-    metrics: list[dict[str, Any]]  # the lines of metrics.jsonl
-
-    @property
-    def step(self) -> int:
-        """The last one."""
-        return self.metrics[-1]["step"] if self.metrics else 0
 
 
 class Terminated(KeyboardInterrupt):

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from skyrl_train.assembly.plan import MakeGenerator
 from skyrl_train.config.trainer import OptimizerConfig
-from skyrl_train.entrypoints.plan import MakeGenerator
 from skyrl_train.generators.base import GeneratorInterface
 from skyrl_train.inference_engines.base import InferenceEngine
 from skyrl_train.learners.base import Scorer, Trainable

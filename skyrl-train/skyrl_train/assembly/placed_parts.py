@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
+from skyrl_train.assembly.engine_choices import check_engines
+from skyrl_train.assembly.engines import Engines, connect
+from skyrl_train.assembly.learner_choices import agree_on_nccl, check_installed, check_ranks, is_plain, learner_maker
+from skyrl_train.assembly.parts import Parts
+from skyrl_train.assembly.plan import MakeGenerator
+from skyrl_train.assembly.remote_learners import RemoteLearners
+from skyrl_train.assembly.roles import roles_of
 from skyrl_train.config import SkyRLConfig
-from skyrl_train.entrypoints.engines import Engines, check_engines, connect, in_process
-from skyrl_train.entrypoints.parts import Parts
-from skyrl_train.entrypoints.plan import MakeGenerator
-from skyrl_train.entrypoints.remote_learners import RemoteLearners
-from skyrl_train.entrypoints.roles import roles_of
-from skyrl_train.entrypoints.sharding import agree_on_nccl, check_installed, check_ranks, is_plain, learner_maker
+from skyrl_train.config.schema import in_process
 from skyrl_train.error import ConfigError
 from skyrl_train.generators.base import GeneratorInterface
 from skyrl_train.inference_engines.base import InferenceEngine
@@ -37,7 +39,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def check_spread(parts: Parts, command: str) -> Layout | None:
+def check_placement(parts: Parts, command: str) -> Layout | None:
     """All that can be refused without starting anything. Gives what the run would ask of Ray."""
     config, placement = parts.config, parts.config.trainer.placement
     roles, layout = roles_of(config, command), None
@@ -58,7 +60,7 @@ def check_spread(parts: Parts, command: str) -> Layout | None:
     return layout
 
 
-class Spread:
+class PlacedParts:
     """Making it starts every other process. `held` ends them."""
 
     def __init__(self, parts: Parts, command: str, folder: Path, held: contextlib.ExitStack) -> None:
@@ -67,7 +69,7 @@ class Spread:
         self._launcher: Launcher | None = None
         self._engines: Engines | None = None
         self._remote, self._held = None, held
-        self.layout = check_spread(parts, command)
+        self.layout = check_placement(parts, command)
         if self.layout is not None:
             self._ray = self._reserve(self.layout, held)
             self._remote = RemoteLearners(parts, folder, held)

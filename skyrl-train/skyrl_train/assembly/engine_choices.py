@@ -5,26 +5,14 @@ import shutil
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from skyrl_train.assembly.parts import Parts
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.engines import EngineKeys, SyncMethod
-from skyrl_train.entrypoints.parts import Parts
+from skyrl_train.config.schema import in_process
 from skyrl_train.error import ConfigError
 
 _SYNC = "generator.weight_sync_backend"
 _FOR_SERVERS = ("engine_timeout", "weight_sync_bucket_mb", "weight_sync_timeout")
-
-
-def in_process(config: SkyRLConfig) -> bool:
-    """Whether the embedded native engine serves."""
-    generator, placement = config.generator, config.trainer.placement
-    return (
-        generator.backend == "native"
-        and generator.num_inference_engines == 1
-        and generator.weight_sync_backend in ("auto", "memory")
-        and not generator.remote_inference_engine_urls
-        and not placement.on_ray
-        and placement.trainer_url is None
-    )
 
 
 def sends_adapter(config: SkyRLConfig) -> bool:
@@ -97,7 +85,7 @@ def _check_sync(parts: Parts) -> None:
     trainer, generator = parts.config.trainer, parts.config.generator
     backend, launches = generator.backend, not generator.remote_inference_engine_urls
     # A cluster or a trainer may have GPUs that this process has not seen yet.
-    unseen = trainer.device == "auto" and (trainer.placement.on_ray or trainer.placement.trainer_url is not None)
+    unseen = trainer.device == "auto" and trainer.placement.elsewhere
     on_cpu = parts.device.type == "cpu" and not unseen
     problems = [
         ("memory", True, "the engines are not in the learner's process"),

@@ -1,8 +1,8 @@
 """How large a run's models are, from their configs alone."""
 
+from skyrl_train.assembly.parts import Parts
+from skyrl_train.assembly.roles import has_critic
 from skyrl_train.config.trainer import LoraConfig
-from skyrl_train.entrypoints.parts import Parts
-from skyrl_train.entrypoints.roles import has_critic
 from skyrl_train.models.loading import ModelSource, skeleton
 from skyrl_train.models.lora import adapted_layers
 
@@ -22,5 +22,5 @@ def checkpoint_bytes(parts: Parts, command: str) -> int:
         return 0
     trained = parameters(parts.model, trainer.policy.model.lora)[1]
     if has_critic(parts.config, command):
-        trained += parameters(parts.critic_source, trainer.critic.model.lora)[1]
+        trained += parameters(parts.source("critic"), trainer.critic.model.lora)[1]
     return 12 * trained

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from skyrl_train.assembly.parts import Parts
 from skyrl_train.config.engines import SyncMethod
-from skyrl_train.entrypoints.parts import Parts
 from skyrl_train.error import ConfigError
 from skyrl_train.inference_engines.native.decoder import kv_bytes_per_token
 from skyrl_train.inference_engines.remote import vllm_key

@@ -4,23 +4,20 @@ from typing import Any
 
 import torch.distributed as dist
 
-from skyrl_gym.rollout import derive_seed
+from skyrl_train.assembly.parts import Parts
 from skyrl_train.config.placement import Role
 from skyrl_train.config.trainer import OptimizerConfig
-from skyrl_train.entrypoints.parts import Parts
 from skyrl_train.error import ConfigError
 from skyrl_train.learners.base import Scorer
 from skyrl_train.learners.fsdp.loading import ShardedLoader
 from skyrl_train.learners.fsdp.tensor_parallel import check_divisible
 from skyrl_train.learners.torch_critic import TorchCritic
 from skyrl_train.learners.torch_learner import TorchLearner, WithoutAdapter
-from skyrl_train.models.loading import ModelSource
-from skyrl_train.models.router_loss import check_router_loss
 
 
 def check_fsdp(parts: Parts, role: Role, ranks: int) -> None:
     """Refuses what cannot work, without loading weights."""
-    keys, prefix, model = getattr(parts.config.trainer, role), f"trainer.{role}", _source(parts, role).config
+    keys, prefix, model = getattr(parts.config.trainer, role), f"trainer.{role}", parts.source(role).config
     tensor, sequence = keys.tensor_parallel_size, keys.sequence_parallel_size
     if ranks % (tensor * sequence):
         raise ConfigError(
@@ -28,8 +25,6 @@ def check_fsdp(parts: Parts, role: Role, ranks: int) -> None:
             f"must divide its number of ranks ({ranks})"
         )
     check_divisible(model, tensor, sequence, prefix)
-    if role == "policy":
-        check_router_loss(model, keys.moe_aux_loss_coef)
 
 
 class FsdpParts:
@@ -37,11 +32,10 @@ class FsdpParts:
 
     def __init__(self, parts: Parts) -> None:
         self._parts, self._trainer = parts, parts.config.trainer
-        self._seed = derive_seed(self._trainer.seed, "lora")
 
     def learner(self, optimizer: OptimizerConfig | None) -> TorchLearner:
         policy, execution = self._trainer.policy, self._parts.execution
-        model, adapter, sharding = self._loader("policy").trainable(policy.model.lora, self._seed)
+        model, adapter, sharding = self._loader("policy").trainable(policy.model.lora, self._parts.lora_seed)
         return TorchLearner(
             model, optimizer, execution, adapter, moe_aux_loss_coef=policy.moe_aux_loss_coef, sharding=sharding
         )
@@ -55,18 +49,12 @@ class FsdpParts:
 
     def critic(self) -> TorchCritic:
         critic = self._trainer.critic
-        model, _, sharding = self._loader("critic").trainable(critic.model.lora, self._seed, value_head=True)
+        model, _, sharding = self._loader("critic").trainable(critic.model.lora, self._parts.lora_seed, value_head=True)
         return TorchCritic(model, critic.optimizer_config, self._parts.execution, sharding=sharding)
 
     def _loader(self, role: Role) -> ShardedLoader:
-        parts, source = self._parts, _source(self._parts, role)
+        parts, source = self._parts, self._parts.source(role)
         check_fsdp(parts, role, dist.get_world_size())
         return ShardedLoader(
             source.path, source.config, getattr(self._trainer, role), parts.device, parts.execution.dtype
         )
-
-
-def _source(parts: Parts, role: Role) -> ModelSource:
-    if role == "policy":
-        return parts.model
-    return parts.reference_source if role == "ref" else parts.critic_source

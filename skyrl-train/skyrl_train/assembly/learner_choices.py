@@ -1,28 +1,31 @@
-"""The sharded learners: which kind, on how many ranks, and whether that can work."""
+"""What the config means for the learners: which kind, on how many ranks, and whether that can work."""
 
 import importlib.util
 import os
 from typing import Any
 
+from skyrl_train.assembly.parts import Parts
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.files import stored_settings
 from skyrl_train.config.keys import flatten
 from skyrl_train.config.placement import Role
-from skyrl_train.entrypoints.parts import Parts
 from skyrl_train.error import ConfigError
 
-_SHAPING = ("policy", "ref", "critic", "strategy", "seed", "dtype", "max_tokens_per_micro_batch")
+_SHAPING = (
+    *("policy", "ref", "critic", "strategy", "seed"),
+    *("dtype", "max_tokens_per_micro_batch", "gradient_checkpointing"),
+)
 
 
 def learner_maker(parts: Parts, ranks: int) -> Any:
     """Call it on every rank, once they have joined."""
     if parts.config.trainer.strategy == "megatron":
-        from skyrl_train.entrypoints.megatron_parts import MegatronParts
+        from skyrl_train.assembly.megatron_parts import MegatronParts
 
         return MegatronParts(parts)
     if is_plain(parts.config, ranks):
         return parts
-    from skyrl_train.entrypoints.fsdp_parts import FsdpParts
+    from skyrl_train.assembly.fsdp_parts import FsdpParts
 
     return FsdpParts(parts)
 
@@ -41,11 +44,11 @@ def check_ranks(parts: Parts, role: Role, ranks: int) -> None:
             "see trainer.placement, or torchrun's --nproc-per-node"
         )
     if trainer.strategy == "megatron":
-        from skyrl_train.entrypoints.megatron_parts import check_megatron
+        from skyrl_train.assembly.megatron_parts import check_megatron
 
         check_megatron(parts, role, ranks)
     elif not is_plain(parts.config, ranks):
-        from skyrl_train.entrypoints.fsdp_parts import check_fsdp
+        from skyrl_train.assembly.fsdp_parts import check_fsdp
 
         check_fsdp(parts, role, ranks)
 
@@ -64,6 +67,4 @@ def agree_on_nccl(config: SkyRLConfig) -> None:
 def learner_settings(config: SkyRLConfig) -> dict[str, Any]:
     """What the ranks read from a config of their own, and so what that must have in common with the run's."""
     trainer = stored_settings(config)["trainer"]
-    return flatten(
-        {name: trainer[name] for name in (*_SHAPING, "gradient_checkpointing") if name in trainer}, "trainer."
-    )
+    return flatten({name: trainer[name] for name in _SHAPING if name in trainer}, "trainer.")

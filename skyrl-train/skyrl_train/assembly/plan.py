@@ -15,7 +15,7 @@ from skyrl_train.dataset.rows import Rows
 from skyrl_train.error import ConfigError
 from skyrl_train.generators.base import GeneratorInterface
 from skyrl_train.generators.skyrl_gym_generator import SkyRLGymGenerator
-from skyrl_train.tracking.services import check_installed
+from skyrl_train.tracking.services import check_trackers
 
 logger = logging.getLogger(__name__)
 
@@ -73,8 +73,8 @@ def checked_config(command: Command, settings: Settings, *, refuse: bool = True)
     config = settings if isinstance(settings, SkyRLConfig) else from_mapping(settings)
     trainer, generator = config.trainer, config.generator
     check_effects(config, command, refuse=refuse)
-    if trainer.policy.model.path is None and not (command == "eval" and trainer.eval_checkpoints):
-        raise ConfigError("trainer.policy.model.path is required")
+    if not (command == "eval" and trainer.eval_checkpoints):
+        require_model(config)
     if command == "rl" and generator.backend == "openai":
         raise ConfigError("generator.backend=openai serves eval and synthesize; an endpoint cannot take new weights")
     if command in ("eval", "synthesize") and generator.backend == "openai" and generator.endpoint.url is None:
@@ -86,7 +86,7 @@ def checked_config(command: Command, settings: Settings, *, refuse: bool = True)
     ):
         raise ConfigError("in sft, seq_mean_token_sum_norm needs trainer.algorithm.max_seq_len")
     if command in ("rl", "sft", "dpo"):
-        check_installed(config)
+        check_trackers(config)
     for plugin in trainer.plugins:
         load_module(plugin)
     if generator.generator_class is not None:
@@ -109,6 +109,11 @@ def with_servers(config: SkyRLConfig) -> SkyRLConfig:
             "generator": config.generator.model_copy(update={"remote_inference_engine_urls": urls}),
         }
     )
+
+
+def require_model(config: SkyRLConfig) -> None:
+    if config.trainer.policy.model.path is None:
+        raise ConfigError("trainer.policy.model.path is required")
 
 
 def required(config: SkyRLConfig, key: str) -> tuple[str, ...]:

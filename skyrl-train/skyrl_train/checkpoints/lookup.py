@@ -1,8 +1,7 @@
-"""A checkpoint's policy outside its run: for `eval` and `export`."""
+"""Finding a checkpoint from outside its run, and the config that loads its policy."""
 
 from pathlib import Path
 
-from skyrl_train import storage
 from skyrl_train.checkpoints.store import STATE_FILE, TINKER_FILE, Checkpoints, read_state
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.layers import from_mapping
@@ -35,23 +34,3 @@ def with_model_of(checkpoint: Path, config: SkyRLConfig) -> SkyRLConfig:
     template = config.generator.chat_template or stored.generator.chat_template
     merge(settings, {"trainer": {"policy": {"model": model}}, "generator": {"chat_template": template}})
     return from_mapping(settings)
-
-
-def export_checkpoint(checkpoint: Path, folder: Path, *, adapter: bool, base_model: str | None) -> None:
-    checkpoint, folder = find_checkpoints(checkpoint)[-1], folder.expanduser().resolve()
-    config = with_model_of(
-        checkpoint, from_mapping({"trainer": {"device": "cpu", "policy": {"model": {"path": base_model}}}})
-    )
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise CheckpointError(f"{folder} exists and is not an empty folder")
-    if adapter and not config.trainer.policy.model.lora.rank:
-        raise CheckpointError(f"{checkpoint} has no adapter: it was trained without LoRA")
-
-    from skyrl_train.entrypoints.parts import Parts  # torch takes seconds to import
-
-    parts = Parts(config)
-    learner = parts.learner(None)
-    learner.load(checkpoint / "policy")
-    with storage.write_folder(folder) as partial:
-        (learner.export_adapter if adapter else learner.export)(partial)
-        parts.chat.tokenizer.save_pretrained(partial)

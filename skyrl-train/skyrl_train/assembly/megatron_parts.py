@@ -2,10 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from skyrl_gym.rollout import derive_seed
+from skyrl_train.assembly.parts import Parts
 from skyrl_train.config.placement import Role
 from skyrl_train.config.trainer import LoraConfig, OptimizerConfig
-from skyrl_train.entrypoints.parts import Parts
 from skyrl_train.error import ConfigError
 from skyrl_train.learners.base import Scorer, Trainable
 from skyrl_train.learners.megatron.limits import check_split
@@ -13,7 +12,6 @@ from skyrl_train.learners.torch_learner import WithoutAdapter
 from skyrl_train.models.loading import ModelSource, skeleton
 from skyrl_train.models.lora import add_adapter_to_skeleton
 from skyrl_train.models.ranks import Ranks
-from skyrl_train.models.router_loss import check_router_loss
 
 if TYPE_CHECKING:
     from skyrl_train.learners.megatron.tree_model import Setup
@@ -38,7 +36,7 @@ class MegatronParts:
         """`learner` is None if the reference has ranks of its own."""
         from skyrl_train.learners.megatron.learner import MegatronLearner
 
-        source, setup = self._parts.reference_source, self._setup("ref")
+        source, setup = self._parts.source("ref"), self._setup("ref")
         if learner is not None and self._parts.reference_is_free:
             return WithoutAdapter(learner)
         return MegatronLearner(source.path, skeleton(source.config), None, setup)
@@ -46,12 +44,12 @@ class MegatronParts:
     def critic(self) -> Trainable:
         from skyrl_train.learners.megatron.critic import MegatronCritic
 
-        source, critic, setup = self._parts.critic_source, self._trainer.critic, self._setup("critic")
+        source, critic, setup = self._parts.source("critic"), self._trainer.critic, self._setup("critic")
         return MegatronCritic(source.path, self._skeleton(source, critic.model.lora)[0], critic.optimizer_config, setup)
 
     def _skeleton(self, source: ModelSource, lora: LoraConfig) -> tuple[Any, Any]:
-        stock, seed = skeleton(source.config), derive_seed(self._trainer.seed, "lora")
-        return stock, add_adapter_to_skeleton(stock, lora, seed) if lora.rank else None
+        stock = skeleton(source.config)
+        return stock, add_adapter_to_skeleton(stock, lora, self._parts.lora_seed) if lora.rank else None
 
     def _setup(self, role: Role) -> "Setup":
         from skyrl_train.learners.megatron.tree_model import Setup
@@ -71,10 +69,7 @@ def check_megatron(parts: Parts, role: Role, ranks: int) -> None:
             f"trainer.{role}.megatron_config differs from the policy's, whose ranks it shares, and Megatron-Core "
             f"splits a process's models alike. Leave it out, or set trainer.placement.{role}_num_gpus_per_node"
         )
-    if role == "policy":
-        check_router_loss(parts.model.config, trainer.policy.moe_aux_loss_coef)
-    source = parts.model if role == "policy" else parts.reference_source if role == "ref" else parts.critic_source
-    check_split(source.config, sizes, ranks, f"trainer.{splitter}.megatron_config", role)
+    check_split(parts.source(role).config, sizes, ranks, f"trainer.{splitter}.megatron_config", role)
 
 
 def _splitter(parts: Parts, role: Role) -> Role:

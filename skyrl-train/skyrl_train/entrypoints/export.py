@@ -1,0 +1,28 @@
+"""`export`: a checkpoint as a model that transformers loads."""
+
+from pathlib import Path
+
+from skyrl_train import storage
+from skyrl_train.checkpoints.lookup import find_checkpoints, with_model_of
+from skyrl_train.config.layers import from_mapping
+from skyrl_train.error import CheckpointError
+
+
+def export_checkpoint(checkpoint: Path, folder: Path, *, adapter: bool, base_model: str | None) -> None:
+    checkpoint, folder = find_checkpoints(checkpoint)[-1], folder.expanduser().resolve()
+    config = with_model_of(
+        checkpoint, from_mapping({"trainer": {"device": "cpu", "policy": {"model": {"path": base_model}}}})
+    )
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise CheckpointError(f"{folder} exists and is not an empty folder")
+    if adapter and not config.trainer.policy.model.lora.rank:
+        raise CheckpointError(f"{checkpoint} has no adapter: it was trained without LoRA")
+
+    from skyrl_train.assembly.parts import Parts  # torch takes seconds to import
+
+    parts = Parts(config)
+    learner = parts.learner(None)
+    learner.load(checkpoint / "policy")
+    with storage.write_folder(folder) as partial:
+        (learner.export_adapter if adapter else learner.export)(partial)
+        parts.chat.tokenizer.save_pretrained(partial)
