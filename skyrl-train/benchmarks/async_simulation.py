@@ -9,7 +9,7 @@ import argparse
 import asyncio
 import heapq
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +20,6 @@ import virtual_clock
 
 from skyrl_train.config.trainer import TrainerConfig
 from skyrl_train.controller.controller import Controller
-from skyrl_train.controller.groups import Group
 from skyrl_train.controller.staleness import Staleness
 from skyrl_train.dataset.order import Cursor
 
@@ -37,12 +36,15 @@ MODES = ("synchronous", "fixed", "april", "adaptive")
 
 @dataclass
 class Replies:
-    """Stands in for a `Rollout`."""
+    """Stands in for a `TrainingGroup`."""
 
+    ticket: tuple
+    version: int
     spans: np.ndarray  # when each reply began and ended, on the engines' clock
     length: int
     scored: bool = True
     uniform: bool = False
+    metrics: dict = field(default_factory=dict)
 
 
 class Engines:
@@ -57,8 +59,8 @@ class Engines:
         return max(asyncio.get_running_loop().time() - self._paused, self.publications[-1])
 
     async def play(self, tickets, version):
-        groups = [Group(ticket, version, self._schedule(ticket)) for ticket in tickets]
-        end = max(group.rollout.spans.max() for group in groups)
+        groups = [self._schedule(ticket, version) for ticket in tickets]
+        end = max(group.spans.max() for group in groups)
         while (left := end + self._paused - asyncio.get_running_loop().time()) > 1e-6:
             await asyncio.sleep(left)
         return groups
@@ -70,7 +72,7 @@ class Engines:
 
     def version_gaps(self, groups):
         """The mean and the largest, over tokens."""
-        spans = np.concatenate([group.rollout.spans for group in groups])
+        spans = np.concatenate([group.spans for group in groups])
         before = np.array([(spans.clip(max=moment) @ [-1, 1]).sum() for moment in self.publications])
         return before.sum() / (spans @ [-1, 1]).sum(), int((before > 0).sum())
 
@@ -78,7 +80,7 @@ class Engines:
         """In slot-seconds. Work that was given up does not count, and keeps its slots to the end."""
         return (np.concatenate([*self.started.values()]).clip(since, until) @ [-1, 1]).sum()
 
-    def _schedule(self, ticket):
+    def _schedule(self, ticket, version):
         lengths = np.minimum(self._random.lognormal(np.log(MEDIAN), SIGMA, GROUP), LONGEST).astype(int)
         spans, now = [], self.now()
         for length in lengths.tolist():
@@ -86,7 +88,7 @@ class Engines:
             heapq.heapreplace(self._free, end := start + length / DECODED)
             spans.append((start, end))
         self.started[ticket] = np.array(spans)
-        return Replies(self.started[ticket], int(lengths.sum()))
+        return Replies(ticket, version, self.started[ticket], int(lengths.sum()))
 
 
 async def simulate(mode, gpus, episodes_per_gpu=48):
@@ -101,7 +103,7 @@ async def simulate(mode, gpus, episodes_per_gpu=48):
         began = clock(), engines.now()
         harvest, place = await controller.take(cursor, version)
         gap, oldest = engines.version_gaps(harvest.kept)
-        tokens, cursor = sum(group.rollout.length for group in harvest.kept), place.cursor
+        tokens, cursor = sum(group.length for group in harvest.kept), place.cursor
         await asyncio.sleep(tokens / (TRAINED * training))
         controller.commit(place, harvest.ended, Staleness(KL_PER_VERSION * gap, 2 * KL_PER_VERSION * gap, gap).score)
         await engines.publish()

@@ -18,7 +18,7 @@ def by_sequence(config: CorrectionConfig) -> bool:
     return config.tis_ratio_type == "sequence" or config.sequence_mask_metric is not None
 
 
-def token_weights(
+def token_corrections(
     old_logprobs: Float[Tensor, " tokens"], sampler_logprobs: Float[Tensor, " tokens"], config: CorrectionConfig
 ) -> Float[Tensor, " tokens"]:
     """The part of the correction that depends on each token alone."""
@@ -34,7 +34,7 @@ def correction_weights(
     """For one sequence. Truncation and masks combine by multiplying."""
     log_ratios = (old_logprobs - sampler_logprobs).double()
     product, geometric = log_ratios.sum().exp(), log_ratios.mean().exp()
-    weights = token_weights(old_logprobs, sampler_logprobs, config).double()
+    weights = token_corrections(old_logprobs, sampler_logprobs, config).double()
     if config.tis_ratio_type == "sequence":
         weights *= product.clamp(max=config.sequence_tis_ratio_clip_high)
     if config.sequence_mask_metric == "product":

@@ -7,7 +7,7 @@ from typing import Literal
 from jaxtyping import Bool, Float, Int64
 from torch import Tensor
 
-from skyrl_train.algorithms.corrections import corrects, token_weights
+from skyrl_train.algorithms.corrections import corrects, token_corrections
 from skyrl_train.algorithms.registry import Registry
 from skyrl_train.config import AlgorithmConfig
 
@@ -49,7 +49,8 @@ class PolicyLoss:
         well_formed = isinstance(terms, LossTerms) and terms.loss.shape == inputs.logprobs.shape  # the caller tells
         if not well_formed or not corrects(correction):
             return terms
-        return replace(terms, loss=terms.loss * token_weights(inputs.old_logprobs, inputs.sampler_logprobs, correction))
+        weights = token_corrections(inputs.old_logprobs, inputs.sampler_logprobs, correction)
+        return replace(terms, loss=terms.loss * weights)
 
 
 POLICY_LOSSES = Registry[PolicyLoss]("trainer.algorithm.policy_loss_type")

@@ -7,8 +7,8 @@ from skyrl_train.assembly.maker import Maker
 from skyrl_train.assembly.parts import Parts
 from skyrl_train.assembly.plan import Plan
 from skyrl_train.assembly.roles import has_critic, has_reference
+from skyrl_train.controller.groups import GroupSource
 from skyrl_train.controller.logprob_gap import GapAlarm
-from skyrl_train.controller.rollouts import RolloutSource
 from skyrl_train.dataset.conversations import Conversations
 from skyrl_train.dataset.prompts import Prompts
 from skyrl_train.evaluation.evaluator import Evaluator
@@ -22,7 +22,7 @@ def reinforcement(plan: Plan[Prompts], parts: Parts, maker: Maker, folder: Path)
     learner = maker.learner(trainer.policy.optimizer_config)
     engine = maker.engine(learner)
     source = functools.partial(
-        RolloutSource,
+        GroupSource,
         maker.generator(plan.make_generator, engine),
         parts.chat,
         timeout=generator.batch_timeout,

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from skyrl_train.config.trainer import TrainerConfig
 from skyrl_train.controller.cancelling import stop
 from skyrl_train.controller.composition import compose, deal, quotas
-from skyrl_train.controller.groups import Group, Harvest, Player
 from skyrl_train.controller.ledger import Ledger, Ticket
+from skyrl_train.controller.player import Harvest, Player, TrainingGroup
 from skyrl_train.controller.rounds import nothing_scored
 from skyrl_train.controller.statistics import mean_metrics
 from skyrl_train.error import TrainingError
@@ -21,7 +21,7 @@ from skyrl_train.error import TrainingError
 
 @dataclass(frozen=True)
 class _Flight:
-    task: asyncio.Task[list[Group]]
+    task: asyncio.Task[list[TrainingGroup]]
     version: int
     since: float
 
@@ -38,16 +38,16 @@ class Buffer:
         self._size, self._dynamic = config.train_batch_size, config.algorithm.dynamic_sampling
         self._version, self._ahead, self._in_training = version, 0, 0
         self._flights: dict[Ticket, _Flight] = {}  # the oldest first
-        self._ready: list[Group] = []
-        self._dropped: list[Group] = []  # by dynamic sampling, since the last batch
-        self._failed: list[Group] = []
+        self._ready: list[TrainingGroup] = []
+        self._dropped: list[TrainingGroup] = []  # by dynamic sampling, since the last batch
+        self._failed: list[TrainingGroup] = []
         self._unsettled = collections.Counter[int]()  # by version: in flight or ready
         self._ended = collections.Counter[int]()  # by version: ready
         self._numbers: dict[Ticket, int] = {}  # in the order of their starts
         self._counter, self._last_scored = itertools.count(), -1
         self._requeued: set[Ticket] = set()
         self._requeues = 0
-        self._tasks: set[asyncio.Task[list[Group]]] = set()  # also those that were given up and are closing
+        self._tasks: set[asyncio.Task[list[TrainingGroup]]] = set()  # also those that were given up and are closing
         self._changed = asyncio.Event()
         self._error: BaseException | None = None
 
@@ -106,7 +106,7 @@ class Buffer:
         self._numbers[ticket] = next(self._counter)
         self._unsettled[self._version] += 1
 
-    def _land(self, ticket: Ticket, task: asyncio.Task[list[Group]]) -> None:
+    def _land(self, ticket: Ticket, task: asyncio.Task[list[TrainingGroup]]) -> None:
         self._tasks.remove(task)
         error = TrainingError("the generator cancelled its own work") if task.cancelled() else task.exception()
         if ticket not in self._flights or self._flights[ticket].task is not task:
@@ -117,9 +117,9 @@ class Buffer:
             self._error = self._error or error
             return
         [group] = task.result()
-        if scored := bool(group.rollout.scored):
+        if scored := bool(group.scored):
             self._last_scored = max(self._last_scored, self._numbers[ticket])
-        if scored and not (self._dynamic.type and group.rollout.uniform):
+        if scored and not (self._dynamic.type and group.uniform):
             self._ready.append(group)
             self._ended[group.version] += 1
         else:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
-from skyrl_train.controller.groups import Group
+from skyrl_train.controller.player import TrainingGroup
 
 
 def quotas(unsettled: Mapping[int, int], oldest_allowed: int, size: int) -> dict[int, int]:
@@ -19,9 +19,9 @@ def quotas(unsettled: Mapping[int, int], oldest_allowed: int, size: int) -> dict
     return {version: need for version, need in needs.items() if need > 0}
 
 
-def compose(ready: Sequence[Group], size: int) -> list[Group]:
+def compose(ready: Sequence[TrainingGroup], size: int) -> list[TrainingGroup]:
     """The oldest versions first, so that ages stay even. Of the last one that it reaches, an even spread of lengths."""
-    pool, chosen = sorted(ready, key=lambda group: (group.version, group.rollout.length, group.ticket)), list[Group]()
+    pool, chosen = sorted(ready, key=lambda group: (group.version, group.length, group.ticket)), list[TrainingGroup]()
     for _, alike in itertools.groupby(pool, key=lambda group: group.version):
         groups = list(alike)
         wanted = min(size - len(chosen), len(groups))
@@ -29,12 +29,12 @@ def compose(ready: Sequence[Group], size: int) -> list[Group]:
     return chosen
 
 
-def deal(groups: Sequence[Group], size: int) -> list[Group]:
+def deal(groups: Sequence[TrainingGroup], size: int) -> list[TrainingGroup]:
     """Orders a batch so that its mini-batches of `size` groups have about as many tokens each."""
     rooms = [len(part) for part in itertools.batched(groups, size)]
-    hands, tokens = [list[Group]() for _ in rooms], [0] * len(rooms)
-    for group in sorted(groups, key=lambda group: (-group.rollout.length, group.ticket)):
+    hands, tokens = [list[TrainingGroup]() for _ in rooms], [0] * len(rooms)
+    for group in sorted(groups, key=lambda group: (-group.length, group.ticket)):
         at = min((at for at, room in enumerate(rooms) if len(hands[at]) < room), key=tokens.__getitem__)
         hands[at].append(group)
-        tokens[at] += group.rollout.length
+        tokens[at] += group.length
     return [*itertools.chain(*hands)]

@@ -6,9 +6,9 @@ from statistics import fmean
 
 from skyrl_train.config.trainer import TrainerConfig
 from skyrl_train.controller.buffer import Buffer
-from skyrl_train.controller.groups import Group, Harvest, Player
 from skyrl_train.controller.ledger import Ledger, Place, batches_left
 from skyrl_train.controller.pacer import Pacer
+from skyrl_train.controller.player import Harvest, Player, TrainingGroup
 from skyrl_train.controller.rounds import Rounds
 from skyrl_train.controller.stored import ControllerState
 from skyrl_train.dataset.order import Cursor
@@ -37,13 +37,13 @@ class Controller:
         ledger, supply = self._playing
         return await supply.take(), ledger.place
 
-    def commit(self, place: Place, ended: Sequence[Group], staleness: float | None) -> None:
+    def commit(self, place: Place, ended: Sequence[TrainingGroup], staleness: float | None) -> None:
         """The batch was trained on."""
         self._committed = place
         if staleness is not None:
             self.pacer.observe(staleness)
         for group in ended if self._config.curriculum else ():
-            if scored := group.rollout.scored:
+            if scored := group.scored:
                 rate = fmean(trajectory.success for trajectory in scored)
                 self._pass_rates[group.ticket.row] = (self._pass_rates.get(group.ticket.row, rate) + rate) / 2
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from skyrl_gym.rollout import Sample, Trajectory
 from skyrl_train.config import SkyRLConfig
-from skyrl_train.controller.rollouts import is_cut_off
+from skyrl_train.controller.groups import is_cut_off
 from skyrl_train.learners.base import Example
 from skyrl_train.packing.tree import Path
 

@@ -1,78 +1,158 @@
-"""Playing tickets as groups, and stopping a run whose episodes keep failing."""
+"""Asking a generator for groups of episodes."""
 
+import asyncio
 import collections
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Protocol
+import copy
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
 
-from skyrl_gym.rollout import Trajectory, derive_seed
-from skyrl_train.config.trainer import TrainerConfig
-from skyrl_train.controller.ledger import Ticket
-from skyrl_train.controller.rollouts import Rollout, RolloutSource, describe_failures
+from skyrl_gym.data import Row
+from skyrl_gym.rollout import ChatFormat, Failure, SamplingParams, Trajectory, derive_seed
+from skyrl_train.config.generator import SamplingConfig
+from skyrl_train.dataset.prompts import Prompts
 from skyrl_train.error import TrainingError
-from skyrl_train.generators.base import BatchMetadata
-from skyrl_train.generators.occupancy import Occupancy
+from skyrl_train.generators.base import BatchMetadata, GeneratorInput, GeneratorInterface, TrajectoryID
+from skyrl_train.generators.flat_output import to_trajectories
 
-MIN_WINDOW = 256  # episodes
+_PASSING = ("environment", "timeout", "sampler")  # kinds of failure that may not come again
 
 
 @dataclass(frozen=True)
 class Group:
-    ticket: Ticket
-    version: int  # the engine's when it began, so none of its tokens is older
-    rollout: Rollout
-    metrics: Mapping[str, float] = field(default_factory=dict)  # the generator's own
+    """The episodes of one row."""
+
+    row: Row
+    trajectories: Sequence[Trajectory]
+    retried: int = 0  # episodes that were played again
+
+    @property
+    def env_class(self) -> str:
+        assert self.row.env_class is not None
+        return self.row.env_class
+
+    @property
+    def scored(self) -> list[Trajectory]:
+        return [trajectory for trajectory in self.trajectories if trajectory.failure is None]
+
+    @property
+    def rewards(self) -> list[float]:
+        return [reward for trajectory in self.trajectories if (reward := trajectory.reward) is not None]
+
+    @property
+    def length(self) -> int:
+        """In sampled tokens."""
+        return sum(len(turn.reply.ids) for trajectory in self.trajectories for turn in trajectory.turns)
+
+    @property
+    def uniform(self) -> bool:
+        """Whether no episode did better than another."""
+        return len(set(self.rewards)) < 2
 
 
 @dataclass(frozen=True)
-class Harvest:
-    """What one step takes."""
+class GroupSource:
+    generator: GeneratorInterface
+    chat: ChatFormat
+    prompts: Prompts
+    sampling: SamplingConfig
+    group_size: int
+    timeout: float | None = None  # seconds
+    retries: int = 0
 
-    kept: Sequence[Group]  # to train on
-    ended: Sequence[Group]  # those, and the ones that failed or that dynamic sampling dropped
-    metrics: Mapping[str, float]
+    async def roll_out(
+        self, indices: Sequence[int], seed: int, metadata: BatchMetadata
+    ) -> tuple[list[Group], dict[str, float]]:
+        """A group for each row, and the generator's own metrics."""
+        return await self.play([(index, seed) for index in indices], metadata)
+
+    async def play(
+        self, seeded: Sequence[tuple[int, int]], metadata: BatchMetadata
+    ) -> tuple[list[Group], dict[str, float]]:
+        """The same, for rows that each come with a seed. A retry keeps its seed, so failing favours no reply."""
+        size = self.group_size
+        episodes = [(TrajectoryID(str(index), sample), seed) for index, seed in seeded for sample in range(size)]
+        rows, trajectories, metrics = await self._generate(episodes, metadata)
+        retried = [0] * len(seeded)
+        for _ in range(self.retries):
+            if again := [at for at, each in enumerate(trajectories) if each.failure and each.failure.kind in _PASSING]:
+                _, replayed, _ = await self._generate([episodes[at] for at in again], metadata)
+                for at, trajectory in zip(again, replayed, strict=True):
+                    trajectories[at] = trajectory
+                    retried[at // size] += 1
+        starts = range(0, len(rows), size)
+        return [Group(rows[at], trajectories[at : at + size], retried[at // size]) for at in starts], metrics
+
+    async def _generate(
+        self, episodes: Sequence[tuple[TrajectoryID, int]], metadata: BatchMetadata
+    ) -> tuple[list[Row], list[Trajectory], dict[str, float]]:
+        names = [name for name, _ in episodes]
+        rows = [copy.deepcopy(self.prompts[int(name.instance_id)]) for name in names]  # a generator may change them
+        generating = self.generator.generate(
+            GeneratorInput(
+                prompts=[row.prompt for row in rows],
+                env_classes=[str(row.env_class) for row in rows],
+                env_extras=[row.extras for row in rows],
+                sampling_params=self.sampling_params(),
+                seeds=[derive_seed(seed, name.instance_id, name.repetition_id) for name, seed in episodes],
+                trajectory_ids=names,
+                batch_metadata=metadata,
+            )
+        )
+        try:
+            async with (deadline := asyncio.timeout(self.timeout)):
+                output = await generating
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            late = f"{type(self.generator).__name__}.generate took over {self.timeout:g} s (generator.batch_timeout)"
+            raise TrainingError(f"{late} on {len(rows)} episodes, the first of {rows[0].origin}") from None
+        metrics = {}
+        if isinstance(output, Mapping):
+            given = output.get("rollout_metrics") or {}
+            metrics = {str(key): float(value) for key, value in given.items() if isinstance(value, Real)}
+            output = to_trajectories(output, [row.prompt for row in rows], self.chat)
+        if not isinstance(output, Sequence) or [type(each) for each in output] != [Trajectory] * len(rows):
+            raise TrainingError(f"the generator must return a GeneratorOutput, or {len(rows)} trajectories")
+        return rows, [*map(_checked, output)], metrics
+
+    def sampling_params(self) -> SamplingParams:
+        return SamplingParams(
+            max_tokens=self.sampling.max_generate_length,
+            temperature=self.sampling.temperature,
+            top_k=self.sampling.top_k if self.sampling.top_k > 0 else None,
+            top_p=self.sampling.top_p,
+            stop=self.sampling.stop,
+            stop_token_ids=(*self.sampling.stop_token_ids, *self.chat.end_ids),
+        )
 
 
-class Player(Protocol):
-    async def play(self, tickets: Sequence[Ticket], version: int) -> list[Group]: ...
+def _checked(trajectory: Trajectory) -> Trajectory:
+    """A user's generator may hand over a reward that is no number."""
+    if trajectory.failure or all(math.isfinite(turn.reward) for turn in trajectory.turns):
+        return trajectory
+    failure = Failure("reward", "the reward is not a finite number")
+    return replace(trajectory, ended_by="failure", failure=failure, success=False)
 
-    def origin(self, ticket: Ticket) -> str: ...
+
+def is_cut_off(trajectory: Trajectory) -> bool:
+    return any(turn.reply.stop_reason == "length" for turn in trajectory.turns)
 
 
-class SourcePlayer:
-    def __init__(self, source: RolloutSource, config: TrainerConfig) -> None:
-        self._source, self._seed, self._max_rate = source, config.seed, config.max_failure_rate
-        # Failures often end sooner than the rest, so the window is several times all that can be in flight.
-        in_flight = (config.max_staleness + 1) * config.train_batch_size * source.group_size
-        self._recent = collections.deque[Rollout | None](maxlen=max(MIN_WINDOW, 4 * in_flight))  # None: scored
-        self._failed, self._playing = 0, Occupancy()
+def first_reply(trajectory: Trajectory) -> int:
+    """Where in its messages the prompt ends. A prompt may hold worked examples, so it counts from the end."""
+    replies = [at for at, message in enumerate(trajectory.messages) if message.get("role") == "assistant"]
+    return replies[-len(trajectory.turns) :][0] if replies and trajectory.turns else len(trajectory.messages)
 
-    @property
-    def engine_seconds(self) -> float:
-        """How long the engine has had a request, or if the generator does not tell, an episode in flight."""
-        requests = getattr(self._source.generator, "requests", None)
-        return (isinstance(requests, Occupancy) and requests.seconds) or self._playing.seconds
 
-    async def play(self, tickets: Sequence[Ticket], version: int) -> list[Group]:
-        seeded = [(ticket.row, derive_seed(self._seed, "train", ticket.epoch)) for ticket in tickets]
-        with self._playing:
-            rollouts, metrics = await self._source.play(seeded, BatchMetadata(version + 1, "train"))
-        for rollout in rollouts:
-            self._note(rollout)
-        self._check()
-        return [Group(ticket, version, rollout, metrics) for ticket, rollout in zip(tickets, rollouts, strict=True)]
-
-    def origin(self, ticket: Ticket) -> str:
-        return self._source.prompts[ticket.row].origin
-
-    def _note(self, rollout: Rollout) -> None:
-        for failure in (trajectory.failure for trajectory in rollout.trajectories):
-            if len(self._recent) == self._recent.maxlen:
-                self._failed -= self._recent.popleft() is not None
-            self._recent.append(replace(rollout, trajectories=[Trajectory(failure=failure)]) if failure else None)
-            self._failed += failure is not None
-
-    def _check(self) -> None:
-        if self._failed >= self._max_rate * (self._recent.maxlen or 0):
-            found = describe_failures(filter(None, self._recent), among=len(self._recent))
-            raise TrainingError(f"too many fail (trainer.max_failure_rate is {self._max_rate:g}). Of late, {found}")
+def describe_failures(groups: Iterable[Group], among: int | None = None) -> str | None:
+    """Such as "3 of 8 episodes failed; the commonest cause (2 times, first at a.jsonl, line 4): ..."."""
+    episodes = [(trajectory.failure, group.row) for group in groups for trajectory in group.trajectories]
+    causes = collections.Counter(failure.message for failure, _ in episodes if failure)
+    if not causes:
+        return None
+    [(cause, count)] = causes.most_common(1)
+    origin = next(row.origin for failure, row in episodes if failure and failure.message == cause)
+    failed = f"{causes.total()} of {among or len(episodes)} episodes failed"
+    return f"{failed}; the commonest cause ({count} times, first at {origin}): {cause}"

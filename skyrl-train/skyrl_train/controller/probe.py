@@ -9,8 +9,8 @@ import torch
 from skyrl_gym.rollout import Sample, Sampler, derive_seed
 from skyrl_train.controller.cancelling import stop
 from skyrl_train.controller.examples import ages_of
-from skyrl_train.controller.groups import Group
-from skyrl_train.controller.rollouts import RolloutSource
+from skyrl_train.controller.groups import GroupSource
+from skyrl_train.controller.player import TrainingGroup
 from skyrl_train.error import TrainingError
 from skyrl_train.learners.base import Example
 from skyrl_train.packing.tree import Path
@@ -23,7 +23,7 @@ MAX_UNCHECKED_STEPS = 4  # in a row
 
 
 class Probe:
-    def __init__(self, engine: Sampler, source: RolloutSource, timeout: float) -> None:
+    def __init__(self, engine: Sampler, source: GroupSource, timeout: float) -> None:
         self._engine, self._source, self._timeout = engine, source, timeout
         self._version, self._unchecked = 0, MAX_UNCHECKED_STEPS
         self._task: asyncio.Task[list[tuple[list[int], Sample]] | Exception] | None = None
@@ -34,7 +34,7 @@ class Probe:
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._sample())
 
-    async def fresh_tokens(self, groups: Sequence[Group], version: int) -> Example | None:
+    async def fresh_tokens(self, groups: Sequence[TrainingGroup], version: int) -> Example | None:
         """A reply of the batch if one will do, since that checks the generator too; or else the probe's."""
         if (example := _fresh_reply(groups, version)) is None:
             example = await self._own(version)
@@ -73,11 +73,11 @@ class Probe:
         return list(zip(contexts, replies, strict=True))
 
 
-def _fresh_reply(groups: Sequence[Group], version: int) -> Example | None:
+def _fresh_reply(groups: Sequence[TrainingGroup], version: int) -> Example | None:
     """If the batch has enough tokens of the current version, a few of their replies."""
     replies, tokens = [], 0
     for group in groups:
-        for trajectory in group.rollout.scored:
+        for trajectory in group.scored:
             for at, turn in enumerate(trajectory.turns):
                 if turn.reply.ids and not any(ages_of(turn.reply, group.version, version)):
                     replies.append((trajectory.context_ids(at), turn.reply))

@@ -9,7 +9,7 @@ from typing import Any
 
 from skyrl_gym.metrics import aggregate_for_environment
 from skyrl_gym.rollout import Trajectory
-from skyrl_train.controller.rollouts import Rollout
+from skyrl_train.controller.groups import Group
 from skyrl_train.dataset.prompts import short_name
 
 logger = logging.getLogger(__name__)
@@ -29,23 +29,23 @@ def outcome_of(trajectory: Trajectory) -> str:
     return "errors" if kind else "cut" if trajectory.masked else "wrong_answers"
 
 
-def rollout_metrics(rollouts: Sequence[Rollout], envs: Collection[str]) -> dict[str, float]:
-    trajectories = [trajectory for rollout in rollouts for trajectory in rollout.trajectories]
+def rollout_metrics(groups: Sequence[Group], envs: Collection[str]) -> dict[str, float]:
+    trajectories = [trajectory for group in groups for trajectory in group.trajectories]
     replies = [turn.reply for trajectory in trajectories for turn in trajectory.turns]
     metrics: dict[str, float] = {
         "rollout/failed": sum(trajectory.failure is not None for trajectory in trajectories),
         "tokens/sampled": sum(len(reply.ids) for reply in replies),
-        **_mean("reward/avg_raw_reward", (reward for rollout in rollouts for reward in rollout.rewards)),
-        **_mean("reward/uniform_groups", (rollout.uniform for rollout in rollouts)),
+        **_mean("reward/avg_raw_reward", (reward for group in groups for reward in group.rewards)),
+        **_mean("reward/uniform_groups", (group.uniform for group in groups)),
         **_mean("rollout/reply_length", (len(reply.ids) for reply in replies)),
         **_mean("rollout/cut_off", (reply.stop_reason == "length" for reply in replies)),
     }
-    return metrics | environment_metrics(rollouts, envs)
+    return metrics | environment_metrics(groups, envs)
 
 
-def environment_metrics(rollouts: Sequence[Rollout], envs: Collection[str]) -> dict[str, float]:
+def environment_metrics(groups: Sequence[Group], envs: Collection[str]) -> dict[str, float]:
     metrics: dict[str, float] = {}
-    for env_class, episodes in _by_environment(rollouts).items():
+    for env_class, episodes in _by_environment(groups).items():
         name = short_name(env_class)
         metrics |= {f"episodes/{name}/{key}": value for key, value in episode_counts(episodes).items()}
         if env_class in envs:
@@ -75,10 +75,10 @@ def mean_metrics(reports: Iterable[Mapping[str, float]]) -> dict[str, float]:
     return {key: fmean(each) for key, each in values.items()}
 
 
-def pick_samples(rollouts: Sequence[Rollout], phase: str) -> list[dict[str, Any]]:
+def pick_samples(groups: Sequence[Group], phase: str) -> list[dict[str, Any]]:
     """For each environment: the episodes with the lowest and the highest reward, and one that failed."""
     samples = []
-    for env_class, episodes in _by_environment(rollouts).items():
+    for env_class, episodes in _by_environment(groups).items():
         scored = sorted((each for each in episodes if each.failure is None), key=lambda each: each.reward or 0.0)
         failed = [each for each in episodes if each.failure is not None]
         for episode in (*scored[:1], *scored[1:][-1:], *failed[:1]):
@@ -98,10 +98,10 @@ def pick_samples(rollouts: Sequence[Rollout], phase: str) -> list[dict[str, Any]
     return samples
 
 
-def _by_environment(rollouts: Iterable[Rollout]) -> dict[str, list[Trajectory]]:
+def _by_environment(groups: Iterable[Group]) -> dict[str, list[Trajectory]]:
     episodes: dict[str, list[Trajectory]] = {}
-    for rollout in rollouts:
-        episodes.setdefault(rollout.env_class, []).extend(rollout.trajectories)
+    for group in groups:
+        episodes.setdefault(group.env_class, []).extend(group.trajectories)
     return episodes
 
 

@@ -14,8 +14,8 @@ from skyrl_train.assembly.plan import Plan
 from skyrl_train.assembly.roles import has_critic, has_reference
 from skyrl_train.compute import compute
 from skyrl_train.controller.examples import to_episode
+from skyrl_train.controller.groups import GroupSource, describe_failures
 from skyrl_train.controller.logprob_gap import GapAlarm
-from skyrl_train.controller.rollouts import RolloutSource, describe_failures
 from skyrl_train.dataset.prompts import Prompts
 from skyrl_train.error import TrainingError
 from skyrl_train.generators.base import BatchMetadata
@@ -51,7 +51,7 @@ class Rehearsal:
         sampling = generator.sampling_params
         short = sampling.model_copy(update={"max_generate_length": min(sampling.max_generate_length, REPLY_TOKENS)})
         player = self._placed.generator(self._plan.make_generator, self._engine)
-        self._source = RolloutSource(player, self._parts.chat, self._plan.training, short, 2, generator.batch_timeout)
+        self._source = GroupSource(player, self._parts.chat, self._plan.training, short, 2, generator.batch_timeout)
         return f"{engine_count(generator)} {generator.backend}"
 
     async def publish(self) -> str:
@@ -61,12 +61,12 @@ class Rehearsal:
     async def roll_out(self) -> str:
         """A row for each engine, as the router sends a group to one."""
         rows = range(min(engine_count(self._config.generator), len(self._plan.training)))
-        rollouts = (await self._source.roll_out(rows, self._version, BatchMetadata(1, "train")))[0]
-        if failures := describe_failures(rollouts):
+        groups = (await self._source.roll_out(rows, self._version, BatchMetadata(1, "train")))[0]
+        if failures := describe_failures(groups):
             raise TrainingError(failures)
-        trajectories = [trajectory for rollout in rollouts for trajectory in rollout.scored]
+        trajectories = [trajectory for group in groups for trajectory in group.scored]
         self._examples = [to_episode(trajectory, self._config).example for trajectory in trajectories]
-        return f"{len(trajectories)} episodes, with rewards such as {rollouts[0].rewards}"
+        return f"{len(trajectories)} episodes, with rewards such as {groups[0].rewards}"
 
     async def update(self) -> str:
         """It imitates the episodes, since their advantages may well be zero."""

@@ -14,7 +14,7 @@ from skyrl_train.checkpoints.store import read_state
 from skyrl_train.compute import compute
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.schema import in_process
-from skyrl_train.controller.rollouts import RolloutSource
+from skyrl_train.controller.groups import GroupSource
 from skyrl_train.dataset.prompts import Prompts
 from skyrl_train.entrypoints.result import RunResult
 from skyrl_train.error import CheckpointError, Error
@@ -126,7 +126,7 @@ def run_eval(plan: Plan[Prompts]) -> RunResult:
             await model.close()
 
     with claim(folder, "eval"), contextlib.ExitStack() as held:
-        source = RolloutSource(
+        source = GroupSource(
             model.start(folder, held),
             model.chat,
             plan.validation,
@@ -145,7 +145,7 @@ def run_synthesis(plan: Plan[Prompts]) -> RunResult:
     config, generator = plan.config, plan.config.generator
     model, folder = _open_model(plan, config, plan.training), folder_of(config, "synthesize")
 
-    async def synthesize(source: RolloutSource, progress: Progress, tracker: Tracker) -> None:
+    async def synthesize(source: GroupSource, progress: Progress, tracker: Tracker) -> None:
         try:
             await model.load(None, 0)
             await Synthesizer(config, source, folder).run(progress, tracker)
@@ -156,7 +156,7 @@ def run_synthesis(plan: Plan[Prompts]) -> RunResult:
         progress = Progress.read(folder, plan.training.fingerprint)
         if progress.rows and holds_another(folder, config, "synthesize"):
             raise CheckpointError(f"the data in {folder} was made with other settings; {ELSEWHERE}")
-        source = RolloutSource(
+        source = GroupSource(
             model.start(folder, held),
             model.chat,
             plan.training,

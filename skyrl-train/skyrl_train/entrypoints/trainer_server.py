@@ -20,7 +20,7 @@ from skyrl_train.assembly.plan import require_model
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.error import ConfigError, LearnerLost
 from skyrl_train.learners.remote.calls import Build, Calls
-from skyrl_train.learners.remote.ranks import Ranks, join_ranks
+from skyrl_train.learners.remote.ranks import Relay, join_ranks
 from skyrl_train.learners.remote.server import serve
 from skyrl_train.serving import api_key, listen
 from skyrl_train.weight_sync.buckets import dtype_name
@@ -42,14 +42,14 @@ def run_trainer(config: SkyRLConfig, host: str, port: int) -> None:
     parts = Parts(config)
     join_ranks(parts.device, trainer.placement.call_timeout)
     calls = Calls(_builder(parts), learner_settings(config), parts.device, first=first)
-    ranks = Ranks(calls, trainer.placement.call_timeout)
+    relay = Relay(calls, trainer.placement.call_timeout)
     try:
         if listening is None:
-            ranks.follow()
+            relay.follow()
         else:
             logger.info("%d ranks wait for a run at http://%s:%d", dist.get_world_size(), *listening.getsockname()[:2])
             dtype = dtype_name(parts.execution.dtype)
-            serve(ranks, listening, api_key(), {"device": parts.device.type, "dtype": dtype})
+            serve(relay, listening, api_key(), {"device": parts.device.type, "dtype": dtype})
     except LearnerLost as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
         os._exit(1)  # a clean exit would wait on collectives that can never end

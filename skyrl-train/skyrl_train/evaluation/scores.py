@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
-from skyrl_train.controller.rollouts import Rollout
+from skyrl_train.controller.groups import Group
 from skyrl_train.dataset.prompts import short_name
 
 _Z_95 = 1.959964
 
 
-def source_of(rollout: Rollout) -> str:
+def source_of(group: Group) -> str:
     """The row's `data_source`, or else its environment. "all" is taken."""
-    name = str(rollout.row.extras.get("data_source") or short_name(rollout.env_class)).replace("/", "_")
+    name = str(group.row.extras.get("data_source") or short_name(group.env_class)).replace("/", "_")
     return "all_" if name == "all" else name
 
 
@@ -36,26 +36,26 @@ def confidence_interval(means: Sequence[float]) -> tuple[float, float]:
     return max(low, mean - half), min(high, mean + half)
 
 
-def eval_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
-    sources: dict[str, list[Rollout]] = {"all": list(rollouts)}
-    for rollout in rollouts:
-        sources.setdefault(source_of(rollout), []).append(rollout)
-    if len(envs := {rollout.env_class for rollout in rollouts}) > 1:  # a source may mix environments
+def eval_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    sources: dict[str, list[Group]] = {"all": list(groups)}
+    for group in groups:
+        sources.setdefault(source_of(group), []).append(group)
+    if len(envs := {group.env_class for group in groups}) > 1:  # a source may mix environments
         for env in sorted(envs):
-            sources.setdefault(short_name(env), [rollout for rollout in rollouts if rollout.env_class == env])
+            sources.setdefault(short_name(env), [group for group in groups if group.env_class == env])
     return {f"eval/{name}/{key}": value for name, part in sources.items() for key, value in _scores(part).items()}
 
 
-def _scores(rollouts: Sequence[Rollout]) -> dict[str, float]:
+def _scores(groups: Sequence[Group]) -> dict[str, float]:
     """Every prompt weighs the same. Failed episodes are counted, and are in no score."""
-    scores: dict[str, float] = {"failed": sum(len(each.trajectories) - len(each.scored) for each in rollouts)}
-    means = [fmean(rollout.rewards) for rollout in rollouts if rollout.rewards]
+    scores: dict[str, float] = {"failed": sum(len(each.trajectories) - len(each.scored) for each in groups)}
+    means = [fmean(group.rewards) for group in groups if group.rewards]
     if means:
         scores["avg_score"] = fmean(means)
     if len(means) > 1:
         scores["avg_score_low"], scores["avg_score_high"] = confidence_interval(means)
-    counts = [(len(rollout.scored), sum(each.success for each in rollout.scored)) for rollout in rollouts]
-    size = len(rollouts[0].trajectories)
+    counts = [(len(group.scored), sum(each.success for each in group.scored)) for group in groups]
+    size = len(groups[0].trajectories)
     for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
         if estimates := [pass_at_k(samples, passes, k) for samples, passes in counts if samples >= k]:
             scores[f"pass_at_{k}"] = fmean(estimates)

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from skyrl_gym.rollout import derive_seed
 from skyrl_train import storage
 from skyrl_train.config import SkyRLConfig
-from skyrl_train.controller.rollouts import Rollout, RolloutSource, describe_failures, first_reply, is_cut_off
+from skyrl_train.controller.groups import Group, GroupSource, describe_failures, first_reply, is_cut_off
 from skyrl_train.controller.statistics import pick_samples, rollout_metrics
 from skyrl_train.dataset.prompts import short_name
 from skyrl_train.error import CheckpointError, TrainingError
@@ -58,7 +58,7 @@ class Progress(BaseModel):
 @dataclass(frozen=True)
 class Synthesizer:
     config: SkyRLConfig
-    source: RolloutSource
+    source: GroupSource
     folder: Path
 
     async def run(self, progress: Progress, tracker: Tracker) -> None:
@@ -70,19 +70,19 @@ class Synthesizer:
         tracker.doing("sampling")
         for step, start in enumerate(starts, progress.step + 1):
             indices = range(rows)[start : start + size]
-            rollouts, metrics = await self.source.roll_out(indices, seed, BatchMetadata(step, "train"))
-            _watch_failures(rollouts, step)
-            records = [record for rollout in rollouts for record in self._records(rollout)]
+            groups, metrics = await self.source.roll_out(indices, seed, BatchMetadata(step, "train"))
+            _watch_failures(groups, step)
+            records = [record for group in groups for record in self._records(group)]
             written = self._append(records, progress.size)
-            metrics |= rollout_metrics(rollouts, self.source.prompts.envs) | {"synthesize/kept": len(records)}
-            tracker.log(step, last_step, Entry(metrics, pick_samples(rollouts, "train")))
+            metrics |= rollout_metrics(groups, self.source.prompts.envs) | {"synthesize/kept": len(records)}
+            tracker.log(step, last_step, Entry(metrics, pick_samples(groups, "train")))
             progress = progress.model_copy(update={"step": step, "rows": indices.stop, "size": written})
             storage.write_file(self.folder / PROGRESS_FILE, progress.model_dump_json())
 
-    def _records(self, rollout: Rollout) -> list[dict[str, Any]]:
+    def _records(self, group: Group) -> list[dict[str, Any]]:
         """The best first, and no conversation twice."""
         data, records = self.config.data, dict[str, dict[str, Any]]()
-        for episode in sorted(rollout.scored, key=lambda episode: -(episode.reward or 0)):
+        for episode in sorted(group.scored, key=lambda episode: -(episode.reward or 0)):
             good = episode.success if data.min_reward is None else (episode.reward or 0) >= data.min_reward
             cut = (
                 episode.ended_by == "max_sequence_length"
@@ -93,7 +93,7 @@ class Synthesizer:
             if good and not cut and first < len(episode.messages):
                 record: dict[str, Any] = {"prompt": episode.messages[:first], "completion": episode.messages[first:]}
                 record |= {"tools": episode.tools} if episode.tools else {}
-                about = {"reward": episode.reward, "environment": short_name(rollout.env_class)}
+                about = {"reward": episode.reward, "environment": short_name(group.env_class)}
                 records.setdefault(json.dumps(record, default=str), record | about)
         return list(records.values())[: data.max_per_prompt]
 
@@ -107,10 +107,10 @@ class Synthesizer:
         return size
 
 
-def _watch_failures(rollouts: list[Rollout], step: int) -> None:
+def _watch_failures(groups: list[Group], step: int) -> None:
     """An outage stops the run before its rows count as done. One bad row must not, or no rerun could pass it."""
-    failures = [trajectory.failure for rollout in rollouts for trajectory in rollout.trajectories]
-    if all(failure and (step == 1 or len(rollouts) > 1 or failure.kind == "sampler") for failure in failures):
-        raise TrainingError(f"nothing could be scored at step {step}: {describe_failures(rollouts)}")
+    failures = [trajectory.failure for group in groups for trajectory in group.trajectories]
+    if all(failure and (step == 1 or len(groups) > 1 or failure.kind == "sampler") for failure in failures):
+        raise TrainingError(f"nothing could be scored at step {step}: {describe_failures(groups)}")
     if any(failures):
-        logger.warning("step %d: %s", step, describe_failures(rollouts))
+        logger.warning("step %d: %s", step, describe_failures(groups))

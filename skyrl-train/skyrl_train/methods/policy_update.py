@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skyrl_train.algorithms.corrections import by_sequence, correction_weights, corrects, token_weights
+from skyrl_train.algorithms.corrections import by_sequence, correction_weights, corrects, token_corrections
 from skyrl_train.algorithms.estimators import ESTIMATORS, Episodes, value_targets
 from skyrl_train.algorithms.kl import adapt_coefficient, kl_estimate
 from skyrl_train.algorithms.policy_loss import POLICY_LOSSES
@@ -178,7 +178,7 @@ class PolicyUpdate:
         sampled, current = _joined(ran, "sampler_logprobs"), torch.cat([s for s in result.scores if s is not None])
         if self._corrects_in_loss and corrects(self._correction):
             old = current if ran[0].old_logprobs is None else _joined(ran, "old_logprobs")
-            tally.note("policy/correction_weight", token_weights(old, sampled, self._correction).mean().item())
+            tally.note("policy/correction_weight", token_corrections(old, sampled, self._correction).mean().item())
         surprise = -current.sum().item()  # estimates the entropy
         tally.note("policy/entropy", (surprise if result.entropy is None else result.entropy) / len(current))
         tally.note("policy/kl", kl_estimate(sampled, current, "k3").mean().item())

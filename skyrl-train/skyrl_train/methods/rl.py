@@ -11,10 +11,10 @@ from skyrl_train.compute import until_idle
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.controller.controller import Controller
 from skyrl_train.controller.examples import to_episode
-from skyrl_train.controller.groups import Group, Harvest, SourcePlayer
+from skyrl_train.controller.groups import GroupSource, describe_failures
 from skyrl_train.controller.ledger import Place
+from skyrl_train.controller.player import Harvest, SourcePlayer, TrainingGroup
 from skyrl_train.controller.probe import Probe
-from skyrl_train.controller.rollouts import RolloutSource, describe_failures
 from skyrl_train.controller.statistics import pick_samples, rollout_metrics
 from skyrl_train.dataset.order import Cursor
 from skyrl_train.evaluation.evaluator import Evaluator
@@ -30,8 +30,8 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class GroupBatch(Batch[Group]):
-    ended: Sequence[Group]
+class GroupBatch(Batch[TrainingGroup]):
+    ended: Sequence[TrainingGroup]
     place: Place
     spare: Example | None  # tokens of the current version
 
@@ -41,7 +41,7 @@ class Reinforcement:
     config: SkyRLConfig
     engine: InferenceEngine
     weight_sync: WeightSync
-    source: RolloutSource
+    source: GroupSource
     evaluator: Evaluator
     policy_update: PolicyUpdate
     cost: Cost
@@ -68,22 +68,21 @@ class Reinforcement:
             # An engine on the learner's thread goes first, so that environments have work during the update.
             await until_idle(self._update_seconds)
         harvest, place = await self._controller.take(cursor, step - 1)
-        rollouts = [group.rollout for group in harvest.ended]
-        if failures := describe_failures(rollouts):
+        if failures := describe_failures(harvest.ended):
             logger.warning("step %d: %s", step, failures)
         spare = None
         if not self._asynchronous:
             await self.engine.sleep()
         elif harvest.kept:
             spare = await self._probe.fresh_tokens(harvest.kept, step - 1)
-        entry = Entry(self._metrics(harvest), pick_samples(rollouts, "train"))
+        entry = Entry(self._metrics(harvest), pick_samples(harvest.ended, "train"))
         return GroupBatch(list(harvest.kept), place.cursor, entry, harvest.ended, place, spare)
 
-    def update(self, batch: Batch[Group], step: int, last_step: int) -> dict[str, float]:
+    def update(self, batch: Batch[TrainingGroup], step: int, last_step: int) -> dict[str, float]:
         assert isinstance(batch, GroupBatch)
         started = time.perf_counter()
         groups = [
-            [to_episode(trajectory, self.config, group.version, step - 1) for trajectory in group.rollout.scored]
+            [to_episode(trajectory, self.config, group.version, step - 1) for trajectory in group.scored]
             for group in batch.items
         ]
         metrics = self.policy_update(groups, step, last_step, batch.spare)
@@ -128,13 +127,12 @@ class Reinforcement:
         self.source.chat.tokenizer.save_pretrained(folder)
 
     def _metrics(self, harvest: Harvest) -> dict[str, float]:
-        rollouts = [group.rollout for group in harvest.ended]
-        metrics = {**harvest.metrics, **rollout_metrics(rollouts, self.source.prompts.envs)}
+        metrics = {**harvest.metrics, **rollout_metrics(harvest.ended, self.source.prompts.envs)}
         computed, self._computed = self.engine.computed_tokens - self._computed, self.engine.computed_tokens
         metrics["tokens/engine"] = computed
         metrics["perf/flops"] = self.cost.forward(computed, min(computed, int(metrics["tokens/sampled"])))
         if self.config.trainer.algorithm.dynamic_sampling.type:
-            metrics["rollout/dropped_groups"] = sum(rollout.uniform for rollout in rollouts)
+            metrics["rollout/dropped_groups"] = sum(group.uniform for group in harvest.ended)
         if self.source.retries:
-            metrics["rollout/retried"] = sum(rollout.retried for rollout in rollouts)
+            metrics["rollout/retried"] = sum(group.retried for group in harvest.ended)
         return metrics

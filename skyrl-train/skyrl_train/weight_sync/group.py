@@ -20,7 +20,7 @@ from skyrl_train.weight_sync.base import Message
 JOIN_SECONDS = 120.0
 
 
-class Group:
+class BroadcastGroup:
     """`card` tells the others how to join. Rank 0 sends."""
 
     def __init__(self, card: Message, rank: int, address: str, store: Any = None) -> None:
@@ -30,7 +30,7 @@ class Group:
         self._backend: Any = None
 
     @classmethod
-    def listening(cls, peer: str, size: int, backend: str, timeout: float) -> "Group":
+    def listening(cls, peer: str, size: int, backend: str, timeout: float) -> "BroadcastGroup":
         """Listens only on the address by which this machine reaches `peer`."""
         family, address = address_toward(peer)
         listener = socket.create_server((address, 0), family=family)

@@ -14,7 +14,7 @@ from skyrl_train.weight_sync import delta, handles
 from skyrl_train.weight_sync.base import Message, Source
 from skyrl_train.weight_sync.buckets import Bucket, buckets, describe, size_of
 from skyrl_train.weight_sync.files import folder_size, write_bucket
-from skyrl_train.weight_sync.group import BareNcclGroup, Group
+from skyrl_train.weight_sync.group import BareNcclGroup, BroadcastGroup
 from skyrl_train.weight_sync.layout import stored_weights
 
 
@@ -26,7 +26,7 @@ class Sender:
         self._stream: Iterator[Bucket] = iter(())
         self._bucket: Bucket = {}
         self._sent: Bucket = {}  # on the host: what the engines have, which the next delta is from
-        self._groups: dict[str, Group | BareNcclGroup] = {}
+        self._groups: dict[str, BroadcastGroup | BareNcclGroup] = {}
 
     def __call__(self, order: Message) -> Message:
         orders: dict[str, Callable[..., Message]] = {
@@ -93,7 +93,8 @@ class Sender:
     def _listen(self, peer: str, size: int, backend: str, timeout: float) -> Message:
         if not self._writes:
             return {}
-        group = BareNcclGroup(size) if backend == "bare_nccl" else Group.listening(peer, size, backend, timeout)
+        bare = backend == "bare_nccl"
+        group = BareNcclGroup(size) if bare else BroadcastGroup.listening(peer, size, backend, timeout)
         self._groups[group.card["name"]] = group
         return group.card
 
@@ -123,7 +124,7 @@ class Sender:
                 Path(folder, f"{rank}.json").write_text(json.dumps(handles.share([*self._bucket.values()])))
         return {}
 
-    def _in_each(self, groups: list[str], step: Callable[[Group | BareNcclGroup], object]) -> dict[str, str]:
+    def _in_each(self, groups: list[str], step: Callable[[BroadcastGroup | BareNcclGroup], object]) -> dict[str, str]:
         """Returns why the step failed in some. A lost engine must not end the learner."""
         failed = {}
         for name in groups if self._writes else ():

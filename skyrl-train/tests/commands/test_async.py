@@ -111,7 +111,7 @@ def test_episodes_go_on_across_versions_and_none_is_too_old(configure, trained, 
     spans = [
         [learner - version for turn in trajectory.turns for version in turn.reply.versions]
         for group, learner in trained
-        for trajectory in group.rollout.scored
+        for trajectory in group.scored
     ]
     assert {age for span in spans for age in span} <= {0, 1, 2} and max(map(max, spans)) > 0
     assert all(line["episodes/Counting/turns"] == 3 * line["episodes/Counting/count"] for line in lines)

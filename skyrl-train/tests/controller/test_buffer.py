@@ -1,4 +1,4 @@
-"""The controller on a virtual clock, with the real `RolloutSource` over a generator that only waits."""
+"""The controller on a virtual clock, with the real `GroupSource` over a generator that only waits."""
 
 import asyncio
 import collections
@@ -19,8 +19,8 @@ from skyrl_gym.rollout import Context, Failure, Sample, Trajectory, Turn
 from skyrl_train.config.generator import SamplingConfig
 from skyrl_train.config.trainer import TrainerConfig
 from skyrl_train.controller.controller import Controller
-from skyrl_train.controller.groups import SourcePlayer
-from skyrl_train.controller.rollouts import RolloutSource
+from skyrl_train.controller.groups import GroupSource
+from skyrl_train.controller.player import SourcePlayer
 from skyrl_train.dataset.order import Cursor
 from skyrl_train.error import CheckpointError, TrainingError
 
@@ -37,7 +37,7 @@ class World:
 
     def open(self, retries=0, **keys):
         self.config = TrainerConfig(**{"train_batch_size": 4, "max_staleness": 2} | keys)
-        source = RolloutSource(self, SimpleNamespace(end_ids=()), self.rows, SamplingConfig(), GROUP, retries=retries)
+        source = GroupSource(self, SimpleNamespace(end_ids=()), self.rows, SamplingConfig(), GROUP, retries=retries)
         self.controller = Controller(self.config, SourcePlayer(source, self.config))
         return self
 
@@ -59,7 +59,7 @@ class World:
 
     async def step(self, seconds=1.0, staleness=0.1):
         harvest, place = await self.controller.take(self.cursor, self.version)
-        drawn = [min(each.turns[0].reply.versions) for group in harvest.kept for each in group.rollout.scored]
+        drawn = [min(each.turns[0].reply.versions) for group in harvest.kept for each in group.scored]
         assert self.version - min(drawn, default=self.version) <= self.config.max_staleness
         assert len(harvest.kept) <= self.config.train_batch_size
         await asyncio.sleep(seconds)
@@ -223,7 +223,7 @@ async def test_a_failed_episode_is_played_again_and_then_counted(folder):
         plays = collections.Counter()
         world = World(4, fails=lambda row, plays=plays: plays.update([row]) or plays[row] <= row)
         [harvest] = await world.open(retries=1, max_staleness=bound).finish()
-        found = {group.ticket.row: (group.rollout.retried, len(group.rollout.scored)) for group in harvest.ended}
+        found = {group.ticket.row: (group.retried, len(group.scored)) for group in harvest.ended}
         assert found == {0: (0, 2), 1: (1, 2), 2: (2, 2), 3: (2, 1)}
 
 

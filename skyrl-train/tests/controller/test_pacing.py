@@ -11,7 +11,6 @@ import virtual_clock
 
 from skyrl_train.config.trainer import TrainerConfig
 from skyrl_train.controller.composition import compose, deal
-from skyrl_train.controller.groups import Group
 from skyrl_train.controller.ledger import Ticket
 from skyrl_train.controller.pacer import Pacer
 from skyrl_train.controller.staleness import Staleness
@@ -57,16 +56,16 @@ def test_it_falls_back_to_synchronous_steps_and_recovers():
 
 
 def groups(*pairs):
-    return [Group(Ticket(0, at), version, SimpleNamespace(length=length)) for at, (version, length) in enumerate(pairs)]
+    return [SimpleNamespace(ticket=Ticket(0, at), version=pair[0], length=pair[1]) for at, pair in enumerate(pairs)]
 
 
 def test_a_batch_takes_the_oldest_and_then_an_even_spread_of_lengths():
     pool = groups((7, 1), (5, 100), *((6, length) for length in range(1, 10)))
-    assert [(group.version, group.rollout.length) for group in compose(pool, 4)] == [(5, 100), (6, 2), (6, 5), (6, 8)]
+    assert [(group.version, group.length) for group in compose(pool, 4)] == [(5, 100), (6, 2), (6, 5), (6, 8)]
 
 
 def test_mini_batches_are_balanced_in_length():
-    dealt = [group.rollout.length for group in deal(groups(*((0, length) for length in (1, 2, 3, 7, 8, 9))), 2)]
+    dealt = [group.length for group in deal(groups(*((0, length) for length in (1, 2, 3, 7, 8, 9))), 2)]
     assert [sum(dealt[at : at + 2]) for at in (0, 2, 4)] == [10, 10, 10]
 
 

@@ -11,8 +11,8 @@ from skyrl_gym.rollout import ChatFormat, Context, Sample, Trajectory, Turn
 from skyrl_train import load_config
 from skyrl_train.config.generator import SamplingConfig
 from skyrl_train.controller.examples import to_episode
+from skyrl_train.controller.groups import GroupSource
 from skyrl_train.controller.logprob_gap import GapAlarm
-from skyrl_train.controller.rollouts import RolloutSource
 from skyrl_train.controller.statistics import rollout_metrics
 from skyrl_train.generators.base import BatchMetadata
 from skyrl_train.learners.base import Pass
@@ -67,10 +67,10 @@ async def test_an_episode_that_cannot_be_scored_is_left_out_and_counted(bad):
         async def generate(self, input_batch):
             return [episode((reward, 1)) for reward in (1, bad, 0)]
 
-    source = RolloutSource(Generator(), ChatFormat(tiny.tokenizer()), [Row([], "e", {}, "")], SamplingConfig(), 3)
-    [rollout], _ = await source.roll_out([0], 0, BatchMetadata(1, "train"))
-    assert advantages(rollout.scored, CENTRED) == [[0.5], [-0.5]]
-    assert rollout_metrics([rollout], ())["rollout/failed"] == 1
+    source = GroupSource(Generator(), ChatFormat(tiny.tokenizer()), [Row([], "e", {}, "")], SamplingConfig(), 3)
+    [group], _ = await source.roll_out([0], 0, BatchMetadata(1, "train"))
+    assert advantages(group.scored, CENTRED) == [[0.5], [-0.5]]
+    assert rollout_metrics([group], ())["rollout/failed"] == 1
 
 
 def test_an_episode_of_several_turns_counts_once_in_its_baseline_also_step_wise():

@@ -24,8 +24,8 @@ READMIT_SECONDS = 3.0
 class Router:
     """An `InferenceEngine`, and the `Fleet` of a weight sync. Each engine decodes `capacity` replies at once."""
 
-    def __init__(self, members: Sequence[Member], end_ids: Sequence[int], capacity: int, colocated: bool) -> None:
-        self._members, self._capacity, self._colocated = list(members), capacity, colocated
+    def __init__(self, members: Sequence[Member], end_ids: Sequence[int], capacity: int, sleeps: bool) -> None:
+        self._members, self._capacity, self._sleeps = list(members), capacity, sleeps
         self.end_ids = tuple(end_ids)
         self.computed_elsewhere = 0  # tokens, as the routers of environment workers report them
         self._affinity = Affinity[Member]()
@@ -64,7 +64,7 @@ class Router:
                 member.drop(f"it samples with version {sample.versions[0]}, not {version}, so it was started anew")
 
     async def sleep(self) -> None:
-        if self._colocated:
+        if self._sleeps:
             await self.each(lambda engine: engine.sleep())
 
     async def reset_prefix_cache(self) -> None:

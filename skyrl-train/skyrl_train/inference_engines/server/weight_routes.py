@@ -14,7 +14,7 @@ from skyrl_train.inference_engines.native.engine import NativeEngine
 from skyrl_train.inference_engines.server.held_weights import HeldWeights
 from skyrl_train.inference_engines.server.requests import Body, read_as
 from skyrl_train.weight_sync.base import Files
-from skyrl_train.weight_sync.group import Group, address_toward
+from skyrl_train.weight_sync.group import BroadcastGroup, address_toward
 from skyrl_train.weight_sync.handles import open_shared
 
 type Answer = dict[str, Any]
@@ -57,7 +57,7 @@ class WeightRoutes:
 
     def __init__(self, engine: NativeEngine, weights: HeldWeights) -> None:
         self._engine, self._weights = engine, weights
-        self._group: Group | None = None
+        self._group: BroadcastGroup | None = None
         self._turn = asyncio.Lock()
         self.router = APIRouter()
         for route in (self.update_weights, self.sleep, self.wake_up, self.reset_prefix_cache):
@@ -126,7 +126,7 @@ class WeightRoutes:
         self._leave()
         if card.backend == "nccl" and not torch.cuda.is_available():
             raise Error("the learner broadcasts from a GPU, and this engine has none")
-        group = Group(card.model_dump(), 1, address_toward(card.host)[1])
+        group = BroadcastGroup(card.model_dump(), 1, address_toward(card.host)[1])
         group.connect()
         self._group = group
 

@@ -30,7 +30,9 @@ def join_ranks(device: torch.device, timeout: float) -> None:
         dist.init_process_group(backend, timeout=deadline, store=dist.HashStore(), rank=0, world_size=1)
 
 
-class Ranks:
+class Relay:
+    """Passes rank 0's calls on to the other ranks."""
+
     def __init__(self, carry_out: Callable[[bytes], bytes], timeout: float) -> None:
         self._carry_out = carry_out
         self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))

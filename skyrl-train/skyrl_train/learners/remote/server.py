@@ -12,13 +12,13 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
 from skyrl_train.learners.remote import wire
-from skyrl_train.learners.remote.ranks import HEARTBEAT_SECONDS, Ranks
+from skyrl_train.learners.remote.ranks import HEARTBEAT_SECONDS, Relay
 from skyrl_train.serving import is_authorized
 
 type Waiting = queue.SimpleQueue[tuple[bytes, Future[bytes | dict[str, str]]]]
 
 
-def serve(ranks: Ranks, listening: socket.socket, key: str | None, about: dict[str, Any]) -> None:
+def serve(relay: Relay, listening: socket.socket, key: str | None, about: dict[str, Any]) -> None:
     """Calls run on this thread, one at a time. The server has its own, so `/health` answers during one."""
     waiting: Waiting = queue.SimpleQueue()
     server = uvicorn.Server(uvicorn.Config(_app(waiting, key, about), log_level="warning"))
@@ -27,10 +27,10 @@ def serve(ranks: Ranks, listening: socket.socket, key: str | None, about: dict[s
         try:
             call, outcome = waiting.get(timeout=HEARTBEAT_SECONDS)
         except queue.Empty:
-            ranks.run(b"")
+            relay.run(b"")
         else:
             if outcome.set_running_or_notify_cancel():
-                outcome.set_result(ranks.run(call))
+                outcome.set_result(relay.run(call))
 
 
 def _app(waiting: Waiting, key: str | None, about: dict[str, Any]) -> FastAPI:
