@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import json
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
@@ -10,9 +9,10 @@ from pathlib import Path, PurePosixPath
 from typing import Annotated
 
 import fsspec
-from pydantic import AfterValidator, BaseModel, ValidationError
+from pydantic import AfterValidator, BaseModel
 
 from skyrl_train import storage
+from skyrl_train.checkpoints.versioned import MOVE_AWAY, parse_versioned
 from skyrl_train.error import CheckpointError, ConfigError
 
 FORMAT_VERSION = 1
@@ -109,21 +109,10 @@ class RemoteCheckpoints:
         return sorted({int(found[1]) for name in names if (found := re.fullmatch(r"global_step_(\d+)", name))})
 
     def _manifest(self, step: int) -> _Manifest:
-        try:
-            stored = json.loads(self.read(step, MANIFEST))
-            if (version := stored["format_version"]) != FORMAT_VERSION:
-                raise CheckpointError(
-                    f"{self.url}/global_step_{step} has format version {version}, and this skyrl-train reads "
-                    f"{FORMAT_VERSION}; upgrade it"
-                )
-            return _Manifest.model_validate(stored)
-        except (ValueError, KeyError, TypeError, ValidationError) as error:
-            raise self._damaged(step, MANIFEST) from error
+        return parse_versioned(_Manifest, self.read(step, MANIFEST), f"{self.url}/global_step_{step}/{MANIFEST}")
 
     def _damaged(self, step: int, name: str) -> CheckpointError:
-        return CheckpointError(
-            f"{self.url}/global_step_{step}/{name} is damaged. Move that checkpoint away to go on from an earlier one"
-        )
+        return CheckpointError(f"{self.url}/global_step_{step}/{name} is damaged. {MOVE_AWAY}")
 
     def _path(self, step: int, *names: str) -> str:
         return posixpath.join(self._root, f"global_step_{step}", *names)

@@ -1,14 +1,14 @@
 """The `global_step_N` folders of a run."""
 
-import json
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
 from skyrl_train import storage
+from skyrl_train.checkpoints.versioned import parse_versioned
 from skyrl_train.error import CheckpointError
 
 if TYPE_CHECKING:
@@ -42,17 +42,7 @@ def read_state(checkpoint: Path) -> RunState:
 
 
 def parse_state(data: bytes, checkpoint: str) -> RunState:
-    try:
-        stored = json.loads(data)
-        if (version := stored["format_version"]) != FORMAT_VERSION:
-            raise CheckpointError(
-                f"{checkpoint} has format version {version}, and this skyrl-train reads {FORMAT_VERSION}; upgrade it"
-            )
-        return RunState.model_validate(stored)
-    except (ValueError, KeyError, TypeError, ValidationError) as error:
-        raise CheckpointError(
-            f"{checkpoint}/{STATE_FILE} is damaged. Move this checkpoint out of its folder to go on from an earlier one"
-        ) from error
+    return parse_versioned(RunState, data, f"{checkpoint}/{STATE_FILE}")
 
 
 class Checkpoints:

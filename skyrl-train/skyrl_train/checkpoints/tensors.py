@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from skyrl_train.checkpoints.streaming import Shapes, write_tensors
+from skyrl_train.checkpoints.versioned import MOVE_AWAY
 from skyrl_train.error import CheckpointError
 from skyrl_train.models.ranks import ALONE, Ranks
 
@@ -124,6 +125,4 @@ def _open(path: Path) -> Any:
     try:
         return safe_open(path, "pt")
     except (OSError, SafetensorError) as error:
-        raise CheckpointError(
-            f"cannot read {path}: {error}. Move this checkpoint out of its folder to go on from an earlier one"
-        ) from error
+        raise CheckpointError(f"cannot read {path}: {error}. {MOVE_AWAY}") from error

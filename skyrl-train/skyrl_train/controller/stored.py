@@ -1,11 +1,11 @@
 """The controller's file in a checkpoint."""
 
-import json
 from pathlib import Path
 from typing import Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
+from skyrl_train.checkpoints.versioned import parse_versioned
 from skyrl_train.controller.ledger import Place, Ticket
 from skyrl_train.controller.pacer import PacerState
 from skyrl_train.dataset.order import Cursor
@@ -48,17 +48,8 @@ class ControllerState(BaseModel):
         """A checkpoint without the file owes nothing."""
         path = checkpoint / FILE
         try:
-            stored = json.loads(path.read_bytes())
-            if (version := stored["format_version"]) != FORMAT_VERSION:
-                raise CheckpointError(
-                    f"{path} has format version {version}, and this skyrl-train reads {FORMAT_VERSION}; upgrade it"
-                )
-            return cls.model_validate(stored)
+            return parse_versioned(cls, path.read_bytes(), str(path))
         except FileNotFoundError:
             return None
         except OSError as error:
             raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
-        except (ValueError, KeyError, TypeError) as error:
-            raise CheckpointError(
-                f"{path} is damaged. Move this checkpoint out of its folder to go on from an earlier one"
-            ) from error

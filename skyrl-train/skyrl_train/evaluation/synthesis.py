@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from skyrl_gym.rollout import derive_seed
 from skyrl_train import storage
+from skyrl_train.checkpoints.folders import ELSEWHERE
+from skyrl_train.checkpoints.versioned import parse_versioned
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.controller.groups import Group, GroupSource, describe_failures, first_reply, is_cut_off
 from skyrl_train.controller.statistics import pick_samples, rollout_metrics
@@ -40,18 +42,13 @@ class Progress(BaseModel):
         data, path = folder / DATA_FILE, folder / PROGRESS_FILE
         if not path.exists():
             if data.exists():
-                raise CheckpointError(f"{data} would be overwritten; give this run another trainer.output_dir")
+                raise CheckpointError(f"{data} would be overwritten; {ELSEWHERE}")
             return cls(fingerprint=fingerprint)
-        try:
-            progress = cls.model_validate_json(path.read_bytes())
-        except ValidationError as error:
-            raise CheckpointError(f"{path} is damaged, or of a later skyrl-train") from error
-        if progress.format_version != FORMAT_VERSION:
-            raise CheckpointError(f"{path} has format version {progress.format_version}; upgrade skyrl-train")
+        progress = parse_versioned(cls, path.read_bytes(), str(path), ELSEWHERE.capitalize())
         if progress.fingerprint != fingerprint:
-            raise CheckpointError(f"{folder} was made from other rows; give this run another trainer.output_dir")
+            raise CheckpointError(f"{folder} was made from other rows; {ELSEWHERE}")
         if progress.size > (data.stat().st_size if data.exists() else 0):
-            raise CheckpointError(f"{data} is shorter than it was written; give this run another trainer.output_dir")
+            raise CheckpointError(f"{data} is shorter than it was written; {ELSEWHERE}")
         return progress
 
 
