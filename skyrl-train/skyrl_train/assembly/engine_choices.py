@@ -12,7 +12,6 @@ from skyrl_train.config.schema import in_process
 from skyrl_train.error import ConfigError
 
 _SYNC = "generator.weight_sync_backend"
-_FOR_SERVERS = ("engine_timeout", "weight_sync_bucket_mb", "weight_sync_timeout")
 
 
 def sends_adapter(config: SkyRLConfig) -> bool:
@@ -65,8 +64,6 @@ def check_engines(parts: Parts, trains: bool = True) -> None:
     """Refuses what no server could do, and lifts the native cache's limit from the others."""
     config, generator = parts.config, parts.config.generator
     if in_process(config):
-        if idle := [key for key in _FOR_SERVERS if getattr(generator, key) != EngineKeys.model_fields[key].default]:
-            raise ConfigError(f"generator.{idle[0]} would have no effect, since the engine is in this process")
         return
     urls = [*map(engine_url, generator.remote_inference_engine_urls)]
     if len(set(urls)) < len(urls):

@@ -13,13 +13,14 @@ from skyrl_train.config.keys import fields
 from skyrl_train.config.parallel import idle_parallel_keys
 from skyrl_train.config.placement import idle_placement_keys
 from skyrl_train.config.presets import PRESETS
-from skyrl_train.config.schema import SkyRLConfig
+from skyrl_train.config.schema import SkyRLConfig, in_process
 from skyrl_train.config.trees import look_up
 from skyrl_train.error import ConfigError
 
 logger = logging.getLogger(__name__)
 
 type Command = Literal["rl", "sft", "dpo", "eval", "synthesize"]
+type Server = Literal["inference", "trainer"]
 
 _ALL = (
     r"data\.columns|generator\.chat_template"
@@ -28,24 +29,33 @@ _ALL = (
 _TRAINING = (
     r"data\.(train|val)_data|trainer\.(policy\..*|epochs|max_training_steps|train_batch_size|gradient_checkpointing"
     r"|max_tokens_per_micro_batch|eval_(before_train|interval|batch_size)|.*ckpt.*|resume_.*|hf_save_interval"
-    r"|export_path|logger|project_name|strategy|tinker\..*|placement\..*|stall_seconds)"
+    r"|export_path|logger|project_name|strategy|tinker\..*|stall_seconds"
+    r"|placement\.(?!ref_|critic_|colocate_all|num_env_workers).*)"
 )
 _PLAYING = (
     r"environment\..*|generator\.(backend|generator_class|max_.*|retokenize_chat_history|.*_timeout|lockstep"
     rf"|model_dtype|kv_cache_tokens|({'|'.join(EngineKeys.model_fields)})(\..*)?)"
+    r"|trainer\.placement\.start_timeout"
 )
 READ_BY: dict[Command, str] = {
     "rl": rf"{_ALL}|{_TRAINING}|{_PLAYING}|generator\.(?!endpoint).*"
-    r"|trainer\.(algorithm\.(?!dpo_).*|(ref|critic|logprob_gap)\..*|policy_mini_batch_size|update_epochs_per_batch)"
+    r"|trainer\.(algorithm\.(?!dpo_).*|(ref|critic|logprob_gap|placement)\..*)"
+    r"|trainer\.(policy_mini_batch_size|update_epochs_per_batch)"
     rf"|trainer\.({'|'.join(AsyncKeys.model_fields)})(\..*)?",
     "sft": rf"{_ALL}|{_TRAINING}|trainer\.algorithm\.(loss_reduction|max_seq_len)",
-    "dpo": rf"{_ALL}|{_TRAINING}|trainer\.(algorithm\.dpo_beta|ref\..*)",
+    "dpo": rf"{_ALL}|{_TRAINING}|trainer\.(algorithm\.dpo_beta|ref\..*|placement\.(ref_.*|colocate_all))",
     "eval": rf"{_ALL}|{_PLAYING}|data\.val_data|trainer\.eval_(batch_size|checkpoints)"
     rf"|generator\.(endpoint\..*|eval_.*|sampling_params\.({'|'.join(SHARED_WITH_EVALUATION)}))",
     "synthesize": rf"{_ALL}|{_PLAYING}|data\.(train_data|min_reward|max_per_prompt)|trainer\.train_batch_size"
     r"|generator\.(endpoint\..*|sampling_params\..*|n_samples_per_prompt|apply_overlong_filtering)",
 }
 
+_READ_BY_SERVERS: dict[Server, str] = {
+    "inference": r"trainer\.(policy\.model\.path|device|dtype)"
+    r"|generator\.(backend|chat_template|model_dtype|max_num_seqs|kv_cache_tokens|max_sequence_length)",
+    "trainer": r"trainer\.((policy|ref|critic)\..*|strategy|plugins|seed|device|dtype|max_tokens_per_micro_batch"
+    r"|gradient_checkpointing|placement\.call_timeout)|generator\.(backend|chat_template)",
+}
 # The keys under trainer.algorithm that each built-in estimator and loss reads. A plug-in may read any.
 _ESTIMATOR_KEYS = {
     **dict.fromkeys(("rloo", "opo"), ()),
@@ -67,13 +77,18 @@ _LOSS_KEYS = {
 
 def refuse_foreign_overrides(command: Command, keys: Collection[str]) -> None:
     """A file may serve several commands. A key on the command line is meant for this one."""
-    for key, _ in fields():
-        named = any(given == key or given.startswith(f"{key}.") for given in keys)
-        if named and not re.fullmatch(READ_BY[command], key):
+    for key in _named(keys):
+        if not re.fullmatch(READ_BY[command], key):
             readers = ", ".join(name for name, read in READ_BY.items() if re.fullmatch(read, key))
             twin = key.replace("generator.", "generator.eval_")
             hint = f"; set {twin}" if command == "eval" and twin != key and twin in dict(fields()) else ""
             raise ConfigError(f"{key} would have no effect: it is read by {readers}, not by {command}{hint}")
+
+
+def note_foreign_overrides(server: Server, keys: Collection[str]) -> None:
+    """They are not refused, since a server may be started with the same words as its run."""
+    if foreign := [key for key in _named(keys) if not re.fullmatch(_READ_BY_SERVERS[server], key)]:
+        logger.warning("passing over %s: %s does not read them", ", ".join(foreign), server)
 
 
 def check_effects(config: SkyRLConfig, command: Command, *, refuse: bool = True) -> None:
@@ -96,6 +111,11 @@ def check_effects(config: SkyRLConfig, command: Command, *, refuse: bool = True)
             raise ConfigError(f"{', '.join(keys)} would have no effect, since {reason}")
         if keys:
             logger.warning("passing over %s, since %s", ", ".join(keys), reason)
+
+
+def _named(keys: Collection[str]) -> list[str]:
+    """A key inside a table, such as `data.columns.prompt`, names the table."""
+    return [key for key, _ in fields() if any(given == key or given.startswith(f"{key}.") for given in keys)]
 
 
 def _changed_keys(config: SkyRLConfig) -> list[str]:
@@ -129,6 +149,12 @@ def _idle_keys(config: SkyRLConfig, command: Command) -> Iterator[tuple[str, str
         ), "the Tinker server computes in its own way"
     else:
         yield r"trainer\.tinker\..*", "trainer.strategy is not tinker"
+    if in_process(config):
+        yield (
+            r"generator\.(engine_timeout|weight_sync_(bucket_mb|timeout))|trainer\.placement\.start_timeout"
+        ), "the learner and the engine are in this process"
+    if trainer.sharding is None:
+        yield r"trainer\.placement\.call_timeout", "the learners are in this process"
     if not {"wandb", "mlflow"} & set(trainer.logger):
         yield r"trainer\.project_name", "trainer.logger has neither wandb nor mlflow"
     for name in ("sampling_params", "eval_sampling_params"):
@@ -138,6 +164,7 @@ def _idle_keys(config: SkyRLConfig, command: Command) -> Iterator[tuple[str, str
         yield (
             r"trainer\.(device|dtype|max_prompt_length|eval_checkpoints)|generator\.(model_dtype|max_num_seqs|lockstep"
             r"|kv_cache_tokens|.*chat_.*|max_(input|sequence)_length|.*\.stop_token_ids)"
+            r"|trainer\.placement\.start_timeout"
         ), "an endpoint runs its own model and tokenizer"
     else:
         yield r"generator\.endpoint\..*", "generator.backend is not openai"
@@ -145,9 +172,11 @@ def _idle_keys(config: SkyRLConfig, command: Command) -> Iterator[tuple[str, str
         yield r"trainer\.algorithm\.max_seq_len", "loss_reduction is not seq_mean_token_sum_norm"
     if command == "rl":
         if not trainer.algorithm.uses_kl:
-            yield r"trainer\.(ref\..*|algorithm\.kl_(?!cov).*)", "neither use_kl_loss nor use_kl_in_reward is set"
+            yield (
+                r"trainer\.(ref\..*|placement\.ref_.*|algorithm\.kl_(?!cov).*)"
+            ), "neither use_kl_loss nor use_kl_in_reward is set"
         if trainer.algorithm.advantage_estimator in _ESTIMATOR_KEYS.keys() - {"gae"}:
-            yield r"trainer\.critic\..*", f"{trainer.algorithm.advantage_estimator} has no critic"
+            yield r"trainer\.(critic\.|placement\.critic_).*", f"{trainer.algorithm.advantage_estimator} has no critic"
         yield from ((rf"trainer\.algorithm\.({keys})", reason) for keys, reason in _idle_algorithm_keys(config))
 
 

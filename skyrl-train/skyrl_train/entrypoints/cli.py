@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from skyrl_train.config.effects import Command
+    from skyrl_train.config import SkyRLConfig
+    from skyrl_train.config.effects import Command, Server
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -65,10 +66,10 @@ def preflight(settings: Settings = None) -> None:
     from skyrl_train.entrypoints.terminal import as_command
 
     with as_command():
-        from skyrl_train.config import load_config
+        config = _config("rl", settings)
         from skyrl_train.entrypoints.preflight import run_preflight
 
-        run_preflight(load_config(settings or ()))
+        run_preflight(config)
 
 
 @app.command(context_settings=_TAKES_SETTINGS)
@@ -77,10 +78,9 @@ def inference(settings: Settings = None, host: Host = "127.0.0.1", port: Port = 
     from skyrl_train.entrypoints.terminal import as_command
 
     with as_command():
-        from skyrl_train.config import load_config
         from skyrl_train.entrypoints.inference_server import run_inference
 
-        run_inference(load_config(settings or ()), host, port)
+        run_inference(_config("inference", settings), host, port)
 
 
 @app.command(context_settings=_TAKES_SETTINGS)
@@ -89,10 +89,9 @@ def trainer(settings: Settings = None, host: Host = "127.0.0.1", port: Port = 80
     from skyrl_train.entrypoints.terminal import as_command
 
     with as_command():
-        from skyrl_train.config import load_config
         from skyrl_train.entrypoints.trainer_server import run_trainer
 
-        run_trainer(load_config(settings or ()), host, port)
+        run_trainer(_config("trainer", settings), host, port)
 
 
 @app.command(context_settings=_TAKES_SETTINGS)
@@ -132,17 +131,26 @@ def export(
         print(f"model:  {folder}")
 
 
+def _config(command: "Command | Server", settings: list[str] | None) -> "SkyRLConfig":
+    from skyrl_train.config.effects import note_foreign_overrides, refuse_foreign_overrides
+    from skyrl_train.config.layers import load_with_overrides
+
+    config, overridden = load_with_overrides(settings or ())
+    if command == "inference" or command == "trainer":
+        note_foreign_overrides(command, overridden)
+    else:
+        refuse_foreign_overrides(command, overridden)
+    return config
+
+
 def _run(command: "Command", settings: list[str] | None, dry_run: bool = False, orchestrates: bool = False) -> None:
     from skyrl_train.entrypoints.terminal import as_command
 
     with as_command():
         from skyrl_train.assembly.plan import plan_conversations, plan_episodes, with_servers
-        from skyrl_train.config.effects import refuse_foreign_overrides
-        from skyrl_train.config.layers import load_with_overrides
         from skyrl_train.entrypoints import api, summaries
 
-        config, overridden = load_with_overrides(settings or ())
-        refuse_foreign_overrides(command, overridden)
+        config = _config(command, settings)
         config = with_servers(config) if orchestrates else config
         if command == "eval":
             summaries.print_evaluation(api.evaluate(config))

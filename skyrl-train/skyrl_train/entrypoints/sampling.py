@@ -13,6 +13,7 @@ from skyrl_train.checkpoints.lookup import find_checkpoints, with_model_of
 from skyrl_train.checkpoints.store import read_state
 from skyrl_train.compute import compute
 from skyrl_train.config import SkyRLConfig
+from skyrl_train.config.placement import PlacementConfig
 from skyrl_train.config.schema import in_process
 from skyrl_train.controller.groups import GroupSource
 from skyrl_train.dataset.prompts import Prompts
@@ -38,7 +39,7 @@ class _LocalModel:
         from skyrl_train.assembly.engine_choices import check_engines  # an endpoint needs no torch
         from skyrl_train.assembly.parts import Parts
 
-        self._plan, self._parts = plan, Parts(config)
+        self._plan, self._parts = plan, Parts(_unplaced(config))
         check_engines(self._parts, trains=False)
         prompts.fit(self._parts.chat, config.trainer.max_prompt_length, self._parts.prompt_room)
         self.chat = self._parts.chat
@@ -84,7 +85,7 @@ class _LocalModel:
             await self._engine.sleep()
 
 
-class _RemoteModel:
+class _EndpointModel:
     def __init__(self, plan: Plan[Prompts], config: SkyRLConfig, prompts: Prompts) -> None:
         generator = config.generator.model_copy(update={"retokenize_chat_history": True})
         self._endpoint = Endpoint(generator.endpoint, str(config.trainer.policy.model.path))
@@ -103,8 +104,15 @@ class _RemoteModel:
         await self._endpoint.close()
 
 
-def _open_model(plan: Plan[Prompts], config: SkyRLConfig, prompts: Prompts) -> _LocalModel | _RemoteModel:
-    return (_RemoteModel if config.generator.backend == "openai" else _LocalModel)(plan, config, prompts)
+def _unplaced(config: SkyRLConfig) -> SkyRLConfig:
+    """A file that also serves `rl` may place learners and let engines run ahead of them, and here there are none."""
+    placement = PlacementConfig(start_timeout=config.trainer.placement.start_timeout)
+    trainer = config.trainer.model_copy(update={"placement": placement, "max_staleness": 0})
+    return config.model_copy(update={"trainer": trainer})
+
+
+def _open_model(plan: Plan[Prompts], config: SkyRLConfig, prompts: Prompts) -> _LocalModel | _EndpointModel:
+    return (_EndpointModel if config.generator.backend == "openai" else _LocalModel)(plan, config, prompts)
 
 
 def run_eval(plan: Plan[Prompts]) -> RunResult:

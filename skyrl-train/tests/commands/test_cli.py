@@ -47,6 +47,11 @@ def test_a_mistake_gives_one_line_before_torch_is_imported(command, arguments, t
     assert "torch" not in imported and not (tmp_path / "run").exists()
 
 
+def test_preflight_refuses_what_rl_would(command, arguments):
+    done = command("preflight", *arguments, "trainer.algorithm.dpo_beta=1")
+    assert done.returncode == 1 and "read by dpo, not by rl" in done.stderr
+
+
 def test_an_unknown_model_gives_one_line(command, arguments):
     done = command(
         "rl", *arguments, "trainer.policy.model.path=nobody/nothing", env={**os.environ, "HF_HUB_OFFLINE": "1"}

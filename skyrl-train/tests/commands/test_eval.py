@@ -85,6 +85,12 @@ def test_another_models_evaluation_does_not_overwrite_the_first(configure, tiny_
     assert first.folder == again.folder == other.folder.parent
 
 
+def test_a_clusters_config_is_scored_in_this_process(configure, tmp_path):
+    on_ray = ["trainer.placement.policy_num_gpus_per_node=8", "trainer.max_staleness=2"]
+    placed = evaluate(configure(*on_ray, f"trainer.output_dir={tmp_path / 'placed'}"))
+    assert placed.metrics == evaluate(configure()).metrics and not (placed.folder / "logs").exists()
+
+
 def test_synthesis_filters_by_reward(configure):
     result = synthesize(
         configure("data.min_reward=0.25", "data.max_per_prompt=2", "generator.n_samples_per_prompt=256")

@@ -9,7 +9,7 @@ from conftest import ENVS
 
 from skyrl_train import dpo, evaluate, load_config, sft, synthesize, train
 from skyrl_train.assembly import plan
-from skyrl_train.config.effects import READ_BY, check_effects, refuse_foreign_overrides
+from skyrl_train.config.effects import READ_BY, check_effects, note_foreign_overrides, refuse_foreign_overrides
 from skyrl_train.config.engines import EngineKeys
 from skyrl_train.config.files import to_toml
 from skyrl_train.config.keys import fields
@@ -237,6 +237,7 @@ def test_translations():
         *(f"{ALGORITHM}.{key}=9" for key in ("cispo_cap", "max_seq_len", "overlong_buffer.len", "params.mine")),
         *("trainer.policy.sequence_parallel_size=2", "trainer.policy.megatron_config.context_parallel_size=2"),
         *("trainer.placement.policy_num_nodes=2", "generator.engine_python=a"),
+        *("generator.engine_timeout=1", "trainer.placement.start_timeout=1", "trainer.placement.call_timeout=1"),
         *("trainer.asynchrony.mode=april", "generator.gpu_memory_utilization=0.5"),
         *("trainer.critic.optimizer_config.lr=1", "trainer.ref.model.path=a", "trainer.policy.model.lora.alpha=8"),
         *(
@@ -251,6 +252,32 @@ def test_a_key_that_the_other_settings_leave_idle_is_refused(setting):
         ConfigError, match=setting.partition("=")[0].removesuffix(".mine") + " would have no effect, since"
     ):
         check_effects(load_config([setting]), "rl")
+
+
+@pytest.mark.parametrize(("role", "use"), [("ref", "use_kl_loss=true"), ("critic", "preset=ppo")])
+def test_ranks_for_a_model_that_the_run_lacks_are_refused(role, use):
+    key = f"trainer.placement.{role}_num_gpus_per_node"
+    ranks = ["trainer.placement.policy_num_gpus_per_node=1", f"{key}=1"]
+    check_effects(load_config([*ranks, f"{ALGORITHM}.{use}"]), "rl")
+    with pytest.raises(ConfigError, match=f"{key} would have no effect, since"):
+        check_effects(load_config(ranks), "rl")
+    with pytest.raises(ConfigError, match=f"{key} would have no effect: .*not by sft"):
+        refuse_foreign_overrides("sft", {key})
+
+
+def test_eval_takes_the_time_that_its_engines_have_to_start(caplog):
+    refuse_foreign_overrides("eval", {"trainer.placement.start_timeout"})
+    check_effects(load_config(["generator.backend=sglang", "trainer.placement.start_timeout=9"]), "eval")
+    assert not caplog.text
+
+
+def test_a_server_names_the_overrides_that_it_does_not_read(caplog):
+    for server in ("inference", "trainer"):
+        note_foreign_overrides(server, {"trainer.policy.model.path", "trainer.seed", "generator.max_num_seqs"})
+    assert caplog.messages == [
+        "passing over trainer.seed: inference does not read them",
+        "passing over generator.max_num_seqs: trainer does not read them",
+    ]
 
 
 def test_another_commands_key_is_refused_as_an_override_and_noticed_in_a_file(caplog):

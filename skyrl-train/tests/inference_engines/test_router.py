@@ -177,7 +177,6 @@ def test_a_server_that_is_not_ours_is_refused(pair, tiny_model, monkeypatch):
         (f"generator.backend=vllm {SAMPLING}.temperature=0.7 {SAMPLING}.top_k=5", "before the temperature"),
         (f"{URLS}=ftp://a", "not of the form"),
         (f"{URLS}=['a:1','http://a:1/']", "twice"),
-        ("generator.engine_timeout=1", "no effect"),
     ],
 )
 def test_what_cannot_work_is_refused_without_a_server(tiny_model, settings, said):
