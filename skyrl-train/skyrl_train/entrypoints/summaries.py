@@ -24,7 +24,7 @@ def print_evaluation(result: RunResult) -> None:
         for source in sources if len(sources) > 2 else sources[:1]:
             scores = {key.rpartition("/")[2]: value for key, value in line.items() if key.startswith(f"eval/{source}/")}
             words = [f"step {line['step']}"] if line["step"] else []
-            words += [f"{printable(source)}: score {scores['avg_score']:.3f}" if "avg_score" in scores else source]
+            words.append(printable(source) + (f": score {scores['avg_score']:.3f}" if "avg_score" in scores else ""))
             if "avg_score_low" in scores:
                 words.append(f"(95%: {scores['avg_score_low']:.3f} to {scores['avg_score_high']:.3f})")
             words += [f"pass@{key[8:]} {value:.3f}" for key, value in scores.items() if key.startswith("pass_at_")]

@@ -12,7 +12,7 @@ _HEADLINES = (
 )
 ENVIRONMENT_COLUMNS = (
     *("environment", "episodes", "mean reward", "turns each", "tool calls", "tool errors"),
-    *("solved", "wrong answers", "context overflows", "timeouts", "errors"),
+    *("solved", "wrong answers", "context overflows", "cut", "timeouts", "errors"),
 )
 
 

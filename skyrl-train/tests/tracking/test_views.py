@@ -10,9 +10,11 @@ import pytest
 from conftest import ENVS
 from envs import HOSTILE
 
-from skyrl_train import train
+from skyrl_train import RunResult, train
+from skyrl_train.controller.statistics import OUTCOMES
+from skyrl_train.entrypoints.summaries import print_evaluation
 from skyrl_train.tracking.record import Record
-from skyrl_train.tracking.summary import environment_table, lowest_samples
+from skyrl_train.tracking.summary import ENVIRONMENT_COLUMNS, environment_table, lowest_samples
 
 SPELT_OUT = r"</pre><script>document.title='ran'</script>\x1b[2J\x1b]0;title\x07\x9b1m[bold red]x[/nothing]"
 
@@ -102,7 +104,8 @@ def test_the_table_adds_up_the_steps_and_a_cut_line_is_passed_over(tmp_path):
             "turns": 12,
             "tool_calls": 5,
             "tool_errors": 2,
-            "wrong_answers": 3,
+            "wrong_answers": 2,
+            "cut": 1,
             "errors": 1,
         },
     ]
@@ -110,7 +113,15 @@ def test_the_table_adds_up_the_steps_and_a_cut_line_is_passed_over(tmp_path):
         json.dumps({"step": at} | {f"episodes/e/{key}": step[key] for key in step}) for at, step in enumerate(steps)
     ]
     (tmp_path / "metrics.jsonl").write_text("\n".join([*lines, '{"step": 3, "epis']))
-    assert environment_table(Record.read(tmp_path)) == [["e", "8", "0.250", "1.5", "5", "2", "0", "3", "0", "3", "1"]]
+    [row] = environment_table(Record.read(tmp_path))
+    assert row == ["e", "8", "0.250", "1.5", "5", "2", "0", "2", "0", "1", "3", "1"]
+    assert [column.replace(" ", "_") for column in ENVIRONMENT_COLUMNS[6:]] == [*OUTCOMES]
+
+
+def test_the_name_of_a_source_with_no_score_stays_text(capsys, tmp_path):
+    scores = {"eval/all/failed": 1, "eval/a/failed": 0, "eval/a/avg_score": 1, "eval/\x1b[2J/failed": 1}
+    print_evaluation(RunResult(tmp_path, [{"step": 0, **scores}]))
+    assert capsys.readouterr().out.splitlines()[1:3] == ["a: score 1.000  failed 0", r"\x1b[2J  failed 1"]
 
 
 def test_the_lowest_samples():
