@@ -18,6 +18,7 @@ from skyrl_train import load_config
 from skyrl_train.assembly.engines import Engines
 from skyrl_train.assembly.parts import Parts
 from skyrl_train.entrypoints.inference_server import open_app
+from skyrl_train.placement.child import free_port
 from skyrl_train.weight_sync.sender import Sender
 
 PROMPT = [1, *range(3, 30)]
@@ -38,8 +39,9 @@ def engine_python(name):
 class Server:
     """Serves what `make_app()` gives on loopback, with an event loop of its own."""
 
-    def __init__(self, make_app, port=0):
-        self._listener = socket.create_server(("127.0.0.1", port))
+    def __init__(self, make_app, port=None):
+        """Its port is none that the kernel hands out, so it is still free when a test starts a server there again."""
+        self._listener = socket.create_server(("127.0.0.1", port or free_port("127.0.0.1")))
         self.port = self._listener.getsockname()[1]
         self.url, self._server, ready = f"http://127.0.0.1:{self.port}", None, threading.Event()
 
@@ -63,7 +65,7 @@ class Server:
         self._thread.join(PATIENCE)
 
 
-def native_server(model, *overrides, key=None, port=0):
+def native_server(model, *overrides, key=None, port=None):
     return Server(lambda: open_app(parts_of(model, *overrides), key), port)
 
 

@@ -17,6 +17,7 @@ from conftest import ENVS
 from skyrl_train import evaluate, load_config, synthesize
 from skyrl_train.error import TrainingError
 from skyrl_train.inference_engines import endpoint
+from skyrl_train.placement.child import free_port
 
 
 def completion(text, finish_reason="stop"):
@@ -90,17 +91,17 @@ def test_an_endpoint_that_refuses_is_an_error_and_no_score(server, remote, run, 
         run(remote(server.url))
 
 
-def test_an_endpoint_that_is_gone(server, remote):
-    server.shutdown()
-    server.server_close()
-    with pytest.raises(TrainingError, match="cannot be reached"):
-        evaluate(remote(server.url))
+def test_an_endpoint_that_is_gone(remote, monkeypatch):
+    monkeypatch.setattr(endpoint, "RETRY_SECONDS", (0, 0, 0))
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    with socket.socket() as deaf, pytest.raises(TrainingError, match="cannot be reached"):
+        deaf.bind(("127.0.0.1", 0))  # held, so that no other test's server can get the port
+        evaluate(remote(f"http://127.0.0.1:{deaf.getsockname()[1]}/v1"))
 
 
 @pytest.mark.integrations
 def test_transformers_server_scores_as_the_local_model_does(remote, configure, tiny_model, write_rows, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port("127.0.0.1")
     serve = [
         Path(sys.executable).with_name("transformers"),
         "serve",
