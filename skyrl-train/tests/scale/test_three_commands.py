@@ -1,9 +1,11 @@
 """`trainer` under torchrun, two `inference` servers, and runs that use them."""
 
+import contextlib
 import json
 import shutil
 import threading
 import time
+from pathlib import Path
 
 import httpx
 import psutil
@@ -22,26 +24,22 @@ KEY = "for-the-tests"
 ONE_THREAD = {"SKYRL_API_KEY": KEY, "OMP_NUM_THREADS": "1"}
 
 
+def serving(words):
+    return Child("server", Command([*words, "trainer.device=cpu", "--port", "{port}"]), "127.0.0.1", None, ONE_THREAD)
+
+
+def two_ranks(model, *settings):
+    torchrun = ["{python}", "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
+    torchrun += ["--master-port", str(free_port("127.0.0.1"))]
+    own = [f"trainer.policy.model.path={model}", "trainer.policy.optimizer_config.lr=1e-2", *settings]
+    return serving([*torchrun, "-m", "skyrl_train", "trainer", *own])
+
+
 class Servers:
     def __init__(self, model):
-        settings = [f"trainer.policy.model.path={model}", "trainer.device=cpu", "--port", "{port}"]
-        torchrun = [
-            "{python}",
-            "-m",
-            "torch.distributed.run",
-            "--nproc-per-node",
-            "2",
-            "--master-addr",
-            "127.0.0.1",
-            "--master-port",
-        ]
-        words = [*torchrun, str(free_port("127.0.0.1")), "-m", "skyrl_train", "trainer", *settings]
-        self.trainer = Child("trainer", Command([*words, "trainer.policy.optimizer_config.lr=1e-2"]), *self.where())
-        words = ["{python}", "-m", "skyrl_train", "inference", *settings, "generator.kv_cache_tokens=4096"]
-        self.engines = [Child("engine", Command(words), *self.where()) for _ in range(2)]
-
-    def where(self):
-        return "127.0.0.1", None, ONE_THREAD
+        own = [f"trainer.policy.model.path={model}", "generator.kv_cache_tokens=4096"]
+        self.trainer = two_ranks(model)
+        self.engines = [serving(["{python}", "-m", "skyrl_train", "inference", *own]) for _ in range(2)]
 
     def settings(self, engines=2):
         urls = ",".join(engine.url for engine in self.engines[:engines])
@@ -98,6 +96,29 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one_and_back(servers, configure, t
     for step, where in enumerate((servers.settings(), [], servers.settings()), 1):
         moved = train(configure("trainer.eval_interval=1", f"trainer.max_training_steps={step}", *where))
     assert_same_run(moved, whole)
+
+
+@pytest.mark.megatron
+def test_a_run_on_megatron_equals_one_process_and_resumes(servers, configure, tiny_model, tmp_path):
+    algorithm = "trainer.algorithm={preset: ppo, use_kl_loss: true}"
+    megatron = ["trainer.strategy=megatron", "trainer.policy.megatron_config.tensor_model_parallel_size=2"]
+    trainer = two_ranks(tiny_model(), *megatron, f"trainer.plugins={Path(__file__).parents[1] / 'megatron_on_cpu.py'}")
+    try:
+        alone = train(configure(algorithm, "trainer.eval_interval=1", f"trainer.output_dir={tmp_path / 'alone'}"))
+        where = [f"trainer.placement.trainer_url={trainer.url}", servers.settings(1)[1], *megatron]
+        until(lambda: trainer.ended() or answers(trainer.url))
+        assert trainer.ended() is None, trainer.ended()
+        for steps in (2, 3):
+            run = train(configure(algorithm, *where, "trainer.eval_interval=1", f"trainer.max_training_steps={steps}"))
+    finally:
+        trainer.stop()
+    assert_same_run(run, alone)
+    assert max(line["policy/logprob_gap"] for line in run.metrics[1:]) < 1e-4
+
+
+def answers(url):
+    with contextlib.suppress(httpx.TransportError):
+        return httpx.get(f"{url}/health", timeout=1)
 
 
 def test_dpo_takes_the_same_ranks(servers, configure, write_rows, tmp_path):
