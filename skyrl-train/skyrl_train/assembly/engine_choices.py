@@ -115,7 +115,7 @@ def _check_launch(parts: Parts) -> None:
         return
     if generator.engine_python is None and importlib.util.find_spec(backend) is None:
         raise ConfigError(
-            f"{backend} is not installed; run `uv sync --extra {backend}`, "
+            f"{backend} is not installed; install skyrl-train's extra '{backend}', "
             "or set generator.engine_python to the Python of an environment that has it"
         )
     if generator.engine_python is not None and not shutil.which(Path(generator.engine_python).expanduser()):

@@ -55,7 +55,7 @@ def check_ranks(parts: Parts, role: Role, ranks: int) -> None:
 
 def check_installed(config: SkyRLConfig) -> None:
     if config.trainer.strategy == "megatron" and importlib.util.find_spec("megatron") is None:
-        raise ConfigError("trainer.strategy=megatron needs Megatron-Core; run `uv sync --extra mcore` in skyrl-train")
+        raise ConfigError("trainer.strategy=megatron needs Megatron-Core; install skyrl-train's extra 'mcore'")
 
 
 def agree_on_nccl(config: SkyRLConfig) -> None:

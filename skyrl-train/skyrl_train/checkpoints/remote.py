@@ -40,7 +40,7 @@ class RemoteCheckpoints:
         try:
             self._store, self._root = fsspec.core.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
         except (ImportError, ValueError) as error:
-            mend = f"run `uv sync --extra {_EXTRAS[scheme]}` in skyrl-train" if scheme in _EXTRAS else error
+            mend = f"install skyrl-train's extra '{_EXTRAS[scheme]}'" if scheme in _EXTRAS else error
             raise ConfigError(f"trainer.remote_ckpt_path: cannot open {scheme}://; {mend}") from error
 
     def steps(self) -> list[int]:

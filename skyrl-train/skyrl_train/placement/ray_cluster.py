@@ -21,7 +21,7 @@ _FORWARDED = ("GLOO_", "HF_", "NCCL_", "PYTORCH_", "TORCH_", "TRANSFORMERS_")  #
 def ray_cluster(address: str | None) -> Iterator[None]:
     """A connection that the program has made already is used, and left open."""
     if importlib.util.find_spec("ray") is None:
-        raise ConfigError("trainer.placement needs Ray; run `uv sync --extra ray` in skyrl-train")
+        raise ConfigError("trainer.placement needs Ray; install skyrl-train's extra 'ray'")
     address = address or os.environ.get("RAY_ADDRESS")
     if address is None:  # Ray reads these on import. Our cluster is on loopback, and its workers run our Python.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")

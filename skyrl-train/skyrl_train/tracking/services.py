@@ -106,7 +106,7 @@ _SERVICES: dict[str, Callable[[_Run, Steps], None]] = {
 def check_trackers(config: SkyRLConfig) -> None:
     for name in config.trainer.logger:
         if name in _SERVICES and importlib.util.find_spec(name) is None:
-            raise ConfigError(f"trainer.logger: {name} is not installed; run `uv sync --extra {name}` in skyrl-train")
+            raise ConfigError(f"trainer.logger: {name} is not installed; install skyrl-train's extra '{name}'")
 
 
 class Service:

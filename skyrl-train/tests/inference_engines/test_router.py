@@ -171,7 +171,7 @@ def test_a_server_that_is_not_ours_is_refused(pair, tiny_model, monkeypatch):
         (f"{SYNC}=adapter generator.backend=sglang trainer.policy.model.lora.rank=2", "LoRA needs a GPU"),
         (f"{SYNC}=ipc", "on a CPU"),
         (f"{SYNC}=delta generator.backend=sglang", "only the native engine"),
-        ("generator.backend=sglang", "uv sync --extra sglang"),
+        ("generator.backend=sglang", "extra 'sglang'"),
         ("generator.backend=vllm generator.engine_python=/no/python", "is not a program"),
         ("generator.backend=vllm generator.inference_engine_tensor_parallel_size=3", "4 heads"),
         (f"generator.backend=vllm {SAMPLING}.temperature=0.7 {SAMPLING}.top_k=5", "before the temperature"),

@@ -25,7 +25,7 @@ def test_a_tracker_that_fails_or_hangs_never_stops_training(configure, monkeypat
 
 def test_a_tracker_that_is_not_installed_is_named_before_the_run(configure, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(ConfigError, match="uv sync --extra wandb"):
+    with pytest.raises(ConfigError, match="extra 'wandb'"):
         train(configure("trainer.logger=wandb"))
 
 
