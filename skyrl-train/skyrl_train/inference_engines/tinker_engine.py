@@ -12,7 +12,7 @@ from skyrl_train.models.tinker_service import TinkerService
 
 class TinkerEngine:
     def __init__(self, service: TinkerService, training_client: Callable[[], Any], chat: ChatFormat) -> None:
-        self._service, self._training_client, self._decode = service, training_client, chat.decode
+        self._service, self._training_client, self._chat = service, training_client, chat
         self.computed_tokens, self.end_ids = 0, tuple(chat.end_ids)
         self._snapshot: Any = None
         self._version = 0
@@ -30,9 +30,8 @@ class TinkerEngine:
         with self._service.asking("sample"):
             (reply,) = (await self._snapshot.sample(sdk.ModelInput.from_ints(list(prompt_ids)), 1, asked)).sequences
         self.computed_tokens += len(prompt_ids) + len(reply.tokens) - 1
-        cut = self._end_of_stop_string(reply.tokens, params.stop)
-        ids = reply.tokens[:cut]
-        return Sample(ids, reply.logprobs[:cut], [version] * len(ids), "stop" if cut else reply.stop_reason)
+        sample = Sample(reply.tokens, reply.logprobs, [version] * len(reply.tokens), reply.stop_reason)
+        return self._chat.cut_at_stop(sample, params.stop)  # a request takes stop ids or stop strings, not both
 
     async def update_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
         with self._service.asking("copy the adapter for sampling"):
@@ -44,12 +43,3 @@ class TinkerEngine:
 
     async def reset_prefix_cache(self) -> None:
         """Its cache is the server's."""
-
-    def _end_of_stop_string(self, ids: list[int], stops: Sequence[str]) -> int | None:
-        """A request takes stop ids or stop strings, not both, so the strings are found here."""
-        window = max((len(stop.encode()) for stop in stops), default=0) + 4
-        for end in range(1, len(ids) + 1) if stops else ():
-            tail = self._decode(ids[max(0, end - window) : end])
-            if any(stop in tail for stop in stops):
-                return end
-        return None
