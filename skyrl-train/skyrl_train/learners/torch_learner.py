@@ -1,28 +1,27 @@
 """The policy's learner on torch: in one process, or with a `Sharding` on each of several ranks."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from skyrl_train.checkpoints.exports import export_adapter, export_model
 from skyrl_train.config.trainer import OptimizerConfig
-from skyrl_train.learners.base import Example, Objective, Pass
+from skyrl_train.learners.base import Example, Pass
 from skyrl_train.learners.passes import Found
+from skyrl_train.learners.policy import Policy
 from skyrl_train.learners.policy_losses import PolicyLosses
 from skyrl_train.learners.sharding import Sharding
 from skyrl_train.learners.tree_model import Execution, TreeModel
 from skyrl_train.learners.tree_piece import Piece
 from skyrl_train.models import head
-from skyrl_train.models.lora import MergedWeights, adapter_off
+from skyrl_train.models.lora import adapter_off
 from skyrl_train.models.router_loss import check_router_loss, expert_loads, recorded_routes
 from skyrl_train.packing.tree import Tree
 
 
-class TorchLearner(TreeModel):
+class TorchLearner(TreeModel, Policy):
     """Trains a model from `load_policy`, and if `add_adapter` gave one, only its `adapter`."""
 
     def __init__(
@@ -36,23 +35,8 @@ class TorchLearner(TreeModel):
         sharding: Sharding | None = None,
     ) -> None:
         check_router_loss(model.config, moe_aux_loss_coef)
-        super().__init__(model, optimizer, execution, sharding)
-        self.adapter = adapter
-        if moe_aux_loss_coef:
-            routers = (model.config.num_hidden_layers, model.config.num_experts)
-            self._passes = replace(self._passes, router_coef=moe_aux_loss_coef, routers=routers)
-
-    def forward_backward(self, examples: Sequence[Example], objective: Objective) -> Pass:
-        return self._passes.train_policy(examples, objective, self._train)
-
-    def weights(self) -> Mapping[str, Tensor]:
-        return MergedWeights(self.model, self._state.read)
-
-    def export(self, folder: Path) -> None:
-        export_model(folder, self.model.name_or_path, self.model.config, self.weights(), self._ranks)
-
-    def export_adapter(self, folder: Path) -> None:
-        export_adapter(folder, self.adapter, self._state, self._ranks)
+        TreeModel.__init__(self, model, optimizer, execution, sharding)
+        Policy.__init__(self, model.name_or_path, adapter, moe_aux_loss_coef)
 
     def _score(self, trees: Sequence[Tree], temperature: float, found: Found) -> None:
         def score(piece: Piece) -> tuple[Tensor, Tensor]:

@@ -1,26 +1,22 @@
 """The policy's learner on Megatron-Core."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 
-from skyrl_train.checkpoints.exports import export_adapter, export_model
 from skyrl_train.config.trainer import OptimizerConfig
-from skyrl_train.learners.base import Example, Objective, Pass
 from skyrl_train.learners.megatron.tree_model import MegatronTreeModel, Setup
 from skyrl_train.learners.passes import Found
+from skyrl_train.learners.policy import Policy
 from skyrl_train.learners.policy_losses import PolicyLosses
 from skyrl_train.learners.tree_piece import Piece
 from skyrl_train.models import head
-from skyrl_train.models.lora import MergedWeights
 from skyrl_train.packing.tree import Tree
 
 
-class MegatronLearner(MegatronTreeModel):
+class MegatronLearner(MegatronTreeModel, Policy):
     """Without an optimizer it only scores, and keeps its weights in the compute type."""
 
     def __init__(
@@ -33,25 +29,8 @@ class MegatronLearner(MegatronTreeModel):
         *,
         moe_aux_loss_coef: float = 0.0,
     ) -> None:
-        """`adapter` is peft's wrapper around `stock`, if that has one."""
-        super().__init__(path, stock, optimizer, setup)
-        self.adapter = adapter
-        if moe_aux_loss_coef:
-            routers = (stock.config.num_hidden_layers, stock.config.num_experts)
-            self._passes = replace(self._passes, router_coef=moe_aux_loss_coef, routers=routers)
-
-    def forward_backward(self, examples: Sequence[Example], objective: Objective) -> Pass:
-        return self._passes.train_policy(examples, objective, self._train)
-
-    def weights(self) -> Mapping[str, Tensor]:
-        """Each read is a collective."""
-        return MergedWeights(self.model, self._state.read)
-
-    def export(self, folder: Path) -> None:
-        export_model(folder, self._path, self.model.config, self.weights(), self._ranks)
-
-    def export_adapter(self, folder: Path) -> None:
-        export_adapter(folder, self.adapter, self._state, self._ranks)
+        MegatronTreeModel.__init__(self, path, stock, optimizer, setup)
+        Policy.__init__(self, path, adapter, moe_aux_loss_coef)
 
     def _score(self, trees: Sequence[Tree], temperature: float, found: Found) -> None:
         def finish(piece: Piece, hidden: Tensor) -> None:
