@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -66,12 +67,23 @@ def _parse(content: bytes | str, name: str) -> Any:
     try:
         return yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{name}{line}: {error.problem}") from None
+        mark = error.problem_mark
+        line = f", line {mark.line + 1}" if mark else ""
+        raise ConfigError(f"{name}{line}: {error.problem}{_unseen_cause(mark and mark.buffer or '')}") from None
     except yaml.YAMLError as error:
         raise ConfigError(f"{name} is not UTF-8 text: {str(error).splitlines()[0]}") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{name} cannot be read as YAML: {error}") from None
+
+
+def _unseen_cause(text: str) -> str:
+    """White space that looks right in an editor."""
+    for number, line in enumerate(text.splitlines(), 1):
+        if re.match(r" *\t", line):
+            return f"; line {number} is indented with a tab, and YAML takes only spaces"
+        if re.match(r" *\xa0|[ -]*\w+:\xa0", line):
+            return f"; line {number} has a no-break space in place of a space"
+    return ""
 
 
 def _override(tree: dict[str, Any], override: str) -> None:
