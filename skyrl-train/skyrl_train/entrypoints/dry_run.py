@@ -36,6 +36,8 @@ def describe(plan: Plan[Any]) -> str:
         *(f"{size / 1e9:8.2f}  {name}" for name, size in (held | while_sampling | while_training).items()),
         f"{peak / 1e9:8.2f}  at the peak",
     ]
+    if plan.command == "rl" and plan.config.generator.max_turns is None:
+        lines.append("that is for episodes of one turn; set generator.max_turns to count more")
     if layout is not None and layout.colocated and plan.config.generator.backend != "native":
         share, stays = plan.config.generator.gpu_memory_utilization, sum(held.values()) / 1e9
         lines.append(f"{stays:.1f} GB stay while an engine takes {share:.0%} of the same GPU; both must fit")

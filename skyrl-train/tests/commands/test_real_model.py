@@ -11,13 +11,16 @@ pytestmark = pytest.mark.slow
 PACKAGE = Path(__file__).parents[2]
 
 
-def test_the_quickstart_learns(tmp_path):
+def test_the_quickstart_learns_in_the_memory_that_a_dry_run_foresees(tmp_path, command):
     script = ["bash", PACKAGE.parent / "quickstart.sh", "trainer.output_dir=run"]
     done = subprocess.run(script, cwd=tmp_path, capture_output=True, text=True, timeout=1500)
     assert done.returncode == 0, done.stderr
     before, after = map(float, re.findall(r"^score .*: ([\d.]+)$", done.stdout, re.MULTILINE))
     assert before < 0.25 and after >= 0.85
     assert "run/report.html" in done.stdout and (tmp_path / "run" / "report.html").is_file()
+    last = json.loads((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()[-1])
+    foreseen = command("rl", "--dry-run", "@", PACKAGE / "examples" / "quickstart.toml").stdout
+    assert float(re.search(r"([\d.]+)  at the peak", foreseen)[1]) == pytest.approx(last["perf/peak_memory_gb"], 0.25)
 
 
 def test_grpo_runs_on_the_gsm8k_file_as_it_is(command, shared_data, tmp_path):
