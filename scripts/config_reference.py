@@ -1,5 +1,6 @@
 """Prints docs/config.md with its tables made from the config's models. With --write, saves that."""
 
+import inspect
 import json
 import sys
 import typing
@@ -21,10 +22,16 @@ def choices(annotation: Any) -> list[Any]:
 
 def tables(section: type[Section], prefix: str) -> list[str]:
     """A section's own keys, with those of the small sections inside it. A large one gets its own table."""
-    rows, later = [], []
+    rows, later, seen = [], [], set()
 
     def walk(model: type[Section], path: str) -> None:
-        for name, field in model.model_fields.items():
+        own, repeated = inspect.get_annotations(model), []
+        for name, field in sorted(model.model_fields.items(), key=lambda item: item[0] not in own):
+            declared = name, next(base for base in model.__mro__ if name in inspect.get_annotations(base))
+            if name not in own and declared in seen:  # the reference and the critic have the policy's parallel keys
+                repeated.append(f"`{path}{name}`")
+                continue
+            seen.add(declared)
             meaning, inner = " ".join((field.description or "").split()), field.annotation
             if not (isinstance(inner, type) and issubclass(inner, Section)):
                 default = "unset" if field.default in (None, (), {}) else f"`{json.dumps(field.default)}`"
@@ -36,6 +43,8 @@ def tables(section: type[Section], prefix: str) -> list[str]:
                 later.extend(tables(inner, f"{prefix}.{name}"))
             else:
                 walk(inner, f"{path}{name}.")
+        if repeated:
+            rows.append(f"| {', '.join(repeated)} | | As the policy's. |")
 
     walk(section, "")
     return ["", f"## `{prefix}`", "", "| Key | Default | Meaning |", "|---|---|---|", *rows, *later]
