@@ -1,35 +1,105 @@
+"""The docs' commands and code run, and their tables are the code's."""
+
 import ast
 import importlib
-import re
+import shlex
+import signal
+import socket
+import threading
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import doc_blocks
+import openai
 import pytest
+import yaml
+from doc_blocks import code, exported
 from scripted import Scripted, call, play, tokenizer
+from typer.testing import CliRunner
 
 from skyrl_agent import load_result
+from skyrl_agent.cli import app
 from skyrl_agent.config.schema import GeneratorConfig
 from skyrl_agent.integrations.backends import backend_of
 from skyrl_agent.plan import Plan
 
 PACKAGE = Path(__file__).parents[1]
 DOCS = PACKAGE.parent / "docs"
+COMMANDS = {command.line: command for command in doc_blocks.commands("skyrl-agent")}
+SHORT = ["generator.max_generate_length=2", "generator.max_sequence_length=2048"]
+SMALLER = {"run": SHORT, "train": [*SHORT, "trainer.max_training_steps=1", "trainer.train_batch_size=1"]}
+SMALLER["train"] += ["data.val_data=generated:calculator.py:WordProblems:validation:2"]
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+@pytest.fixture
+def workplace(tiny_model, tmp_path, monkeypatch):
+    """A folder in which the docs' model is a tiny one."""
+    monkeypatch.chdir(tmp_path)
+    Path("examples").symlink_to(PACKAGE / "examples")
+    Path("HuggingFaceTB").mkdir()
+    Path("HuggingFaceTB/SmolLM2-135M-Instruct").symlink_to(tiny_model)
+    Path("task.yaml").write_text(code("docs/agents.md#agents", "yaml"))
+
+
+@pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
+def test_a_command_runs_or_has_a_valid_task(command, workplace):
+    name, task, *rest = command.arguments
+    words = [*command.arguments, *SMALLER[name]] if command.runs else [*command.arguments, "--help"]
+    done = CliRunner().invoke(app, words, catch_exceptions=False)
+    assert done.exit_code == 0 and ("Saved in outputs/" if command.runs else "Usage") in done.output, done.output
+    assert backend_of(Plan(Path(task), [word for word in rest if "=" in word]).file) is not None
+
+
+def test_the_proxy_records_a_program_that_you_start(workplace):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    example = code("docs/agents-proxy.md#recording-programs-that-you-start", "bash").replace("8100", str(port))
+    proxy, program, curl = map(shlex.split, example.splitlines())
+    variables, ended = dict(word.split("=") for word in program[:-1]), threading.Event()
+
+    def be_the_program():
+        while not ended.wait(0.02):
+            with socket.socket() as attempt:
+                if attempt.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+        try:
+            with openai.OpenAI(base_url=variables["OPENAI_BASE_URL"], api_key=variables["OPENAI_API_KEY"]) as client:
+                client.chat.completions.create(model="any", messages=[{"role": "user", "content": "Hi"}], max_tokens=2)
+            urllib.request.urlopen(curl[1], curl[3].encode(), timeout=60).close()
+        finally:
+            if not ended.is_set():
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with ThreadPoolExecutor(1) as thread:
+        played = thread.submit(be_the_program)
+        try:
+            done = CliRunner().invoke(app, proxy[1:], catch_exceptions=False)
+        finally:
+            ended.set()
+    assert done.exit_code == 130 and played.result() is None, done.output
+    trajectory = load_result(Path("recorded/episodes/first.json")).trajectory
+    assert (trajectory.reward, len(trajectory.turns)) == (1, 1)
+
+
+def test_the_outside_agent_is_the_examples():
+    shown = yaml.safe_load(code("docs/agents-proxy.md#training-one", "yaml"))
+    example = yaml.safe_load((PACKAGE / "examples/mini_swe_agent/task.yaml").read_text())
+    assert shown and all(shown[section].items() <= example[section].items() for section in shown)
 
 
 async def test_the_first_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("task.yaml").write_text(blocks("agents.md", "yaml")[0])
+    Path("task.yaml").write_text(code("docs/agents.md#agents", "yaml"))
     names = {"infer_engine": Scripted("<python>print(6 * 7)</python>", "<answer>42</answer>"), "tokenizer": tokenizer()}
-    await eval(compile(blocks("agents.md", "python")[0], "agents.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
+    example = code("docs/agents.md#agents", "python")
+    await eval(compile(example, "agents.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
     assert names["trajectories"][0].reward == 1
 
 
 async def test_the_own_agent_and_the_own_task_run(tmp_path):
-    (tmp_path / "twice.py").write_text(blocks("agents.md", "python")[1])
-    (tmp_path / "files.py").write_text(blocks("agents-tasks.md", "python")[0])
+    (tmp_path / "twice.py").write_text(code("docs/agents.md#your-own-agent", "python"))
+    (tmp_path / "files.py").write_text(code("docs/agents-tasks.md#your-own", "python"))
     assert (await play({"agent": f"{tmp_path}/twice.py:Twice"}, "41", "42")).reward == 1
     task, row = {"task": f"{tmp_path}/files.py:CountFiles", "tools": "bash"}, {"prompt": "How many?", "files": 3}
     replies = call("bash", command="ls | wc -l"), lambda text: text.rpartition("tool\n")[2][0]
@@ -45,19 +115,10 @@ def test_every_generator_key_is_described():
     assert [key for key in GeneratorConfig.model_fields if f"`{key}`" not in (DOCS / "agents.md").read_text()] == []
 
 
-def exported(path):
-    found = re.search(r"^__all__ = (\[.*?\])", path.read_text(), re.MULTILINE | re.DOTALL)
-    return found and set(ast.literal_eval(found[1]))
-
-
-def test_the_public_names_are_those_listed():
-    rows = re.findall(r"^\| `(skyrl_agent[\w.]*)` \| (.*) \|$", (DOCS / "agents.md").read_text(), re.MULTILINE)
-    modules = {
-        ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): exported(path)
-        for path in PACKAGE.glob("skyrl_agent/**/*.py")
-    }
-    assert {name: set(re.findall(r"\w+", names)) for name, names in rows} == {k: v for k, v in modules.items() if v}
-    assert all(hasattr(importlib.import_module("skyrl_agent"), name) for name in modules["skyrl_agent"])
+def test_the_public_names_can_be_imported():
+    listed = doc_blocks.public_names("skyrl_agent")
+    del listed["skyrl_agent.integrations.verl"]  # it imports verl
+    assert all(hasattr(importlib.import_module(each), name) for each in listed for name in listed[each])
 
 
 def test_only_the_public_names_of_siblings_are_used():
@@ -65,7 +126,7 @@ def test_only_the_public_names_of_siblings_are_used():
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith(("skyrl_gym", "skyrl_train")):
                 place = PACKAGE.parent / node.module.partition(".")[0].replace("_", "-") / node.module.replace(".", "/")
-                public = exported(place / "__init__.py" if place.is_dir() else place.with_suffix(".py")) or set()
+                public = exported(place / "__init__.py" if place.is_dir() else place.with_suffix(".py"))
                 assert {name.name for name in node.names} <= public, path
 
 

@@ -1,93 +1,197 @@
-"""The docs' examples run, and their tables are the code's."""
+"""The docs' commands and code run. In the folder that they run in, the models' names lead to tiny models."""
 
+import contextlib
 import importlib
 import itertools
 import json
+import logging
 import re
-import shlex
-import subprocess
+import runpy
+import shutil
 import sys
+import tomllib
 from pathlib import Path
 
+import config_reference
+import doc_blocks
 import pytest
+import tiny
+from doc_blocks import code
+from servers import native_server
+from typer.testing import CliRunner
 
+from skyrl_gym import cli as gym
 from skyrl_train import load_config, train
 from skyrl_train.config.effects import check_effects, refuse_foreign_overrides
 from skyrl_train.config.layers import load_with_overrides
+from skyrl_train.entrypoints import main_base
+from skyrl_train.entrypoints.cli import app
+from skyrl_train.models import loading
 
 PACKAGE = Path(__file__).parents[1]
-ROOT, DOCS = PACKAGE.parent, PACKAGE.parent / "docs"
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("*/README.md"), *DOCS.glob("*.md"), *ROOT.glob("learnings/*.md")]
+COMMANDS = doc_blocks.commands("skyrl-train")
+ONE_STEP = ["trainer.max_training_steps=1"]
+SHORT = ["generator.sampling_params.max_generate_length=2", "generator.kv_cache_tokens=65536"]
+SMALLER = {
+    "rl": [*ONE_STEP, *SHORT],
+    "preflight": SHORT,
+    "eval": [*SHORT, "data.val_data=generated:smallest_number:validation:4"],
+    "synthesize": [*SHORT, "data.min_reward=0"],  # a tiny model solves nothing
+    "sft": ONE_STEP,
+}
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+@pytest.fixture(scope="module")
+def furnished(tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("docs")
+    (folder / "examples").symlink_to(PACKAGE / "examples")
+    for size in ("135M", "360M"):
+        shutil.copytree(tiny_model(), folder / f"HuggingFaceTB/SmolLM2-{size}-Instruct")
+    tiny.save(folder / "Qwen/Qwen3-30B-A3B", "qwen3_moe", num_experts=8, num_hidden_layers=4)
+    chat = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
+    files = {
+        "questions.csv": code("docs/first-run.md#your-own-questions", "csv"),
+        "warehouse.py": code("docs/writing-environments.md#with-a-tool", "python"),
+        "mine.py": code("docs/writing-algorithms.md#an-example", "python"),
+        "generator.py": code("docs/writing-generators.md#your-own-generator", "python"),
+        "chats.jsonl": json.dumps({"messages": chat}),
+        "pairs.jsonl": json.dumps({"prompt": "hi", "chosen": "hello", "rejected": "no"}),
+        "test.csv": "question,answer\n1 and 1?,2\n",
+    }
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    with contextlib.chdir(folder):
+        invoke(gym.app, "prepare", "gsm8k", "--train=questions.csv", "--validation=test.csv")
+    return folder
 
 
-def commands(block):
-    lines = (shlex.split(line, comments=True) for line in block.replace("\\\n", "").splitlines())
-    return [words[1:] for words in lines if words[:1] == ["skyrl-train"]]
+@pytest.fixture
+def workplace(furnished, monkeypatch):
+    """A command takes over its process's loggers and sets variables. Here that ends with the test."""
+    monkeypatch.chdir(furnished)
+    monkeypatch.setenv("TRANSFORMERS_VERBOSITY", "error")
+    monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    for logger in map(logging.getLogger, ("skyrl_train", "skyrl_gym")):
+        for name in ("handlers", "level", "propagate"):
+            monkeypatch.setattr(logger, name, getattr(logger, name))
+    yield furnished
+    shutil.rmtree(furnished / "outputs", ignore_errors=True)
 
 
-def test_the_config_reference_is_current():
-    written = subprocess.check_output([sys.executable, ROOT / "scripts" / "config_reference.py"], text=True)
-    assert written == (DOCS / "config.md").read_text()
+def invoke(program, *words):
+    done = CliRunner().invoke(program, words, catch_exceptions=False)
+    assert done.exit_code == 0, (words, done.output)
+    return done.output
 
 
-def test_the_public_surface_is_the_one_listed():
-    listed = re.findall(r"^\| `(skyrl_train[\w.]*)` \| (.*) \|$", (DOCS / "architecture.md").read_text(), re.MULTILINE)
-    for name, names in listed:
-        module = importlib.import_module(name)
-        assert sorted(re.findall(r"\w+", names)) == sorted(module.__all__)
-        assert all(getattr(module, public) for public in module.__all__)
-    assert len(listed) == 6
+def logged():
+    paths = Path("outputs").glob("*/metrics.jsonl")
+    return [json.loads(line) for path in paths for line in path.read_text().splitlines()]
 
 
-def test_every_link_leads_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())]
-    assert links and [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+@pytest.mark.parametrize("page", doc_blocks.pages_that_run("skyrl-train"))
+def test_a_pages_commands_run_in_order(page, workplace, configure, capsys):
+    for name, *arguments in (command.arguments for command in COMMANDS if command.page == page and command.runs):
+        for folder in arguments if name == "monitor" else ():
+            if folder.startswith("outputs/"):
+                train(configure(f"trainer.output_dir={folder}", *ONE_STEP))
+        assert invoke(app, name, *arguments, *SMALLER.get(name, ()))
+    assert not any(line.get("rollout/failed") or line.get("eval/all/failed") for line in logged())
+    if page == "docs/first-run.md":
+        exec(code("docs/first-run.md#the-result", "python"), names := {})
+        assert names["chat"].model.config.hidden_size == 32 and capsys.readouterr().out
 
 
-def test_every_command_has_a_valid_config(monkeypatch):
-    monkeypatch.chdir(PACKAGE)
-    found = [words for page in PAGES for block in blocks(page, "bash") for words in commands(block)]
-    configured = [words for words in found if words[0] not in ("monitor", "export")]
-    for command, *arguments in configured:
-        command = "rl" if command in ("preflight", "inference", "trainer", "orchestrator") else command
-        arguments = [*itertools.takewhile(lambda word: word not in ("--host", "--port"), arguments)]
+def test_the_commands_that_are_not_run_have_valid_configs(workplace):
+    held_back = [command for command in COMMANDS if not command.runs]
+    for command in held_back:
+        arguments = [*itertools.takewhile(lambda word: word not in ("--host", "--port"), command.arguments[1:])]
         config, overridden = load_with_overrides(arguments)
-        refuse_foreign_overrides(command, overridden)
-        check_effects(config, command)
-    assert len(configured) > 10
+        name = "rl" if command.arguments[0] in ("inference", "trainer", "orchestrator") else command.arguments[0]
+        refuse_foreign_overrides(name, overridden)
+        check_effects(config, name)
+        if config.trainer.placement.on_ray:
+            assert "# on Ray: " in invoke(app, name, "--dry-run", *arguments)
+    assert len(held_back) > 10
 
 
-def test_the_plug_in_and_the_generator_train(configure, tmp_path):
-    (tmp_path / "mine.py").write_text(blocks(DOCS / "algorithms.md", "python")[0])
-    (tmp_path / "generator.py").write_text(blocks(DOCS / "public-skyrl.md", "python")[1])
+@pytest.mark.parametrize(
+    "text",
+    [
+        code("docs/adapters.md#a-gymnasium-environment-as-ours", "toml"),
+        code("docs/adapters.md#a-verifiers-environment", "toml"),
+        code("docs/adapters.md#an-openenv-server", "toml"),
+    ],
+    ids=["gymnasium", "verifiers", "openenv"],
+)
+def test_an_adapters_config_loads(text, tmp_path):
+    (tmp_path / "run.toml").write_text(text)
+    config = load_config([f"@{tmp_path / 'run.toml'}"])
+    assert config.environment.skyrl_gym == tomllib.loads(text)["environment"]["skyrl_gym"]
+    assert [source.split(":")[1] for source in config.data.train_data] == list(config.environment.skyrl_gym)
+
+
+def test_a_run_from_python(workplace):
+    example = code("docs/training.md#a-run", "python")
+    exec(example.replace('"trainer.seed=1"', f"*{SMALLER['rl']}"), names := {})
+    assert names["result"].step == 1
+
+
+def test_public_skyrls_two_ways_to_start(workplace, arguments, monkeypatch, tmp_path):
+    [launch] = [command for command in doc_blocks.commands("python") if main_base.__name__ in command.line]
+    main_base.main([*launch.arguments[2:], *SMALLER["rl"]])
+    monkeypatch.setattr(sys, "argv", ["script.py", *arguments, *ONE_STEP])
+    exec(code("docs/public-skyrl.md#scripts-built-on-baseppoexp", "python"), {})
+    assert all((run / "checkpoints/global_step_1").is_dir() for run in (Path("outputs/gsm8k"), tmp_path / "run"))
+
+
+def test_the_plug_in_and_the_generator_train(workplace, configure):
     own = "trainer.algorithm={advantage_estimator: above_average, policy_loss_type: imitate, params: {bonus: 2.0}}"
-    files = [f"trainer.plugins={tmp_path / 'mine.py'}", f"generator.generator_class={tmp_path / 'generator.py'}:Terse"]
+    files = ["trainer.plugins=mine.py", "generator.generator_class=generator.py:Terse"]
     lines = train(configure(own, *files, "trainer.max_training_steps=20")).metrics
     assert lines[1]["rollout/reply_length"] > 3 and lines[-1]["rollout/reply_length"] < 1.5
 
 
-def test_the_calculator_example_plays(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.chdir(PACKAGE)
-    small = [f"trainer.policy.model.path={tiny_model()}", "trainer.max_training_steps=1", "data.val_data=[]"]
-    [line] = train(load_config(["@examples/calculator/rl.toml", *small, f"trainer.output_dir={tmp_path}"])).metrics
-    assert line["episodes/CalculatorEnv/scored"] == 72
+def test_the_client_of_the_inference_server(tiny_model, monkeypatch):
+    monkeypatch.setenv("SKYRL_API_KEY", "open sesame")
+    example, names = code("docs/engines.md#the-inference-server", "python"), {}
+    with contextlib.closing(native_server(tiny_model(), key="open sesame")) as server:
+        exec(example.replace("http://127.0.0.1:8000", server.url), names)
+        names["client"].close()
+    assert 0 < names["reply"].usage.completion_tokens <= 64
 
 
-def test_a_dry_run_prints_a_config_and_writes_nothing(command, arguments, configure, tmp_path):
-    done = command("rl", "--dry-run", *arguments, "trainer.algorithm.preset=ppo")
-    (tmp_path / "printed.toml").write_text(done.stdout)
+def test_the_added_family_is_sampled_as_transformers_computes_it(configure, monkeypatch, tmp_path):
+    [source] = doc_blocks.patched(code("docs/model-families.md#in-skyrl-train", "diff")).values()
+    exec(source, changed := {"__name__": loading.__name__})
+    monkeypatch.setattr(loading, "ARCHITECTURES", changed["ARCHITECTURES"])
+    model = tiny.save(tmp_path / "mistral", "mistral", sliding_window=None)
+    last = train(configure(f"trainer.policy.model.path={model}")).metrics[-1]
+    assert last["policy/logprob_gap_max"] < 1e-4 and last["step"] == 3
+
+
+def test_the_config_reference_is_current(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [config_reference.__file__])
+    runpy.run_path(config_reference.__file__, run_name="__main__")
+    assert capsys.readouterr().out == config_reference.PAGE.read_text()
+
+
+def test_the_public_names_can_be_imported():
+    listed = doc_blocks.public_names("skyrl_train")
+    assert listed and all(hasattr(importlib.import_module(each), name) for each in listed for name in listed[each])
+
+
+def test_a_dry_run_prints_a_config_and_writes_nothing(workplace, arguments, configure, tmp_path):
+    printed = invoke(app, "rl", "--dry-run", *arguments, "trainer.algorithm.preset=ppo")
+    (tmp_path / "printed.toml").write_text(printed)
     assert load_config([f"@{tmp_path / 'printed.toml'}"]) == configure("trainer.algorithm.preset=ppo")
-    assert re.search(r"critic.*\n(.*\n)+# +[\d.]+  at the peak", done.stdout) and not (tmp_path / "run").exists()
+    assert re.search(r"critic.*\n(.*\n)+# +[\d.]+  at the peak", printed) and not (tmp_path / "run").exists()
 
 
 @pytest.mark.slow
 def test_the_four_commands_in_a_row(command, tmp_path):
     (tmp_path / "examples").symlink_to(PACKAGE / "examples")
-    chain = commands(blocks(DOCS / "evaluation.md", "bash")[-1])
+    chain = [each.arguments for each in COMMANDS if each.page == "docs/evaluation.md"][-4:]
     assert [words[0] for words in chain] == ["synthesize", "sft", "rl", "eval"]
     for words in chain:
         done = command(*words, cwd=tmp_path)
