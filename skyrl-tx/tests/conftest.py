@@ -2,7 +2,6 @@ import functools
 import glob
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 import uuid
@@ -68,21 +67,18 @@ def server(llama, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def postgres():
-    """The URL of a new server. scripts/install-postgres.sh installs its programs."""
+    """A new server's URL for each database, on a Unix socket. scripts/install-postgres.sh installs its programs."""
     found = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
     assert found, "PostgreSQL is not installed; run scripts/install-postgres.sh"
     user = "postgres" if os.geteuid() == 0 else None  # it will not run as root
-    with tempfile.TemporaryDirectory() as folder, socket.socket() as free:
+    with tempfile.TemporaryDirectory() as folder:
         if user:
             shutil.chown(folder, user)
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-        free.close()
         run = functools.partial(subprocess.run, check=True, user=user, cwd=folder, stdout=subprocess.DEVNULL)
         control = [Path(found).resolve().with_name("pg_ctl"), "-D", "data", "-w"]
         run([found, "-D", "data", "-U", "tx", "-A", "trust", "-E", "UTF8", "--no-sync"])
-        run([*control, "-l", "log", "-o", f"-h 127.0.0.1 -p {port} -k {folder}", "start"])
-        yield f"postgresql://tx@127.0.0.1:{port}"
+        run([*control, "-l", "log", "-o", f"-h '' -k {folder}", "start"])
+        yield lambda database: f"postgresql://tx@/{database}?host={folder}"
         run([*control, "-m", "immediate", "stop"])
 
 
@@ -92,7 +88,7 @@ def database_env(request):
         return {}
     import psycopg
 
-    url, name = request.getfixturevalue("postgres"), f"tx_{uuid.uuid4().hex}"
-    with psycopg.connect(f"{url}/postgres", autocommit=True) as connection:
+    url_of, name = request.getfixturevalue("postgres"), f"tx_{uuid.uuid4().hex}"
+    with psycopg.connect(url_of("postgres"), autocommit=True) as connection:
         connection.execute(f"CREATE DATABASE {name}")
-    return {"TX_DATABASE_URL": f"{url}/{name}"}
+    return {"TX_DATABASE_URL": url_of(name)}

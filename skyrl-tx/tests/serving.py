@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -26,11 +27,16 @@ def tx(*arguments, **options):
 
 class Server:
     def __init__(self, model, state_dir, *flags, env=None):
-        self.model, self.state_dir, self.flags, self.port = str(model), Path(state_dir), flags, 0
+        self.model, self.state_dir, self.flags = str(model), Path(state_dir), flags
         self.env, self.clients = os.environ | (env or {}), []
         self.log = self.state_dir.with_suffix(".log")
 
     def __enter__(self):
+        # Bound but never listening: the server can share the port, and the kernel gives it to nobody between restarts.
+        self.reservation = socket.socket()
+        self.reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self.reservation.bind(("127.0.0.1", 0))
+        self.port = self.reservation.getsockname()[1]
         self.start()
         return self
 
@@ -40,6 +46,7 @@ class Server:
                 client.close("success").result(WAIT)
         finally:
             self.kill()
+            self.reservation.close()
             print(self.log.read_text())
 
     def start(self):
@@ -47,11 +54,11 @@ class Server:
         with self.log.open("w") as log:
             self.process = subprocess.Popen([*map(str, [*command, *self.flags])], stderr=log, env=self.env)
         try:
-            found = until(lambda: re.search(r"at (http://\S+:(\d+))\n", self.log.read_text()) or self._died())
+            found = until(lambda: re.search(r"at (http://\S+)\n", self.log.read_text()) or self._died())
         except BaseException:
             self.kill()
             raise
-        self.url, self.port = found[1], found[2]
+        self.url = found[1]
 
     def _died(self):
         assert self.process.poll() is None, self.log.read_text()
@@ -87,6 +94,13 @@ class Server:
         for name, url in self.rest(key).get_external_weights_urls(path).result(WAIT).urls.items():
             urllib.request.urlretrieve(url, folder / name)
         return safetensors.numpy.load_file(folder / "adapter_model.safetensors")
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:  # it was reaped between the two questions
+        return True
 
 
 def until(condition):

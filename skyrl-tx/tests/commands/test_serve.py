@@ -2,7 +2,7 @@ import signal
 import sqlite3
 
 import pytest
-from serving import Server, tx, until
+from serving import Server, has_ended, tx, until
 
 
 def refusal(*arguments, **options):
@@ -40,7 +40,7 @@ def test_a_state_folder_has_one_server_one_model_and_one_database(llama, folder_
         server.clients.pop().close("success").result()
         engine = server.engine()
         server.process.send_signal(signal.SIGINT)
-        until(lambda: server.process.poll() is not None and (not engine.is_running() or engine.status() == "zombie"))
+        until(lambda: server.process.poll() is not None and has_ended(engine))
         assert "Traceback" not in server.log.read_text()
     assert "holds adapters for" in refusal(*command, folder_of("qwen3"))
     assert "another database" in refusal(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tinker
 import tiny
-from serving import WAIT, Server, datum, sample, score, train, until
+from serving import WAIT, Server, datum, has_ended, sample, score, train, until
 
 BATCHES = [tiny.sequences(*[60] * 40, seed=seed) for seed in range(8)]
 ADAM = tinker.AdamParams(learning_rate=1e-2)
@@ -41,7 +41,7 @@ def test_a_client_carries_on_through_kills_to_the_weights_of_an_unbroken_run(lla
         def kill_api():
             engine = server.engine()
             server.process.kill()
-            until(lambda: not engine.is_running() or engine.status() == "zombie")
+            until(lambda: has_ended(engine))
             server.process.wait()
             server.start()
 
