@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import secrets
 import shutil
 import signal
 import socket
@@ -19,9 +20,14 @@ from skyrl_train.placement.launcher import Command
 _LIFELINE = 'exec 3<&0; (trap "" TERM; read _ <&3; kill -9 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
 GRACE_SECONDS = 5.0
 TAIL_LINES, TAIL_BYTES = 12, 4096
+PORTS = range(20_000, 32_768)  # above those of Ray's workers, and below those that Linux hands out by itself
 
 
 def free_port(host: str) -> int:
+    """A program binds it only seconds later. Until then the kernel could give one of its own choice to any socket."""
+    for _ in range(20):
+        with contextlib.suppress(OSError), socket.create_server((host, secrets.choice(PORTS))) as probe:
+            return probe.getsockname()[1]
     with socket.create_server((host, 0)) as probe:
         return probe.getsockname()[1]
 

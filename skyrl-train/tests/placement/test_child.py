@@ -1,3 +1,4 @@
+import socket
 import subprocess
 import sys
 
@@ -5,7 +6,7 @@ import psutil
 import pytest
 from processes import alive, until
 
-from skyrl_train.placement.child import Child
+from skyrl_train.placement.child import Child, free_port
 from skyrl_train.placement.launcher import Command
 
 STUBBORN = ["sh", "-c", "trap '' TERM; sleep 600 & sleep 600"]
@@ -24,6 +25,13 @@ def test_a_child_gets_its_files_and_its_end_is_told(tmp_path):
     told = until(child.ended)
     child.stop()
     assert told.startswith("engine 0 exited with status 3") and told.endswith(f":\n{{port}} {child.url} {{1: 2}}")
+
+
+def test_a_free_port_is_none_that_the_kernel_hands_out_and_none_in_use(monkeypatch):
+    assert all(free_port("127.0.0.1") < 32_768 for _ in range(50))
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        monkeypatch.setattr("skyrl_train.placement.child.PORTS", [port := taken.getsockname()[1]])
+        assert free_port("127.0.0.1") != port
 
 
 def test_stopping_ends_all_that_it_started(monkeypatch):
