@@ -9,7 +9,7 @@ from typing import Any
 from skyrl_train.assembly.parts import Parts
 from skyrl_train.config.engines import SyncMethod
 from skyrl_train.error import ConfigError
-from skyrl_train.inference_engines.native.decoder import kv_bytes_per_token
+from skyrl_train.inference_engines.native.kv_cache import kv_bytes_per_token
 from skyrl_train.inference_engines.remote import vllm_key
 from skyrl_train.models.loading import skeleton
 from skyrl_train.models.lora import adapted_layers

@@ -15,8 +15,8 @@ from skyrl_train.config.placement import Role
 from skyrl_train.config.trainer import LoraConfig, OptimizerConfig
 from skyrl_train.error import ConfigError, ModelError
 from skyrl_train.generators.base import GeneratorInterface
-from skyrl_train.inference_engines.native.decoder import default_kv_tokens, kv_bytes_per_token
 from skyrl_train.inference_engines.native.engine import NativeEngine
+from skyrl_train.inference_engines.native.kv_cache import default_kv_tokens, kv_bytes_per_token
 from skyrl_train.learners.base import Scorer
 from skyrl_train.learners.torch_critic import TorchCritic
 from skyrl_train.learners.torch_learner import TorchLearner, WithoutAdapter

@@ -128,10 +128,11 @@ class TrainerConfig(AsyncKeys):
     update_epochs_per_batch: Count = 1
     """Passes over each batch."""
     max_tokens_per_micro_batch: Count | None = None
-    """Distinct tokens a forward pass. It sets memory, not the gradient. Unset: 1,024 on a CPU and 8,192 on a GPU,
+    """Distinct tokens a forward pass. It sets memory, not the gradient. Unset: 1,536 on a CPU and 8,192 on a GPU,
     or half of that more than the longest sequence."""
     gradient_checkpointing: bool = False
-    """Recompute activations in the backward pass, for less memory and more time."""
+    """Recompute activations in the backward pass, for less memory and more time. A sequence of over 3,072 tokens
+    on a CPU or 16,384 on a GPU always is, unless `max_tokens_per_micro_batch` holds it."""
     max_prompt_length: Count | None = None
     """Rows whose prompt has more tokens are left out, with a warning. For `sft` and `dpo` the replies count too."""
     device: Literal["auto", "cpu", "cuda"] = "auto"

@@ -12,7 +12,7 @@ from skyrl_train.checkpoints.folders import folder_of
 from skyrl_train.config.files import to_toml
 from skyrl_train.config.schema import in_process
 from skyrl_train.config.trainer import LoraConfig
-from skyrl_train.inference_engines.native.decoder import kv_bytes_per_token
+from skyrl_train.inference_engines.native.kv_cache import kv_bytes_per_token
 from skyrl_train.models.head import CHUNK_LOGITS
 
 RUNTIME_BYTES = 1.0e9  # Python with torch and transformers loaded, or a CUDA context
@@ -58,7 +58,7 @@ def _memory(plan: Plan[Any], parts: Parts, ranks: int) -> tuple[dict[str, float]
 
     rows = [plan.training[index] for index in range(0, len(plan.training), -(-len(plan.training) // SAMPLED_ROWS))]
     prompt = max(len(parts.chat.encode(parts.chat.render(text))) for row in rows for text in plan.training.texts(row))
-    replies, group, while_sampling = 0, 2 if plan.command == "dpo" else 1, {}
+    replies, group, while_sampling = 0, 2 if plan.command == "dpo" else 1, dict[str, float]()
     batch = trainer.train_batch_size * group * prompt
     if plan.command == "rl":
         replies = generator.sampling_params.max_generate_length * (generator.max_turns or 1)
@@ -67,17 +67,17 @@ def _memory(plan: Plan[Any], parts: Parts, ranks: int) -> tuple[dict[str, float]
         evaluation = min(len(plan.validation), trainer.eval_batch_size) * (
             prompt + generator.eval_n_samples_per_prompt * replies
         )
-        held["KV cache in use"] = min(parts.kv_tokens, max(batch, evaluation)) * kv_bytes_per_token(
-            model, parts.engine_dtype
-        )
+        cached = min(parts.kv_tokens, max(batch, evaluation)) if parts.device.type == "cpu" else parts.kv_tokens
         copied = weights + model.tie_word_embeddings * model.vocab_size * model.hidden_size
-        while_sampling = {"engine's weights, while sampling": copied * parts.engine_dtype.itemsize}
+        engine = held if trainer.max_staleness else while_sampling  # an asynchronous run's never sleeps
+        engine["engine's weights"] = copied * parts.engine_dtype.itemsize
+        engine["engine's KV cache"] = cached * kv_bytes_per_token(model, parts.engine_dtype)
     tokens = min(batch, max(prompt + replies, parts.execution.budget(parts.device, prompt + replies)))
     head = 4 * (3 * CHUNK_LOGITS + 3 * (trained == weights) * model.vocab_size * model.hidden_size)
-    return held, while_sampling, {"activations, while training": tokens * _activation_bytes(parts) + head}
+    return held, while_sampling, {"activations, while training": tokens * _activation_bytes(parts, tokens) + head}
 
 
-def _activation_bytes(parts: Parts) -> float:
+def _activation_bytes(parts: Parts, tokens: int) -> float:
     """What the backward pass needs kept of one token: the norms', attention's and the MLP's inputs."""
     model, execution = parts.model.config, parts.execution
     head_dim = getattr(model, "head_dim", None) or model.hidden_size // model.num_attention_heads
@@ -85,7 +85,7 @@ def _activation_bytes(parts: Parts) -> float:
     mlp = (4 if parts.config.trainer.policy.model.lora.rank else 2) * model.intermediate_size
     if model.model_type == "qwen3_moe":
         mlp = model.num_experts_per_tok * (4 * model.moe_intermediate_size + 2 * model.hidden_size)
-    layer = 4 * 6 * model.hidden_size + execution.dtype.itemsize * (attention + mlp)
-    if execution.gradient_checkpointing:
+    layer = 4 * 4 * model.hidden_size + execution.dtype.itemsize * (attention + mlp)
+    if execution.recomputes(parts.device, tokens):
         return 4 * model.hidden_size * model.num_hidden_layers + 2 * layer
     return layer * (model.num_hidden_layers + 1)

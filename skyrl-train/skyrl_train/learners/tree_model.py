@@ -35,8 +35,15 @@ class Execution:
 
     def budget(self, device: torch.device, longest: int) -> int:
         """The longest sequence must fit anyway, and without room beside it its siblings would repeat its stem."""
-        usual = 1024 if device.type == "cpu" else 8192
-        return self.token_budget or max(usual, longest + usual // 2)
+        return self.token_budget or max(_usual_nodes(device), longest + _usual_nodes(device) // 2)
+
+    def recomputes(self, device: torch.device, nodes: int) -> bool:
+        """Whether the backward pass works out a tree's activations again. For a very long sequence it always does."""
+        return self.gradient_checkpointing or nodes > max(self.token_budget or 0, 2 * _usual_nodes(device))
+
+
+def _usual_nodes(device: torch.device) -> int:
+    return 1536 if device.type == "cpu" else 8192
 
 
 class TreeModel(abc.ABC):
@@ -55,7 +62,7 @@ class TreeModel(abc.ABC):
         budget = functools.partial(execution.budget, sharding.device)
         backward_passes = 2 if model.model.embed_tokens.weight.requires_grad else 1
         self._passes = Passes(self._score, self.cost, budget, sharding.replicas, backward_passes)
-        if self._trains and execution.gradient_checkpointing:
+        if self._trains:
             # The engines' extras bring older releases of transformers, which have only the second name.
             enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
             enable({"use_reentrant": False})
@@ -81,7 +88,10 @@ class TreeModel(abc.ABC):
     def _score(self, trees: Sequence[Tree], temperature: float, found: Found) -> None: ...
 
     def _pieces(self, trees: Sequence[Tree]) -> Iterator[Piece]:
-        yield from (self._sharding.piece(tree, self.kernel) for tree in trees)
+        for tree in trees:
+            # Our models have no dropout, so the mode only turns their checkpointing on and off.
+            self.model.train(self._execution.recomputes(self._sharding.device, len(tree)))
+            yield self._sharding.piece(tree, self.kernel)
         self._sharding.end_pass()
 
     def _hidden(self, piece: Piece) -> Float[Tensor, "rows hidden"]:

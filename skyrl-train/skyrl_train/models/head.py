@@ -10,7 +10,7 @@ from torch import Tensor
 
 from skyrl_train.models.matmul import linear, weight_gradient
 
-CHUNK_LOGITS = 2**23  # 32 MiB in float32
+CHUNK_LOGITS = 2**24  # 64 MiB in float32
 GPU_CHUNK_LOGITS = 2**28  # each chunk reads the whole head and adds to its gradient, so a few rows would starve a GPU
 
 type ChunkLoss = Callable[[Float[Tensor, " chunk"], Float[Tensor, " chunk"], slice], Float[Tensor, ""]]
@@ -104,8 +104,7 @@ class _HeadLoss(torch.autograd.Function):
             grad = _logit_gradient(chunk, edges.labels[chunk.edges], slopes, entropy_slopes).to(weight.dtype)
             grad_hidden[chunk.rows] = linear(grad, weight.T)
             if ctx.needs_input_grad[1]:
-                product = weight_gradient(grad, hidden[chunk.rows])
-                grad_weight = product.float() if grad_weight is None else grad_weight.add_(product)
+                grad_weight = weight_gradient(grad, hidden[chunk.rows], grad_weight).float()
         ctx.gradients = grad_hidden, grad_weight
         scores = torch.cat(logprobs), torch.cat(entropies)
         ctx.mark_non_differentiable(*scores)

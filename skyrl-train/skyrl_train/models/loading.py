@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from skyrl_train.error import ModelError
 from skyrl_train.models.gated_mlp import GatedMlp
 from skyrl_train.models.matmul import FastLinear
+from skyrl_train.models.rms_norm import RmsNorm
 from skyrl_train.models.tree_attention import TREE_ATTENTION
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3_moe")
@@ -99,6 +100,8 @@ def _with_our_layers(model: Any) -> Any:
         if type(module) is nn.Linear:
             module.__class__ = FastLinear
     for layer in model.model.layers:
+        layer.input_layernorm = RmsNorm(layer.input_layernorm)
+        layer.post_attention_layernorm = RmsNorm(layer.post_attention_layernorm)
         if model.config.hidden_act == "silu" and hasattr(layer.mlp, "down_proj"):
             layer.mlp = GatedMlp(layer.mlp)
     return model

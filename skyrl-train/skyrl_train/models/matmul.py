@@ -1,8 +1,8 @@
 """Matrix products by the fastest kernel at hand.
 
-For float32 on x86, torch calls MKL, which is slow for the thin products of decoding and on AMD processors. It also
-ships oneDNN, which is neither. Everything else takes the plain path, and so does all under
-`torch.backends.mkldnn.flags(enabled=False)`.
+For float32 on x86, torch calls MKL, and also ships oneDNN. MKL is slow for the thin products of decoding, and on AMD's
+processors with AVX-512; for wide products on AVX2 it is the faster by a quarter. Everything else takes the plain path,
+and so does all under `torch.backends.mkldnn.flags(enabled=False)`.
 """
 
 import os
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 _X86 = platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
+_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def bound_kernel_caches() -> None:
@@ -33,16 +34,21 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-def linear(x: Tensor, weight: Tensor) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T`, outside autograd."""
-    return _onednn(x, weight) if _takes_onednn(weight) else F.linear(x, weight)
+    return _onednn(x, weight, bias) if _AVX512 and _takes_onednn(weight) else F.linear(x, weight, bias)
 
 
-def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    """`grad.T @ x`. oneDNN copies its first operand if that is transposed, so the narrower one goes there."""
-    if _takes_onednn(x) and grad.shape[1] > 4 * x.shape[1]:
-        return _onednn(x.T, grad.T).T
-    return linear(grad.T, x.T)
+def weight_gradient(grad: Tensor, x: Tensor, onto: Tensor | None = None) -> Tensor:
+    """`grad.T @ x`, which it adds to `onto` if that is given."""
+    if _AVX512 and _takes_onednn(x):
+        # oneDNN copies its first operand if that is transposed, so the narrower one goes there.
+        product = _onednn(x.T, grad.T).T if grad.shape[1] > 4 * x.shape[1] else _onednn(grad.T, x.T)
+    elif onto is not None and onto.dtype == x.dtype:
+        return onto.addmm_(grad.T, x)
+    else:
+        product = grad.T @ x
+    return product if onto is None else onto.add_(product)
 
 
 class PackedLinear:
@@ -60,15 +66,15 @@ class PackedLinear:
 class FastLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if _takes_onednn(self.weight) and not torch.is_autocast_enabled("cpu"):
-            return _OneDnnLinear.apply(input, self.weight, self.bias)
+            return _Linear.apply(input, self.weight, self.bias)
         return super().forward(input)
 
 
-class _OneDnnLinear(torch.autograd.Function):
+class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _onednn(x, weight, bias)
+        return linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -76,7 +82,7 @@ class _OneDnnLinear(torch.autograd.Function):
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad
         grad = grad.reshape(-1, grad.shape[-1])
         return (
-            _onednn(grad, weight.T).view(x.shape) if needs_x else None,
+            linear(grad, weight.T).view(x.shape) if needs_x else None,
             weight_gradient(grad, x.reshape(-1, x.shape[-1])) if needs_weight else None,
             grad.sum(0) if needs_bias else None,
         )

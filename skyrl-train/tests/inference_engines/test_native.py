@@ -76,9 +76,25 @@ async def test_scaled_rotations_and_biases(tmp_path, rope):
 
 async def test_the_plain_kernels_of_other_hardware(tiny_model, monkeypatch):
     monkeypatch.setattr(attention, "_attend", attention.attend_plainly)
+    monkeypatch.setattr(attention, "_reads_in_place", lambda cache: False)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     model = tiny.stock(tiny_model("qwen3"))
     assert_logprobs_are_stock(model, PROMPTS, await sample_all(await engine_of(model), PROMPTS))
+
+
+async def test_long_shared_prompts_beside_short_and_lone_ones(tiny_model):
+    model = tiny.stock(tiny_model("qwen3"))
+    prompts = [*[STEM * 5] * 3, *[STEM[::-1] * 9] * 2, [4] * 200, *PROMPTS]
+    assert len(STEM) < attention.SHARED_FROM < len(STEM * 5)
+    assert_logprobs_are_stock(model, prompts, await sample_all(await engine_of(model), prompts))
+
+
+async def test_the_kv_cache_takes_what_is_used_and_sleep_gives_it_back(tiny_model):
+    engine = await engine_of(tiny.stock(tiny_model()), kv_tokens=10**12)
+    await sample_all(engine, [STEM])
+    assert len(STEM) < len(engine._cache.layers[0]) < 100
+    await engine.sleep()
+    assert len(engine._cache.layers[0]) == 1
 
 
 async def test_bfloat16_is_close(tiny_model, device):

@@ -37,6 +37,14 @@ def test_tokens_come_in_their_shares(params, shares):
     assert [counts[token] / 1000 for token in range(3)] == pytest.approx(shares, abs=1e-3)
 
 
+def test_a_vocabulary_of_many_blocks_gives_the_tokens_of_one_running_sum():
+    logits = 3 * torch.randn(640, generator=torch.Generator().manual_seed(0))
+    logits[:130] = logits[250:400] = logits[600:] = -math.inf
+    expected = torch.searchsorted(logits.double().softmax(0).cumsum(0), torch.tensor(EVEN), right=True)
+    assert [token for token, _ in draw_many(logits)] == expected.tolist()
+    assert all(math.isfinite(logprob) for _, logprob in draw_many(logits, [0, 1 - 2**-53]))
+
+
 def test_sampler_and_learner_agree_on_temperature():
     logits = torch.tensor([0, math.log(3)])
     [(token, logprob)] = draw_many(logits, [0.5], temperature=0.5)

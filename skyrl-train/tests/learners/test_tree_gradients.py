@@ -14,7 +14,7 @@ from skyrl_train.config.trainer import OptimizerConfig
 from skyrl_train.learners.base import Example, Objective
 from skyrl_train.learners.torch_learner import TorchLearner
 from skyrl_train.learners.tree_model import Execution
-from skyrl_train.models import head
+from skyrl_train.models import head, matmul
 from skyrl_train.models.loading import load_policy
 from skyrl_train.packing.tree import Path
 
@@ -78,9 +78,19 @@ def test_activation_checkpointing(tmp_path, architecture):
     assert len(calls) == 3  # forward, again for the backward pass, and the pass without a gradient
 
 
-def test_a_head_of_many_chunks(tiny_model, monkeypatch):
+@pytest.mark.parametrize("budget, passes", [(None, 3), (4000, 2)])
+def test_a_very_long_sequence_is_recomputed_unless_the_budget_holds_it(tmp_path, budget, passes):
+    folder, calls = tiny.save(tmp_path, max_position_embeddings=4096, num_hidden_layers=1), []
+    policy(folder, CPU).model.layers[0].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
+    assert_equals_stock(folder, [Path([5, 6, 7, 8] * 800, range(3190, 3200))], budget, tolerance=1e-4)
+    assert len(calls) == passes
+
+
+@pytest.mark.parametrize("avx512", [False, True])
+def test_a_head_of_many_chunks_on_either_processors_kernels(tiny_model, monkeypatch, avx512):
+    monkeypatch.setattr(matmul, "_AVX512", avx512)
     monkeypatch.setattr(head, "CHUNK_LOGITS", 2 * len(tiny.TOKENS))
-    assert_equals_stock(tiny_model("qwen3"), GROUP, 100)
+    assert_equals_stock(tiny_model("qwen2"), GROUP, 100)
 
 
 def test_the_plain_kernels_of_other_hardware(tiny_model, monkeypatch):

@@ -1,5 +1,6 @@
 """Attention over the slots of the KV cache. A step's indices are worked out once, and serve every layer."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -11,13 +12,14 @@ from jaxtyping import Float
 from numpy.typing import NDArray
 from torch import Tensor
 
+from skyrl_train.inference_engines.native.kv_cache import LayerCache
 from skyrl_train.inference_engines.native.prefix_cache import PADDING_SLOT
 from skyrl_train.inference_engines.native.scheduler import Span
 
 QUERY_CHUNK = 1024  # bounds the mask of a prompt that continues a cached prefix
 GATHER_SLOTS = 2**16  # bounds the KV that is copied out of the cache at once
+SHARED_FROM = 128  # tokens; where the cache is read in place, a shorter prefix is not worth a product of its own
 
-type LayerCache = Float[Tensor, "slots 2 kv_heads dim"]
 type Heads = Float[Tensor, "tokens heads dim"]
 
 
@@ -43,15 +45,17 @@ class DecodeAttention:
     the rest of its own, and the two parts are joined by their log-sum-exps (Juravsky et al. 2024, "Hydragen").
     """
 
-    def __init__(self, spans: Sequence[Span], like: Tensor) -> None:
+    def __init__(self, spans: Sequence[Span], heads: int, like: LayerCache) -> None:
+        in_place = _reads_in_place(like)
         splits = _shared_lengths([span.slots for span in spans])
+        splits = [0 if in_place and split < SHARED_FROM else split for split in splits]
         sharers = defaultdict(list)
         for row, split in enumerate(splits):
             if split:
                 sharers[spans[row].slots[split - 1]].append(row)
         shared = [_Read(rows, spans[rows[0]].slots[: splits[rows[0]]]) for rows in sharers.values()]
         own = [_Read([row], span.slots[splits[row] :]) for row, span in enumerate(spans)]
-        self._own = _Reads(own, len(spans), like)
+        self._own = _ReadsInPlace(own, heads, like) if in_place else _Reads(own, len(spans), like)
         self._shared = _Reads(shared, len(spans), like) if shared else None
         self._shares = torch.tensor([split > 0 for split in splits], device=like.device)[:, None]
 
@@ -110,6 +114,46 @@ class _Reads:
             outs.append(out.reshape(queries.shape).transpose(1, 2).reshape(-1, heads, dim))
             lses.append(lse.reshape(queries.shape[:-1]).transpose(1, 2).reshape(-1, heads))
         return torch.cat(outs).index_select(0, self._places), torch.cat(lses).index_select(0, self._places)
+
+
+def _reads_in_place(cache: LayerCache) -> bool:
+    return cache.is_cpu and cache.dtype == torch.float32
+
+
+class _ReadsInPlace:
+    """One read for each row, with no copy of its keys and values, which on a CPU would take longer than the rest.
+
+    With the cache as a table of head-sized rows, the scores are a sparse product, and the output is an embedding bag.
+    """
+
+    def __init__(self, reads: list[_Read], heads: int, cache: LayerCache) -> None:
+        kv_heads, self._batches, order = cache.shape[2], [], []
+        for batch in _batch_by_length(reads):
+            slots = np.full((len(batch), 1, width := len(batch[0].slots)), PADDING_SLOT, dtype=np.int64)
+            for index, read in enumerate(batch):
+                slots[index, 0, : len(read.slots)] = read.slots
+            keys = torch.from_numpy(slots * 2 * kv_heads + np.arange(heads)[:, None] // (heads // kv_heads)).flatten()
+            bias = torch.from_numpy(np.where(slots == PADDING_SLOT, -np.inf, 0).astype(np.float32))
+            starts, size = torch.arange(0, len(keys) + 1, width), (len(batch) * heads, cache.shape[:3].numel())
+            with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
+                biases = bias.expand(-1, heads, -1).flatten()
+                pattern = torch.sparse_csr_tensor(starts, keys, biases, size, check_invariants=False)
+            rows = [read.rows[0] for read in batch]
+            self._batches.append((torch.tensor(rows), pattern, keys + kv_heads, starts[:-1]))
+            order += rows
+        self._places = torch.tensor(order).argsort()
+
+    def __call__(self, query: Heads, cache: LayerCache) -> tuple[Heads, Float[Tensor, "tokens heads"]]:
+        table, outs, lses = cache.view(-1, dim := query.shape[2]), [], []
+        for rows, pattern, values, starts in self._batches:
+            queries = query.index_select(0, rows).view(-1, dim)
+            scores = torch.sparse.sampled_addmm(pattern, queries, table.T, alpha=dim**-0.5).values()
+            scores = scores.view(len(queries), -1)
+            shares = scores.softmax(-1)
+            outs.append(F.embedding_bag(values, table, starts, mode="sum", per_sample_weights=shares.view(-1)))
+            lses.append(scores.amax(-1) - shares.amax(-1).log_())
+        out, lse = torch.cat(outs).view(query.shape), torch.cat(lses).view(query.shape[:2])
+        return out.index_select(0, self._places), lse.index_select(0, self._places)
 
 
 def _batch_by_length(reads: list[_Read]) -> Iterator[list[_Read]]:

@@ -12,6 +12,8 @@ from skyrl_gym.rollout import Sample, SamplingParams
 from skyrl_train.compute import compute
 from skyrl_train.error import Error
 from skyrl_train.inference_engines.native.decoder import Decoder
+from skyrl_train.inference_engines.native.kv_cache import KVCache
+from skyrl_train.inference_engines.native.prefix_cache import PrefixCache
 from skyrl_train.inference_engines.native.request import Detokenize, Request
 from skyrl_train.inference_engines.native.sampling import draw
 from skyrl_train.inference_engines.native.scheduler import Scheduler, Step
@@ -38,7 +40,8 @@ class NativeEngine:
         check_supported(config, config.name_or_path)
         self.computed_tokens, self.end_ids = 0, tuple(end_ids)
         self._vocab_size, self._kv_tokens, self._detokenize = config.vocab_size, kv_tokens, detokenize
-        self._decoder = Decoder(config, kv_tokens, device, dtype)
+        self._cache = KVCache(config, kv_tokens, device, dtype)
+        self._decoder = Decoder(config, self._cache)
         self._scheduler = Scheduler(kv_tokens, max_num_seqs)
         self._version: int | None = None
         self._replies: dict[Request, asyncio.Future[Sample]] = {}
@@ -80,9 +83,13 @@ class NativeEngine:
             self._version = version
 
     async def sleep(self) -> None:
+        """Frees the weights, and the KV cache unless a request is using it."""
         async with self._between_steps:
             self._version = None
             self._decoder.unload()
+            if not self._scheduler.running:
+                self._scheduler.cache = PrefixCache(self._kv_tokens)
+                self._cache.release()
 
     async def reset_prefix_cache(self) -> None:
         async with self._between_steps:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from skyrl_train.inference_engines.native.prefix_cache import ROOT, PrefixCache
+from skyrl_train.inference_engines.native.prefix_cache import RESERVED_SLOTS, ROOT, PrefixCache
 from skyrl_train.inference_engines.native.request import Request
 
 PREFILL_TOKENS = 2048  # a step admits no further request once it has this many prompt tokens to compute
@@ -42,6 +42,11 @@ class Step:
     @property
     def prefill_tokens(self) -> int:
         return sum(len(span.ids) for span in self.prefills)
+
+    @property
+    def slots_used(self) -> int:
+        """All that it reads or writes are below this."""
+        return max(RESERVED_SLOTS, *(int(span.slots.max()) + 1 for span in (*self.prefills, *self.decodes)))
 
 
 class Scheduler:
