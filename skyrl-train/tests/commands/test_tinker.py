@@ -1,23 +1,18 @@
 """`trainer.strategy=tinker`, on a real skyrl-tx."""
 
-import contextlib
 import functools
 import re
 import socket
-import subprocess
-import time
-from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 import transformers
+from tx_server import serving
 
 from skyrl_train import dpo, evaluate, sft, train
 from skyrl_train.error import CheckpointError, ConfigError
 
-PACKAGE = Path(__file__).parents[2]
-TX = PACKAGE.parent / "skyrl-tx" / ".venv" / "bin" / "tx"
 TINKER = [
     "trainer={strategy: tinker, device: auto}",
     "generator.kv_cache_tokens=null",
@@ -29,24 +24,6 @@ TINKER = [
 def key(monkeypatch):
     monkeypatch.setenv("TINKER_API_KEY", "tml-test")
     monkeypatch.setenv("TINKER_TELEMETRY", "0")
-
-
-@contextlib.contextmanager
-def serving(model, folder):
-    assert TX.exists(), "skyrl-tx is not installed; run bash test.sh"
-    with (log := folder / "log").open("w") as file:
-        process = subprocess.Popen(
-            [TX, "serve", "--base-model", model, "--state-dir", folder, "--port", "0"], stderr=file
-        )
-    try:
-        deadline = time.monotonic() + 300
-        while not (found := re.search(r"at (http\S+)\n", log.read_text())):
-            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.1)
-        yield f"trainer.tinker.base_url={found[1]}"
-    finally:
-        process.kill()
-        process.wait()
 
 
 @pytest.fixture(scope="module")

@@ -15,6 +15,8 @@ from sqlmodel import SQLModel
 from tinker.proto.response_conv import deserialize_sample_response
 from tx.checkpoints.state_file import decode_state
 from tx.error import TxError
+from tx.run.train import train
+from tx.settings import TrainSettings
 from tx.tinker.store import tables
 from tx.tinker.store.database import open_database
 
@@ -54,6 +56,16 @@ def test_a_stored_server_goes_on(version, tmp_path, monkeypatch):
         (greedy,) = sample(client.create_sampling_client(facts["path"]).result(WAIT), [1], temperature=0).sequences
         waiting = ask("/asample", sampling_session_id=f"{run.split(':')[0]}:sample:0", seq_id=0, **facts["draw"])
         assert deserialize_sample_response(waiting.content).sequences[0].tokens == greedy.tokens
+
+
+@pytest.mark.parametrize("version", sorted(each.name for each in STORED.iterdir()))
+def test_a_stored_run_of_tx_train_goes_on(version, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / version, tmp_path / "stored"))
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    facts = json.loads(Path("train/expected.json").read_text())
+    train(TrainSettings(**facts["settings"], output_dir="train/out", load_checkpoint_path="train/out"))
+    losses = [json.loads(line)["loss"] for line in Path("train/out/metrics.jsonl").read_text().splitlines()]
+    assert losses == pytest.approx(facts["losses of the unbroken run"], rel=1e-4)
 
 
 def test_a_newer_state_file_asks_for_an_upgrade():

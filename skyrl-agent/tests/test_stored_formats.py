@@ -1,0 +1,48 @@
+"""Folders as each format version wrote them. They are never made again: a new version adds a folder of its own."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from skyrl_agent.cli import app
+
+STORED = Path(__file__).with_name("stored")
+
+
+@pytest.fixture(params=["v1"], autouse=True)
+def stored(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / request.param, tmp_path / "stored"))
+
+
+def command(*words):
+    done = CliRunner().invoke(app, words, catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    return done.output
+
+
+def test_an_evaluation_plays_only_the_episode_that_had_failed(serve):
+    asked, before = [], json.loads(Path("run/summary.json").read_text())
+
+    def respond(path, headers, body):
+        if body is None:
+            return 404, "", {}
+        asked.extend(re.findall(r"say \d", json.dumps(body)))
+        message = {"role": "assistant", "content": "<answer>2</answer>"}
+        return 200, {"choices": [{"index": 0, "finish_reason": "stop", "message": message}]}, {}
+
+    command("run", "tasks/run.yaml", f"backend.url=http://{serve(respond)}/v1", "--output-dir=run")
+    assert asked == ["say 2"]
+    expected = before | {"solved": 2, "failed": 0, "avg_reward": 0.5, "failures": {}}
+    assert json.loads(Path("run/summary.json").read_text()).items() >= expected.items()
+
+
+@pytest.mark.parametrize(("overrides", "changed"), [([], []), (["task.instruction=two digits"], ["task"])])
+def test_training_goes_on_and_knows_what_its_task_was(caplog, overrides, changed):
+    before = Path("train/metrics.jsonl").read_text()
+    said = command("train", "tasks/train.yaml", "trainer.max_training_steps=2", *overrides, "--output-dir=train")
+    assert "Trained to step 2" in said and Path("train/metrics.jsonl").read_text().startswith(before)
+    assert re.findall("goes on with another (.*) than", caplog.text) == changed
