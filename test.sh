@@ -3,82 +3,64 @@
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/scripts/setup.sh"
 cd "$ROOT"
+export OMP_NUM_THREADS=1 # threads that wait for each other do badly on cores that they share
 
-# Tests on tiny models use one core each, so two commands run at once. The second's output comes after the first's.
-side_by_side() {
-  local log first second status=0
-  log=$(mktemp)
+# Runs the jobs that no other lane has claimed. It goes on after a failure, so that one run shows them all.
+lane() {
+  local claims=$1 job began
+  shift
+  for job in "$@"; do
+    mkdir "$claims/${job//\//_}" 2>/dev/null || continue
+    echo "== $job"
+    began=$SECONDS
+    eval "$job" || echo "== FAILED: $job" | tee -a "$claims/failed"
+    echo "== $job took $((SECONDS - began)) s"
+  done
+}
+
+# Runs jobs two at a time, in their order, so give the longest first. The second lane's output comes after the first's.
+two_at_a_time() {
+  local claims first second status=0
+  claims=$(mktemp -d)
   set -m # a process group each, so that Ctrl-C can end all that they started
-  "$1" </dev/null &
+  lane "$claims" "$@" </dev/null &
   first=$!
-  "$2" </dev/null >"$log" 2>&1 &
+  lane "$claims" "$@" </dev/null >"$claims/log" 2>&1 &
   second=$!
   set +m
   trap 'kill -- "-$first" "-$second" 2>/dev/null; exit 130' INT TERM
   wait "$first" || status=1
   wait "$second" || status=1
   trap - INT TERM
-  cat "$log"
-  rm "$log"
+  cat "$claims/log"
+  if [ -e "$claims/failed" ]; then cat "$claims/failed" && status=1; fi
+  rm -r "$claims"
   return "$status"
 }
 
-# Runs a command under a heading, and goes on after a failure, so that one run shows them all.
-failed=0
-part() {
-  local name=$1 began=$SECONDS
-  shift
-  echo "== $name"
-  "$@" || { failed=1 && echo "== FAILED: $name"; }
-  echo "== $name took $((SECONDS - began)) s"
-}
+tests() (cd "$1" && shift && uv run --no-sync pytest -q --durations=5 "$@")
 
-check() (
-  cd "$1" &&
-    uv sync --quiet --inexact --extra dev &&
-    uv run --no-sync mypy &&
-    uv run --no-sync lint-imports --no-logo &&
-    uv run --no-sync pytest -q --durations=5
-)
-
-marked() (cd "$1" && uv run --no-sync pytest -q --durations=5 -m "$2")
-
-on_engines() { bash skyrl-train/tests/engine-environments.sh && marked skyrl-train "sglang or vllm"; }
-
-check_train() {
-  part skyrl-train check skyrl-train
-  return "$failed"
-}
-check_the_others() {
-  for package in skyrl-gym skyrl-tx skyrl-agent; do part "$package" check "$package"; done
-  return "$failed"
-}
-
-integrate_train() {
-  part "skyrl-train: integrations" marked skyrl-train "integrations or megatron"
-  part "skyrl-train: slow" marked skyrl-train slow
-  return "$failed"
-}
-integrate_the_others() {
-  part "skyrl-gym: integrations" bash skyrl-gym/integration.sh
-  part "skyrl-tx: integrations" marked skyrl-tx "integrations or slow"
-  part "skyrl-agent: integrations" bash skyrl-agent/integration.sh
-  part "skyrl-train: engines" on_engines
-  return "$failed"
-}
+types_and_layers() (cd "$1" && uv run --no-sync mypy && uv run --no-sync lint-imports --no-logo)
 
 case "${1:-}" in
   "")
-    bash scripts/quality.sh
     bash scripts/install-sandbox.sh
-    side_by_side check_train check_the_others
+    for package in "${PACKAGES[@]}"; do uv sync --quiet --inexact --extra dev --project "$package"; done
+    two_at_a_time "tests skyrl-"{train,tx,agent,gym} "bash scripts/quality.sh" "types_and_layers skyrl-"{train,tx,agent,gym}
     ;;
   integration)
-    for program in postgres chromium seaweedfs; do bash "scripts/install-$program.sh"; done
+    for program in sandbox postgres chromium seaweedfs; do bash "scripts/install-$program.sh"; done
+    bash scripts/install-podman.sh || true # now, since two lanes cannot both use apt; the jobs that need it fail by themselves
     uv sync --quiet --project skyrl-tx --extra dev --extra integrations
     uv sync --quiet --project skyrl-train "${TRAIN_EXTRAS[@]}"
-    export OMP_NUM_THREADS=1 # threads that wait for each other do badly on cores that they share
-    side_by_side integrate_train integrate_the_others
+    two_at_a_time \
+      "tests skyrl-train -m slow" \
+      "tests skyrl-tx -m 'integrations or slow'" \
+      "tests skyrl-train -m 'integrations or megatron'" \
+      "bash skyrl-agent/integration.sh" \
+      "bash skyrl-gym/integration.sh" \
+      "bash skyrl-train/tests/engine-environments.sh && tests skyrl-train -m 'sglang or vllm'" \
+      "skyrl-train/.venv/bin/pytest -q --durations=5 tests"
     ;;
   *) fail "usage: bash test.sh [integration]" ;;
 esac

@@ -39,11 +39,11 @@ LONG = [
 ]
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(12, marks=pytest.mark.slow)])
-def test_sigkill_at_any_moment_changes_nothing(arguments, configure, start, command, tmp_path, monkeypatch, kills):
+@pytest.mark.slow
+def test_sigkill_at_any_moment_changes_nothing(arguments, configure, start, command, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as in this process
     unbroken = train(configure(*LONG, f"trainer.output_dir={tmp_path / 'unbroken'}"))
-    moments = random.Random(kills)
+    kills, moments = 12, random.Random(12)
     for kill in range(kills):
         process = start("rl", *arguments, *LONG)
         wait_for_step(process, kill * 20 // kills // 2 * 2)  # an even step is being saved right now
