@@ -40,6 +40,19 @@ def test_the_files_that_the_docs_name_exist():
     assert len(named) > 30 and [name for name in named if not any((start / name).exists() for start in starts)] == []
 
 
+def test_the_benchmarks_have_the_flags_that_the_docs_give_them():
+    given = [
+        (script[0], flag)
+        for command in doc_blocks.commands()
+        if (script := re.search(r"benchmarks/\w+\.py", command.line))
+        for flag in re.findall(r" --([\w-]+)", command.line[script.end() :])
+    ]
+    for script, flag in given:
+        source = "".join(path.read_text() for path in ROOT.glob(f"*/{script}"))
+        assert f'"--{flag}"' in source or f"{flag.replace('-', '_')}: " in source, (script, flag)
+    assert given
+
+
 def test_the_extras_are_those_of_the_packages():
     projects = [tomllib.loads((package / "pyproject.toml").read_text())["project"] for package in PACKAGES]
     offered = {(project["name"], extra) for project in projects for extra in project["optional-dependencies"]}
