@@ -68,6 +68,7 @@ def race(options, seed, delay, *settings):
             "data.train_data=generated:async_latency:Delayed:train:1000",
             f"data.val_data=generated:smallest_number:validation:{options.held_out}",
             "environment.env_class=async_latency:Delayed",
+            "trainer.policy.optimizer_config.lr=1e-5",
             f"trainer.max_training_steps={options.steps}",
             f"trainer.seed={seed}",
             *options.overrides,
@@ -106,11 +107,15 @@ def report(results, options, step_seconds):
         if runs := results.find(mode=mode, target=options.target):
             each = ", ".join(f"{each['reached']['seconds']:.0f}" if each["reached"] else "never" for each in runs)
             sooner = f"{figure(synchronous, 'seconds') / figure(runs, 'seconds'):.2f}" if synchronous else ""
+            alike = {each["seed"]: figure([each], "seconds") for each in synchronous}
+            paired = [alike.get(each["seed"], math.nan) / figure([each], "seconds") for each in runs]
+            by_seed = f"{median(paired):.2f} ({', '.join(f'{ratio:.2f}' for ratio in paired)})"
             gaps = [step.get("staleness/version_gap", 0) for each in runs for step in each["steps"]]
             medians = (f"{figure(runs, key):.0f}" for key in ("seconds", "step"))
-            rows.append([mode, each, *medians, sooner, f"{fmean(gaps):.1f}", f"{busy(runs):.0%}"])
+            rows.append([mode, each, *medians, sooner, by_seed, f"{fmean(gaps):.1f}", f"{busy(runs):.0%}"])
     print(f"To a score of {options.target} on {options.held_out} prompts. A step computes for {step_seconds:.1f} s.")
-    print_table(["Mode", "Seconds by seed", "Median", "Steps", "Times sooner", "Version gap", "Learner busy"], rows)
+    ratios = ["Ratio of medians", "Median of ratios"]
+    print_table(["Mode", "Seconds by seed", "Median", "Steps", *ratios, "Version gap", "Learner busy"], rows)
     if waits := [each["waited"] for each in synchronous]:
         print(f"The synchronous runs waited for {fmean(waits):.0%} of their time.")
 
