@@ -77,6 +77,8 @@ async def test_alphabet_sort_pays_for_each_turn():
     assert (right.reward, right.success) == (1, True) and "kiwi, apple" in right.messages[2]["content"]
     partly = await play("alphabet_sort", "pear fig", "apple fig pear kiwi", extras=extras)
     assert ([turn.reward for turn in partly.turns], partly.success) == ([0, 0.25], False)
+    repeated = await play("alphabet_sort", "fig fig", "kiwi kiwi kiwi kiwi", extras=extras)
+    assert [turn.reward for turn in repeated.turns] == [1 / 8, 1 / 32]
     with pytest.raises(DataError, match="takes 2 turns, and max_turns is 1"):
         skyrl_gym.spec("alphabet_sort").check_row({}, {**extras, "max_turns": 1})
 

@@ -71,7 +71,9 @@ class AlphabetSortEnv(TaskEnv):
 
     def step(self, action: str) -> BaseTextEnvStepOutput:
         self.turns += 1
-        share = share_in_place(_WORD.findall(stated_answer(action).casefold()), self._sorted(self.turns))
+        answer, truth = _WORD.findall(stated_answer(action).casefold()), self._sorted(self.turns)
+        # Without the second factor, one word said over and over would earn as much as the list in any order.
+        share = share_in_place(answer, truth) * len(set(answer) & set(truth)) / len(set(truth))
         self.all_right &= share == 1
         reward = (share if self.settings.partial_credit else float(share == 1)) / len(self.truth)
         if self.turns == len(self.truth):
