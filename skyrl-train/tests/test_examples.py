@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -48,6 +49,15 @@ def check(printed, gpus, billions):
 @pytest.mark.parametrize("name, gpus, billions", [("qwen3-8b", 8, 8.19), ("qwen3-30b-a3b", 64, 30.5)])
 def test_a_config(name, gpus, billions):
     check(describe_plan(plan_episodes("rl", load_config([f"@{EXAMPLES / name}.toml"]))), gpus, billions)
+
+
+@pytest.mark.parametrize("recipe, gpus", [("reverse_text", 1), ("alphabet_sort", 1), ("wordle", 8), ("wiki_search", 4)])
+def test_a_recipes_gpu_config(recipe, gpus):
+    shutil.copytree("Qwen/Qwen2.5-1.5B-Instruct", "outputs/reverse_text/sft-gpu/export")
+    printed = describe_plan(plan_episodes("rl", load_config([f"@{EXAMPLES.parent / recipe}/gpu.toml"])))
+    assert (
+        f"num_inference_engines = {gpus}\n" in printed and float(re.search(r"([\d.]+)  at the peak", printed)[1]) < 80
+    )
 
 
 def test_the_skypilot_task_and_with_it_the_script(tmp_path):
