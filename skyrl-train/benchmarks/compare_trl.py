@@ -38,6 +38,16 @@ def summarise(runs: list[dict[str, Any]]) -> dict[str, float]:
     }
 
 
+def print_parts(workload: str, runs: list[dict[str, Any]]) -> None:
+    steps = [step for each in runs for step in each["steps"][1:]]
+    seconds, limit, rate = (fmean(step[key] for step in steps) for key in ("seconds", "limit", "gflops"))
+    print(f"\n| {workload} | seconds | share |\n|---|---|---|")
+    for name in steps[0]["parts"]:
+        part = fmean(step["parts"][name] for step in steps)
+        print(f"| {name} | {part:.1f} | {part / seconds:.0%} |")
+    print(f"| the arithmetic limit, at {rate:.0f} GFLOP/s | {limit:.1f} | {limit / seconds:.0%} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
@@ -60,6 +70,7 @@ def main() -> None:
         for figure in ours:
             ratio = ours[figure] / trl[figure] if figure.endswith("a second") else trl[figure] / ours[figure]
             print(f"| {figure} | {ours[figure]:.1f} | {trl[figure]:.1f} | {ratio:.2f} |")
+        print_parts(workload, runs["ours"])
 
 
 if __name__ == "__main__":

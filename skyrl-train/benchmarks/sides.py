@@ -8,15 +8,19 @@ import time
 from pathlib import Path
 from typing import Any
 
-from workloads import GROUP_SIZE, LEARNING_RATE, MODEL, WORKLOADS, Workload, hash_reward
+from workloads import GROUP_SIZE, LEARNING_RATE, MODEL, TENFOLD, WORKLOADS, Workload, hash_reward
 
 from skyrl_train.compute import tune_allocator
 
-type Step = dict[str, float]  # seconds in all, seconds sampling, tokens sampled
+type Step = dict[str, Any]  # seconds in all, seconds sampling, tokens sampled; for ours, its parts and its limit too
 
 
 def ours(workload: Workload, steps: int, seed: int, folder: Path, settings: list[str]) -> list[Step]:
+    from stopwatch import Stopwatch, flops_a_second
+
     from skyrl_train import load_config, train
+    from skyrl_train.models.cost import Cost
+    from skyrl_train.models.loading import open_model, skeleton
 
     data = folder / "prompts.jsonl"
     data.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in workload.prompts()))
@@ -33,9 +37,20 @@ def ours(workload: Workload, steps: int, seed: int, folder: Path, settings: list
         f"generator.n_samples_per_prompt={GROUP_SIZE}",
         f"generator.sampling_params.max_generate_length={workload.max_tokens}",
     ]
+    with (watch := Stopwatch()).running():
+        lines = train(load_config([*config, *settings])).metrics
+    rate, cost = flops_a_second(), Cost.of(skeleton(open_model(MODEL).config))
     return [
-        {"seconds": line["timing/step"], "sampling": line["timing/generate"], "tokens": line["tokens/sampled"]}
-        for line in train(load_config([*config, *settings])).metrics
+        {
+            "seconds": line["timing/step"],
+            "sampling": line["timing/generate"],
+            "tokens": line["tokens/sampled"],
+            "parts": {**parts, "the loop": line["timing/step"] - parts.total()},
+            # The engine computes each distinct token once. Sampling is one pass over those, and the gradient three.
+            "limit": 4 * cost.forward(line["tokens/engine"], line["tokens/sampled"]) / rate,
+            "gflops": rate / 1e9,
+        }
+        for line, parts in zip(lines, watch.steps[1:], strict=False)
     ]
 
 
@@ -96,5 +111,6 @@ if __name__ == "__main__":
     tune_allocator()  # for both sides
     side, name, steps, seed, *settings = sys.argv[1:]
     with tempfile.TemporaryDirectory() as folder:
-        timed = {"ours": ours, "trl": trl}[side](WORKLOADS[name], int(steps), int(seed), Path(folder), settings)
+        workload = (WORKLOADS | TENFOLD)[name]
+        timed = {"ours": ours, "trl": trl}[side](workload, int(steps), int(seed), Path(folder), settings)
     print(json.dumps({"steps": timed, "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9}))

@@ -3,7 +3,7 @@
 import json
 import os
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ class Workload:
 
 
 WORKLOADS = {"short": Workload(4, 0, 128), "long": Workload(2, 4, 32)}
+TENFOLD = {f"{name} x10": replace(each, questions=10 * each.questions) for name, each in WORKLOADS.items()}
 
 
 def hash_reward(reply: str) -> float:

@@ -28,10 +28,10 @@ def ours(folder: str, port: int, model: str = MODEL) -> list[str]:
 @contextlib.contextmanager
 def serving(command: Command, cwd: Path | None = None) -> Iterator[tuple[str, Callable[[], float]]]:
     """Its URL, and what gives the sum of its processes' peaks of memory in GB."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w") as log:
+    with socket.socket() as held, tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w") as log:
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # it never listens, so the server can share the port
+        held.bind(("127.0.0.1", 0))
+        port = held.getsockname()[1]
         process = psutil.Popen(
             command(folder, port), cwd=cwd, stdout=log, stderr=subprocess.STDOUT, env=os.environ | ALLOCATOR
         )
