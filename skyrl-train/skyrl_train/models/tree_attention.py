@@ -13,6 +13,7 @@ from skyrl_train.models.plain_attention import PlainPacking
 from skyrl_train.packing.tree import Run
 
 TREE_ATTENTION = "skyrl_tree"
+BACKWARD_KEYS = 256  # at a time: the CPU kernel skips little of what the causal mask hides
 
 type Kernel = Literal["runs", "flex", "plain"]
 
@@ -93,12 +94,20 @@ class _AttentionByRuns(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, out, lse = ctx.saved_tensors
+        # The kernel gives a thread a whole key head, which divides badly. As a batch, each query head is a job.
+        grad, query, out, lse = (each[0].unflatten(0, (key.shape[1], -1)) for each in (grad, query, out, lse))
+        keys, values = (each[0, :, None].expand(-1, query.shape[1], -1, -1) for each in (key, value))
         grad_query = torch.zeros_like(query, dtype=torch.float32)
         grad_key, grad_value = torch.empty_like(key), torch.empty_like(value)
-        for start, stop, end in ctx.runs:
-            seers, run = (slice(None), slice(None), slice(start, end)), (slice(None), slice(None), slice(start, stop))
-            part, grad_key[run], grad_value[run] = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                grad[seers], query[seers], key[run], value[run], out[seers], lse[seers], 0.0, True, scale=ctx.scale
-            )
-            grad_query[seers] += part
-        return grad_query.to(query.dtype), grad_key, grad_value, None, None
+        for first, stop, end in ctx.runs:
+            for start in range(first, stop, BACKWARD_KEYS):
+                seers, seen = (
+                    (slice(None), slice(None), slice(start, at)) for at in (end, min(start + BACKWARD_KEYS, stop))
+                )
+                inputs = grad[seers], query[seers], keys[seen], values[seen], out[seers], lse[seers]
+                parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                    *inputs, 0.0, True, scale=ctx.scale
+                )
+                grad_query[seers] += parts[0]
+                grad_key[seen], grad_value[seen] = parts[1].sum(1), parts[2].sum(1)
+        return grad_query.flatten(0, 1)[None].to(query.dtype), grad_key, grad_value, None, None
