@@ -57,7 +57,7 @@ def test_a_run_in_one_process_never_imports_ray(arguments):
 
 
 def test_an_engine_elsewhere_is_asked_for_no_more_than_its_cache_holds(configure, monkeypatch):
-    monkeypatch.setattr("skyrl_train.inference_engines.native.decoder.CPU_CACHE_BYTES", 100 * 256)
+    monkeypatch.setattr("skyrl_train.inference_engines.native.kv_cache.CPU_CACHE_BYTES", 100 * 256)
     config = configure("generator.kv_cache_tokens=null", "generator.num_inference_engines=2")
     assert check_against_model(plan_episodes("rl", config)).playing_config.generator.max_sequence_length == 100
 

@@ -202,7 +202,7 @@ def test_an_update_takes_a_checkpoint_whole_or_not_at_all_and_outlasts_sleep(tin
 
 def test_the_command_refuses_before_it_loads_a_model(server, monkeypatch):
     monkeypatch.delenv("SKYRL_API_KEY", raising=False)
-    with pytest.raises(ConfigError, match="set trainer.policy.model.path"):
+    with pytest.raises(ConfigError, match="trainer.policy.model.path is required"):
         run_inference(load_config([]), "127.0.0.1", 0)
     with pytest.raises(ConfigError, match="cannot listen"):
         run_inference(load_config(["trainer.policy.model.path=/no/such/model"]), "127.0.0.1", server.port)

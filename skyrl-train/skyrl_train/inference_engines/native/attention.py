@@ -20,6 +20,8 @@ QUERY_CHUNK = 1024  # bounds the mask of a prompt that continues a cached prefix
 GATHER_SLOTS = 2**16  # bounds the KV that is copied out of the cache at once
 SHARED_FROM = 128  # tokens; where the cache is read in place, a shorter prefix is not worth a product of its own
 
+warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", module=__name__)
+
 type Heads = Float[Tensor, "tokens heads dim"]
 
 
@@ -135,9 +137,8 @@ class _ReadsInPlace:
             keys = torch.from_numpy(slots * 2 * kv_heads + np.arange(heads)[:, None] // (heads // kv_heads)).flatten()
             bias = torch.from_numpy(np.where(slots == PADDING_SLOT, -np.inf, 0).astype(np.float32))
             starts, size = torch.arange(0, len(keys) + 1, width), (len(batch) * heads, cache.shape[:3].numel())
-            with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
-                biases = bias.expand(-1, heads, -1).flatten()
-                pattern = torch.sparse_csr_tensor(starts, keys, biases, size, check_invariants=False)
+            biases = bias.expand(-1, heads, -1).flatten()
+            pattern = torch.sparse_csr_tensor(starts, keys, biases, size, check_invariants=False)
             rows = [read.rows[0] for read in batch]
             self._batches.append((torch.tensor(rows), pattern, keys + kv_heads, starts[:-1]))
             order += rows
