@@ -5,5 +5,5 @@ source "$(dirname "${BASH_SOURCE[0]}")/scripts/setup.sh"
 
 package=$ROOT/skyrl-train
 [ -x "$package/.venv/bin/skyrl-train" ] || echo "Installing skyrl-train; torch makes this a download of a few GB" >&2
-uv sync --quiet --inexact --project "$package"
+bash "$ROOT/scripts/install.sh" skyrl-train
 exec "$package/.venv/bin/skyrl-train" rl @ "$package/examples/quickstart.toml" "$@"

@@ -38,21 +38,21 @@ two_at_a_time() {
   return "$status"
 }
 
-tests() (cd "$1" && shift && uv run --no-sync pytest -q --durations=5 "$@")
+tests() (activate "$1" && shift && pytest -q --durations=5 "$@")
 
-types_and_layers() (cd "$1" && uv run --no-sync mypy && uv run --no-sync lint-imports --no-logo)
+types_and_layers() (activate "$1" && mypy && lint-imports --no-logo)
 
 case "${1:-}" in
   "")
     bash scripts/install-sandbox.sh
-    for package in "${PACKAGES[@]}"; do uv sync --quiet --inexact --extra dev --project "$package"; done
+    for package in "${PACKAGES[@]}"; do bash scripts/install.sh "$package" dev; done
     two_at_a_time "tests skyrl-"{train,tx,agent,gym} "bash scripts/quality.sh" "types_and_layers skyrl-"{train,tx,agent,gym}
     ;;
   integration)
     for program in sandbox postgres chromium seaweedfs; do bash "scripts/install-$program.sh"; done
     bash scripts/install-podman.sh || true # now, since two lanes cannot both use apt; the jobs that need it fail by themselves
-    uv sync --quiet --project skyrl-tx --extra dev --extra integrations
-    uv sync --quiet --project skyrl-train "${TRAIN_EXTRAS[@]}"
+    bash scripts/install.sh skyrl-tx dev integrations
+    bash scripts/install.sh skyrl-train dev integrations benchmarks gcs hub mcore mlflow ray s3 tensorboard wandb
     two_at_a_time \
       "tests skyrl-train -m slow" \
       "tests skyrl-tx -m 'integrations or slow'" \

@@ -1,8 +1,7 @@
-# Sourced by the other scripts. Puts uv on PATH and points it at a Python 3.12, installing uv into .tools/ if need be.
+# Sourced by the other scripts. Puts uv on PATH and points it at Python 3.12 or 3.13. It installs uv if need be.
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 PACKAGES=(skyrl-gym skyrl-train skyrl-agent skyrl-tx)
-TRAIN_EXTRAS=(--all-extras --no-extra sglang --no-extra vllm) # the engines exclude each other, and dev
 # The layout of requirements.lock depends on uv's version, so every machine uses the same one.
 UV_VERSION=0.13.15
 
@@ -10,6 +9,9 @@ fail() {
   echo "error: $*" >&2
   exit 1
 }
+
+# Goes to a package's folder, with the programs of its environment first on PATH.
+activate() { cd "$ROOT/$1" && export PATH="$ROOT/$1/.venv/bin:$PATH"; }
 
 has_uv() { [[ "$(uv --version 2>/dev/null) " == "uv $UV_VERSION "* ]]; }
 
@@ -27,11 +29,13 @@ install_uv() {
 }
 
 find_python() {
-  local candidate
-  uv python find --no-project --system 3.12 2>/dev/null && return
-  # uv does not look among pyenv's interpreters.
-  for candidate in "$(pyenv root 2>/dev/null || echo "$HOME/.pyenv")"/versions/3.12*/bin/python3; do
-    [ -x "$candidate" ] && echo "$candidate" && return
+  local version candidate
+  for version in 3.12 3.13; do
+    uv python find --no-project --system "$version" 2>/dev/null && return
+    # uv does not look among pyenv's interpreters.
+    for candidate in "$(pyenv root 2>/dev/null || echo "$HOME/.pyenv")/versions/$version"*/bin/python3; do
+      [ -x "$candidate" ] && echo "$candidate" && return
+    done
   done
   echo 3.12 # uv downloads it
 }

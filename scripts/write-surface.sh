@@ -5,6 +5,6 @@ source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 
 for package in "${PACKAGES[@]}"; do
   cd "$ROOT/$package"
-  uv sync --quiet --inexact --extra dev
+  bash "$ROOT/scripts/install.sh" "$package" dev
   PYTHONPATH=$ROOT/scripts .venv/bin/python tests/test_surface.py
 done

@@ -3,7 +3,7 @@
 # Their dependencies conflict, so each has a virtual environment of its own.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/../scripts/setup.sh"
-cd "$ROOT/skyrl-gym"
+activate skyrl-gym
 
 bash "$ROOT/scripts/install-sandbox.sh"
 bash "$ROOT/scripts/install-podman.sh"
@@ -15,7 +15,8 @@ declare -A PEERS=(
   [tests/graders/test_on_ray.py]="ray==2.61.0"
 )
 files=("${!PEERS[@]}")
-uv run --all-extras pytest -m "slow or integrations" "${files[@]/#/--ignore=}"
+bash "$ROOT/scripts/install.sh" skyrl-gym dev hub
+pytest -m "slow or integrations" "${files[@]/#/--ignore=}"
 for file in "${files[@]}"; do
   venv="$ROOT/.tools/gym-${PEERS[$file]/==/-}"
   uv venv --quiet --allow-existing "$venv"

@@ -40,12 +40,10 @@ jobs:
       - name: Test ${{ matrix.package }}
         working-directory: ${{ matrix.package }}
         run: |
-          # shellcheck source=/dev/null
-          source ../scripts/setup.sh
-          uv sync --extra dev
-          uv run mypy
-          uv run lint-imports
-          uv run pytest
+          bash ../scripts/install.sh ${{ matrix.package }} dev
+          .venv/bin/mypy
+          .venv/bin/lint-imports
+          .venv/bin/pytest
 
   integration:
     needs: tests

@@ -25,12 +25,13 @@ for name in "$@"; do
     --excludes "$into/excluded.txt" "$name==${VERSIONS[$name]}"
   if [ "$name" = sglang ]; then
     # On a CPU, SGLang imports this kernel of vLLM's and never calls it.
-    stub="$into/lib/python3.12/site-packages/vllm"
+    packages=$(echo "$into"/lib/python3.*/site-packages)
+    stub="$packages/vllm"
     mkdir "$stub"
     touch "$stub/__init__.py"
     printf 'def rotary_embedding(*arguments, **options):\n    raise AssertionError("no kernel")\n' >"$stub/_custom_ops.py"
     # Its LoRA runs on a CPU but for pinning memory, which needs a GPU's driver.
-    lora="$into/lib/python3.12/site-packages/sglang/srt/lora"
+    lora="$packages/sglang/srt/lora"
     sed -i 's/pin_memory=True/pin_memory=False/; s/\.pin_memory()//' "$lora/layers.py" "$lora/backend/torch_backend.py"
   fi
   echo "$STAMP" >"$into/stamp"

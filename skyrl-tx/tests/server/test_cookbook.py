@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +17,16 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(scope="module")
-def recipe(tmp_path_factory):
+def no_price_list():
+    """The variables of docs/tx.md. The proxy is a port of our own, on which nothing listens."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        proxy = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        yield {"https_proxy": proxy, "no_proxy": "127.0.0.1,huggingface.co,hf.co"}
+
+
+@pytest.fixture(scope="module")
+def recipe(tmp_path_factory, no_price_list):
     with Server(MODEL, tmp_path_factory.mktemp("cookbook") / "state") as server:
 
         def run(name, log_path, **settings):
@@ -28,7 +38,7 @@ def recipe(tmp_path_factory):
                 "behavior_if_log_dir_exists=resume",
             ]
             command += [f"{key}={value}" for key, value in settings.items()]
-            env = os.environ | {"TINKER_API_KEY": "tml-cookbook"}  # pragma: allowlist secret
+            env = os.environ | no_price_list | {"TINKER_API_KEY": "tml-cookbook"}  # pragma: allowlist secret
             done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=900, cwd=log_path)
             assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
             return [json.loads(line) for line in (log_path / "metrics.jsonl").read_text().splitlines()]
