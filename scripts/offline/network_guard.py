@@ -32,7 +32,7 @@ def install() -> None:
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event in ("socket.getaddrinfo", "socket.gethostbyname"):
-        if not _is_address(host := _text(args[0])):  # an address is only parsed
+        if _address(host := _text(args[0])) is None:  # an address is only parsed
             _check(host)
     elif event in ("socket.connect", "socket.sendto", "socket.sendmsg"):
         sends = event != "socket.connect" or args[0].type != socket.SOCK_DGRAM  # that only asks the kernel for a route
@@ -57,20 +57,21 @@ def _is_hub(host: str) -> bool:
     return any(f".{host}".endswith(f".{domain}") for domain in HUB_DOMAINS)
 
 
-def _is_address(host: str) -> bool:
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """None for a name. As the C library does, it takes `127.1` for an address."""
     try:
-        return bool(ipaddress.ip_address(host))
-    except ValueError:
-        return False
+        return ipaddress.ip_address(host if ":" in host else socket.inet_aton(host))
+    except (OSError, ValueError):
+        return None
 
 
 def _is_this_machine(host: str) -> bool:
     """An address is one of ours if a socket can be bound to it."""
-    if not _is_address(host):
+    if (address := _address(host)) is None:
         return host in ("", "localhost", socket.gethostname().lower())
     try:
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        with socket.socket(socket.AF_INET6 if address.version == 6 else socket.AF_INET) as probe:
             probe.bind((host, 0))
     except OSError:
-        return ipaddress.ip_address(host).is_loopback
+        return address.is_loopback
     return True

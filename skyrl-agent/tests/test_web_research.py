@@ -76,7 +76,7 @@ async def test_a_bad_page_is_an_observation(research, serve, tmp_path):
     addresses = [
         *(f"http://{host}/{path}" for path in ("image", "loop", "gone")),
         f"file://{tmp_path}/pages.jsonl",
-        "http://[",
+        "http://127.0.0.1:no-port",
     ]
     answers = await research(*map(read, addresses), fetch=True, allow_private="127.0.0.1")
     for answer, words in zip(answers, ["not text", "too often", "404", "http:// or https://", "Error"], strict=True):

@@ -41,4 +41,5 @@ def _client(source: str) -> Any:
             f"there is no file {source}. If it is a data set on the Hugging Face hub, install the package "
             "'datasets' (skyrl-gym's extra 'hub')"
         ) from None
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or it reports each load to a host other than the hub
     return datasets

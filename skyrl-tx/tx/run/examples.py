@@ -22,7 +22,9 @@ type Arrays = tuple[np.ndarray, np.ndarray]  # tokens and weights
 def read_examples(settings: TrainSettings, architecture: Architecture) -> list[Arrays]:
     from transformers import AutoTokenizer
 
-    loader, tokenizer = _find_loader(settings.loader), AutoTokenizer.from_pretrained(architecture.folder)
+    loader, tokenizer = _find_loader(settings.loader), AutoTokenizer.from_pretrained(
+        architecture.folder, trust_remote_code=False
+    )
     examples = []
     for number, row in enumerate(_rows(settings.dataset, settings.split), 1):
         try:
@@ -64,6 +66,7 @@ def _rows(dataset: str, split: str) -> Any:
         import datasets
     except ImportError as error:
         raise TxError("`tx train` needs skyrl-tx's `train` extra") from error
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or it reports each load to its makers, even of a local file
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
     path = Path(dataset).expanduser()
