@@ -22,6 +22,13 @@ class Letter(BaseTextEnv):
         return {"row": self.extras["row"]}
 
 
+class Variety(Letter):
+    """Hardly any two replies earn the same, so even a small group has advantages."""
+
+    def step(self, action):
+        return {**super().step(action), "reward": sum(map(ord, action)) % 97 / 97}
+
+
 class Chatty(Letter):
     """Three turns, each of which takes its own time."""
 

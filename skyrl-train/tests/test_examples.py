@@ -13,7 +13,7 @@ import yaml
 
 from skyrl_train import load_config
 from skyrl_train.assembly.plan import plan_episodes
-from skyrl_train.entrypoints.api import describe_plan
+from skyrl_train.entrypoints.api import dry_run
 
 PACKAGE = Path(__file__).parents[1]
 EXAMPLES = PACKAGE / "examples" / "gsm8k"
@@ -39,6 +39,15 @@ def workplace(tmp_path, monkeypatch, write_rows):
     subprocess.run([gym, "prepare", "gsm8k", "--train", one, "--validation", other], check=True)
 
 
+@pytest.fixture
+def planned(capsys):
+    def planned(*words):
+        dry_run(plan_episodes("rl", load_config([*words, "trainer.gpu_memory_gb=80"])))
+        return capsys.readouterr().out
+
+    return planned
+
+
 def check(printed, gpus, billions):
     placed = re.search(r"# on Ray: (.*)", printed)[1]
     assert sum(map(int, re.findall(r"(\d+) GPU", placed))) == gpus
@@ -47,14 +56,14 @@ def check(printed, gpus, billions):
 
 
 @pytest.mark.parametrize("name, gpus, billions", [("qwen3-8b", 8, 8.19), ("qwen3-30b-a3b", 64, 30.5)])
-def test_a_config(name, gpus, billions):
-    check(describe_plan(plan_episodes("rl", load_config([f"@{EXAMPLES / name}.toml"]))), gpus, billions)
+def test_a_config(planned, name, gpus, billions):
+    check(planned(f"@{EXAMPLES / name}.toml"), gpus, billions)
 
 
 @pytest.mark.parametrize("recipe, gpus", [("reverse_text", 1), ("alphabet_sort", 1), ("wordle", 8), ("wiki_search", 4)])
-def test_a_recipes_gpu_config(recipe, gpus):
+def test_a_recipes_gpu_config(planned, recipe, gpus):
     shutil.copytree("Qwen/Qwen2.5-1.5B-Instruct", "outputs/reverse_text/sft-gpu/export")
-    printed = describe_plan(plan_episodes("rl", load_config([f"@{EXAMPLES.parent / recipe}/gpu.toml"])))
+    printed = planned(f"@{EXAMPLES.parent / recipe}/gpu.toml")
     assert (
         f"num_inference_engines = {gpus}\n" in printed and float(re.search(r"([\d.]+)  at the peak", printed)[1]) < 80
     )
@@ -65,7 +74,9 @@ def test_the_skypilot_task_and_with_it_the_script(tmp_path):
     (tmp_path / "skyrl-train/.venv/bin/activate").write_text(f"PATH={Path(sys.executable).parent}:$PATH")
     for name, target in (("examples", PACKAGE / "examples"), ("data", "../data"), ("Qwen", "../Qwen")):
         (tmp_path / "skyrl-train" / name).symlink_to(target)
-    script = yaml.safe_load((EXAMPLES / "skypilot.yaml").read_text())["run"].rstrip() + " --dry-run"
+    script = (
+        yaml.safe_load((EXAMPLES / "skypilot.yaml").read_text())["run"].rstrip() + " trainer.gpu_memory_gb=80 --dry-run"
+    )
     printed = subprocess.check_output(["bash", "-ec", script], env={**os.environ, "REMOTE": "s3://a/b"}, text=True)
     check(printed, 4, 1.54)
     assert 'remote_ckpt_path = "s3://a/b"' in printed

@@ -7,13 +7,15 @@ vLLM's own request models and signatures, and `/calls` lists what it was asked. 
 import asyncio
 import inspect
 import os
+import re
 import sys
+from types import SimpleNamespace
 from unittest.mock import create_autospec
 
 os.environ["VLLM_TARGET_DEVICE"] = "cpu"
 
 import uvicorn
-from safetensors import safe_open
+from safetensors.torch import load_file
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferEngine
@@ -27,9 +29,9 @@ from vllm.outputs import CompletionOutput, RequestOutput, WeightVersionSpan
 from vllm.renderers import renderer_from_config
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.worker.gpu_worker import Worker
+from vllm.v1.worker.gpu_worker import Worker, compute_tensor_digests
 
-calls = []
+calls, held = [], {}
 
 
 def parse(words):
@@ -65,7 +67,14 @@ def stand_in(config):
     def collective_rpc(method, timeout=None, args=(), kwargs=None):
         inspect.signature(getattr(Worker, method)).bind(None, *args, **kwargs)
         files = sorted(os.scandir(kwargs["weights_path"]), key=lambda entry: entry.name)
-        calls.append([method, [name for file in files for name in safe_open(file.path, "pt").offset_keys()]])
+        weights = {name: tensor for file in files for name, tensor in load_file(file.path).items()}
+        calls.append([method, [*weights]])
+        # The projections that vLLM fuses are left out: only its real model could say how.
+        held.update({name: weights[name] for name in weights if not re.search(r"\.([qkv]|gate|up)_proj", name)})
+
+    def checksums():
+        digests = compute_tensor_digests(SimpleNamespace(named_parameters=held.items))
+        return [{f"dp0:pp0:pcp0:tp0:{name}": digest for name, digest in digests.items()}]
 
     def init_transfer(request):
         kind = NCCLWeightTransferEngine if request.init_info else IPCWeightTransferEngine
@@ -96,6 +105,7 @@ def stand_in(config):
     )
     engine.generate, engine.collective_rpc.side_effect = generate, collective_rpc
     engine.init_weight_transfer_engine.side_effect, engine.update_weights.side_effect = init_transfer, update_weights
+    engine.compute_weight_checksums.side_effect = checksums
     return engine
 
 

@@ -14,16 +14,16 @@ from skyrl_train.error import ConfigError
 from skyrl_train.methods.correction import correction_of
 
 
-def check_against_model(plan: Plan[Any]) -> Parts:
+def check_against_model(plan: Plan[Any], *, planning: bool = False) -> Parts:
     """All that can be checked without loading weights or asking a server."""
-    check_fit(plan, parts := open_parts(plan))
+    check_fit(plan, parts := open_parts(plan, planning=planning))
     return parts
 
 
-def open_parts(plan: Plan[Any]) -> Parts:
+def open_parts(plan: Plan[Any], *, planning: bool = False) -> Parts:
     if plan.command == "rl":
         _check_algorithm(plan.config)
-    parts = Parts(plan.config)
+    parts = Parts(plan.config, planning=planning)
     if plan.config.trainer.strategy == "tinker":
         check_offered(plan.config, plan.command)
         parts.limit_context(None)

@@ -1,6 +1,8 @@
 """What the config means for the engines: where they run, how weights reach them, and what cannot work."""
 
 import importlib.util
+import logging
+import os
 import shutil
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -11,6 +13,9 @@ from skyrl_train.config.engines import EngineKeys, SyncMethod
 from skyrl_train.config.schema import in_process
 from skyrl_train.error import ConfigError
 
+logger = logging.getLogger(__name__)
+
+DEFAULT_CUDA_HOME = "/usr/local/cuda"
 _SYNC = "generator.weight_sync_backend"
 
 
@@ -111,7 +116,7 @@ def _check_launch(parts: Parts) -> None:
     generator, backend = parts.config.generator, parts.config.generator.backend
     if (heads := parts.model.config.num_attention_heads) % generator.inference_engine_tensor_parallel_size:
         raise ConfigError(f"generator.inference_engine_tensor_parallel_size must divide the model's {heads} heads")
-    if parts.config.trainer.placement.on_ray:  # the engines' nodes have their own files
+    if parts.config.trainer.placement.on_ray or parts.planned_only:  # the engines' machines have their own files
         return
     if generator.engine_python is None and importlib.util.find_spec(backend) is None:
         raise ConfigError(
@@ -120,3 +125,13 @@ def _check_launch(parts: Parts) -> None:
         )
     if generator.engine_python is not None and not shutil.which(Path(generator.engine_python).expanduser()):
         raise ConfigError(f"generator.engine_python: '{generator.engine_python}' is not a program")
+
+
+def check_cuda_compiler() -> None:
+    """SGLang compiles some of its GPU kernels as it starts. These are the places in which it looks."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    if not (shutil.which("nvcc", path=f"{home or DEFAULT_CUDA_HOME}/bin") or not home and shutil.which("nvcc")):
+        logger.warning(
+            "SGLang compiles kernels with nvcc, and there is none %s; install the CUDA toolkit, or set CUDA_HOME",
+            f"in {home}/bin" if home else f"on PATH or in {DEFAULT_CUDA_HOME}/bin",
+        )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from skyrl_train.weight_sync.buckets import dtype_name
 
 _OURS = ("host", "port", "api-key", "config", "model", "model-path", "tp-size", "tensor-parallel-size", "dtype")
 _VLLM_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+_NO_HUB_CODE = {"USE_HUB_KERNELS": "0"}  # for the models that an engine runs through transformers
 _SGLANG_ON_CPU = {
     "device": "cpu",
     "attention-backend": "torch_native",
@@ -42,7 +44,7 @@ def _native(parts: Parts, key: str) -> Command:
         "trainer.device": parts.device.type,
         "generator.model_dtype": dtype_name(parts.engine_dtype),
         "generator.max_num_seqs": generator.max_num_seqs,
-        "generator.kv_cache_tokens": generator.kv_cache_tokens,
+        "generator.kv_cache_tokens": parts.kv_tokens if parts.gpu_bytes else generator.kv_cache_tokens,
         "generator.max_sequence_length": generator.max_sequence_length,
         "generator.chat_template": generator.chat_template and _absolute(generator.chat_template),
     }
@@ -58,7 +60,7 @@ def _sglang(parts: Parts, key: str, method: SyncMethod, sleeps: bool, index: int
         "model-path": _absolute(parts.model.path),
         "dtype": dtype_name(parts.engine_dtype),
         "tp-size": generator.inference_engine_tensor_parallel_size,
-        "mem-fraction-static": generator.gpu_memory_utilization,
+        "mem-fraction-static": parts.engine_share,
         "max-running-requests": generator.max_num_seqs,
         "max-total-tokens": parts.kv_tokens if on_cpu else generator.kv_cache_tokens,
         "random-seed": (parts.config.trainer.seed + index) % 2**31,
@@ -73,7 +75,8 @@ def _sglang(parts: Parts, key: str, method: SyncMethod, sleeps: bool, index: int
         options |= {"enable-lora": True, "max-lora-rank": lora.rank, "lora-target-modules": targets}
         options |= {"max-loras-per-batch": 2, "lora-backend": "torch_native" if on_cpu else None}
     words = [_python(parts), "-m", "sglang.launch_server", *_flags(options, generator.engine_init_kwargs, False)]
-    return Command(words, {"SGLANG_RETURN_ORIGINAL_LOGPROB": "0"}, {"key.yaml": json.dumps({"api-key": key})})
+    environment = {"SGLANG_RETURN_ORIGINAL_LOGPROB": "0", **_NO_HUB_CODE, **(_fixed_segments() if sleeps else {})}
+    return Command(words, environment, {"key.yaml": json.dumps({"api-key": key})})
 
 
 def _vllm(parts: Parts, key: str, method: SyncMethod, sleeps: bool) -> Command:
@@ -85,7 +88,7 @@ def _vllm(parts: Parts, key: str, method: SyncMethod, sleeps: bool) -> Command:
     options: dict[str, Any] = {
         "dtype": dtype_name(parts.engine_dtype),
         "tensor-parallel-size": ranks,
-        "gpu-memory-utilization": generator.gpu_memory_utilization,
+        "gpu-memory-utilization": parts.engine_share,
         "max-num-seqs": generator.max_num_seqs,
         "max-model-len": generator.max_sequence_length,
         "kv-cache-memory-bytes": generator.kv_cache_tokens and generator.kv_cache_tokens * token_bytes // ranks,
@@ -100,6 +103,8 @@ def _vllm(parts: Parts, key: str, method: SyncMethod, sleeps: bool) -> Command:
     environment = {
         "VLLM_API_KEY": key,
         "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        **_NO_HUB_CODE,
         "PYTHONPATH": os.pathsep.join(filter(None, ["{folder}", os.environ.get("PYTHONPATH")])),
     }
     if method == "adapter":
@@ -110,6 +115,16 @@ def _vllm(parts: Parts, key: str, method: SyncMethod, sleeps: bool) -> Command:
     words = [_python(parts), "-m", "vllm.entrypoints.cli.main", "serve", _absolute(parts.model.path)]
     words += _flags(options, generator.engine_init_kwargs, True)
     return Command(words, environment, {"skyrl_vllm_key.py": Path(vllm_key.__file__).read_text()})
+
+
+def _fixed_segments() -> dict[str, str]:
+    """The allocator's settings without expandable segments, which SGLang's memory saver refuses."""
+    given = {name: os.environ.get(name, "") for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")}
+    return {
+        name: re.sub(r"expandable_segments\s*:\s*True", "expandable_segments:False", value)
+        for name, value in given.items()
+        if value
+    }
 
 
 def _flags(options: Mapping[str, Any], users: Mapping[str, Any], negates: bool) -> list[str]:

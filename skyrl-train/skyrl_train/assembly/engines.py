@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from skyrl_train.assembly.engine_choices import engine_url, sends_adapter, sync_method
+from skyrl_train.assembly.engine_choices import check_cuda_compiler, engine_url, sends_adapter, sync_method
 from skyrl_train.assembly.engine_commands import engine_command
 from skyrl_train.assembly.parts import Parts
 from skyrl_train.blocking import run_blocking
@@ -49,6 +49,9 @@ class Engines:
             (engine_url(url), _never) for url in generator.remote_inference_engine_urls
         ]
         self._key = api_key() if self._servers else launcher.key
+        launches_here = not self._servers and not parts.config.trainer.placement.on_ray
+        if launches_here and generator.backend == "sglang" and parts.device.type == "cuda":
+            check_cuda_compiler()
         for index in range(0 if self._servers else generator.num_inference_engines):
             command = engine_command(parts, launcher.key, self.method, self._sleeps, index)
             process = launcher.start_engine(index, command)
@@ -61,6 +64,7 @@ class Engines:
         if self._router is None:
             members = _members(self._parts, self._servers, self._key)
             run_blocking(self._wait_for(members))
+            self._parts.cut_sequences_at(min(member.client.context for member in members))
             self._router = _router(self._parts, members, self._sleeps)
         return self._router
 
@@ -69,7 +73,15 @@ class Engines:
         parts, generator = self._parts, self._parts.config.generator
         shutil.rmtree(folder, ignore_errors=True)
         tied, bucket_bytes = parts.model.config.tie_word_embeddings, int(generator.weight_sync_bucket_mb * 2**20)
-        route = Route(send, self.engine(), folder.absolute(), dtype_name(parts.engine_dtype), tied, bucket_bytes)
+        route = Route(
+            send,
+            self.engine(),
+            folder.absolute(),
+            dtype_name(parts.engine_dtype),
+            tied,
+            bucket_bytes,
+            generator.weight_sync_check,
+        )
         self._sync = self._publisher(route), folder
         return self._sync[0]
 
@@ -134,6 +146,7 @@ def _members(parts: Parts, servers: Sequence[tuple[str, Ended]], key: str | None
         model=parts.model.path,
         context=generator.max_sequence_length or 0,
         adapter=sends_adapter(parts.config),
+        dtype=dtype_name(parts.engine_dtype),
         health_timeout=generator.engine_timeout,
         sync_timeout=generator.weight_sync_timeout,
     )

@@ -20,7 +20,9 @@ from skyrl_train.methods.supervised import Supervised
 def reinforcement(plan: Plan[Prompts], parts: Parts, maker: Maker, folder: Path) -> Reinforcement:
     config, trainer, generator = plan.config, plan.config.trainer, plan.config.generator
     learner = maker.learner(trainer.policy.optimizer_config)
-    engine = maker.engine(learner)
+    reference = maker.reference(learner) if has_reference(config, plan.command) else None
+    critic = maker.critic() if has_critic(config, plan.command) else None
+    engine = maker.engine(learner)  # last, since one on the same GPU takes its share of the memory that it finds free
     source = functools.partial(
         GroupSource,
         maker.generator(plan.make_generator, engine),
@@ -31,8 +33,8 @@ def reinforcement(plan: Plan[Prompts], parts: Parts, maker: Maker, folder: Path)
     update = PolicyUpdate(
         config,
         learner,
-        maker.reference(learner) if has_reference(plan.config, plan.command) else None,
-        maker.critic() if has_critic(plan.config, plan.command) else None,
+        reference,
+        critic,
         GapAlarm(trainer.logprob_gap, float32=parts.exact),
     )
     retries = min(trainer.max_staleness, 1) if trainer.episode_retries is None else trainer.episode_retries

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,31 +17,38 @@ from skyrl_train.config.trainer import LoraConfig, OptimizerConfig
 from skyrl_train.error import ConfigError, ModelError
 from skyrl_train.generators.base import GeneratorInterface
 from skyrl_train.inference_engines.native.engine import NativeEngine
-from skyrl_train.inference_engines.native.kv_cache import default_kv_tokens, kv_bytes_per_token
+from skyrl_train.inference_engines.native.kv_cache import default_kv_tokens
+from skyrl_train.inference_engines.remote.sglang import RESERVED_TOKENS
 from skyrl_train.learners.base import Scorer
 from skyrl_train.learners.torch_critic import TorchCritic
 from skyrl_train.learners.torch_learner import TorchLearner, WithoutAdapter
 from skyrl_train.learners.tree_model import Execution
-from skyrl_train.models.hardware import choose_device, choose_dtype
+from skyrl_train.models.hardware import can_use_gpu, choose_device, choose_dtype, gpu_bytes
 from skyrl_train.models.loading import ModelSource, load_policy, open_model, skeleton
 from skyrl_train.models.lora import adapted_layers, add_adapter
 from skyrl_train.models.matmul import bound_kernel_caches
 from skyrl_train.models.router_loss import check_router_loss
+from skyrl_train.weight_sync.check import SyncCheck
 from skyrl_train.weight_sync.memory import MemorySync
 
 logger = logging.getLogger(__name__)
 
 MAX_TEMPLATE_BYTES = 2**20
-UNSEEN_CACHE_BYTES = 4 * 2**30  # of a GPU on another machine: what one of 24 GB has by default, or less
+UNSEEN_GPU_BYTES = 20 * 2**30  # to size the cache of a GPU on another machine: a card of 24 GB has that much
 
 
 class Parts:
     """Making it settles and checks all that needs no weights. Each heavy part is built when it is asked for."""
 
-    def __init__(self, config: SkyRLConfig) -> None:
+    def __init__(self, config: SkyRLConfig, *, planning: bool = False) -> None:
+        """`planning`: nothing will run, so the GPUs that the config asks for need not be here."""
         bound_kernel_caches()
         self.config, trainer = config, config.trainer
-        gpu_elsewhere = trainer.placement.elsewhere and trainer.device == "cuda"
+        self._engines_take: int | None = None
+        self.engine_share = config.generator.gpu_memory_utilization
+        wants_gpu = trainer.device == "cuda" or planning and trainer.gpu_memory_gb is not None
+        self.planned_only = planning and wants_gpu and not can_use_gpu()
+        gpu_elsewhere = self.planned_only or trainer.placement.elsewhere and trainer.device == "cuda"
         self.compute_on(torch.device("cuda") if gpu_elsewhere else choose_device(trainer.device))
         self.model = open_model(str(trainer.policy.model.path))
         self._sources: dict[Role, ModelSource] = {"policy": self.model}
@@ -48,22 +56,31 @@ class Parts:
         _check_adapter(self.model, trainer.policy.model.lora)
         check_router_loss(self.model.config, trainer.policy.moe_aux_loss_coef)
 
-    def compute_on(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
-        """The device may be another machine's. A GPU that we cannot ask is taken to have bfloat16."""
+    def compute_on(self, device: torch.device, dtype: torch.dtype | None = None, capacity: int | None = None) -> None:
+        """It may be another machine's, of `capacity` bytes. A GPU that we cannot ask is taken to have bfloat16."""
         trainer, engine_dtype = self.config.trainer, self.config.generator.model_dtype
         unseen = device.type == "cuda" and not torch.cuda.is_available() and trainer.dtype == "auto"
         self.device, dtype = device, dtype or (torch.bfloat16 if unseen else choose_dtype(trainer.dtype, device))
         self.execution = Execution(trainer.max_tokens_per_micro_batch, dtype, trainer.gradient_checkpointing)
         self.engine_dtype = dtype if engine_dtype == "auto" else getattr(torch, engine_dtype)
+        self.gpu_bytes: float | None = None
+        if device.type == "cuda":
+            here = gpu_bytes() if can_use_gpu() else None
+            self.gpu_bytes = trainer.gpu_memory_gb * 1e9 if trainer.gpu_memory_gb else capacity or here
         for derived in ("playing_config", "kv_tokens"):
             self.__dict__.pop(derived, None)
 
     @functools.cached_property
     def kv_tokens(self) -> int:
+        capacity = None if self.device.type == "cpu" else self.gpu_bytes or UNSEEN_GPU_BYTES
         given = self.config.generator.kv_cache_tokens
-        if self.device.type == "cuda" and not torch.cuda.is_available():
-            return given or UNSEEN_CACHE_BYTES // kv_bytes_per_token(self.model.config, self.engine_dtype)
-        return given or default_kv_tokens(self.model.config, self.device, self.engine_dtype)
+        return given or default_kv_tokens(self.model.config, capacity, self.engine_dtype)
+
+    def resize(self, config: SkyRLConfig, engine_share: float, kv_tokens: int) -> None:
+        """To what fits on the GPUs. The new config differs at most in the size of a micro-batch."""
+        self.config, self.engine_share, self.kv_tokens = config, engine_share, kv_tokens
+        self.execution = replace(self.execution, token_budget=config.trainer.max_tokens_per_micro_batch)
+        self.__dict__.pop("playing_config", None)
 
     def limit_context(self, tokens: int | None) -> None:
         """For a server, whose limit takes the place of our KV cache's."""
@@ -75,6 +92,13 @@ class Parts:
             raise ConfigError(
                 f"generator.max_sequence_length is {wanted}, and the server takes {self.kv_tokens} tokens"
             )
+
+    def cut_sequences_at(self, tokens: int) -> None:
+        """What the running engines take. SGLang's depends on the KV cache that it found room for."""
+        if tokens < (self.playing_config.generator.max_sequence_length or 0):
+            logger.warning("an engine takes sequences of only %d tokens, so episodes are cut there", tokens)
+            self._engines_take = tokens
+            del self.playing_config
 
     @functools.cached_property
     def playing_config(self) -> SkyRLConfig:
@@ -140,7 +164,8 @@ class Parts:
         )
 
     def weight_sync(self, learner: Any, engine: Any) -> MemorySync:
-        return MemorySync(learner, engine)
+        checked = self.config.generator.weight_sync_check and self.config.trainer.strategy != "tinker"
+        return MemorySync(learner, engine, SyncCheck() if checked else None)
 
     def generator(self, make: MakeGenerator, engine: Any) -> GeneratorInterface:
         return make(self.playing_config, self.chat.tokenizer, engine)
@@ -186,7 +211,8 @@ class Parts:
                 f"generator.max_sequence_length is {wanted}, and the KV cache holds {self.kv_tokens} tokens; "
                 "raise generator.kv_cache_tokens"
             )
-        return wanted or min(context, self.kv_tokens)
+        room = min(context, self.kv_tokens) - (RESERVED_TOKENS if self.config.generator.backend == "sglang" else 0)
+        return min(wanted or room, room, self._engines_take or room)
 
 
 def _check_adapter(source: ModelSource, lora: LoraConfig) -> None:

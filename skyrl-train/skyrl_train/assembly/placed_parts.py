@@ -13,10 +13,12 @@ import torch.distributed as dist
 from skyrl_train.assembly.engine_choices import check_engines
 from skyrl_train.assembly.engines import Engines, connect
 from skyrl_train.assembly.learner_choices import agree_on_nccl, check_installed, check_ranks, is_plain, learner_maker
+from skyrl_train.assembly.memory_check import fit_on_gpus
 from skyrl_train.assembly.parts import Parts
-from skyrl_train.assembly.plan import MakeGenerator
+from skyrl_train.assembly.plan import MakeGenerator, Plan
 from skyrl_train.assembly.remote_learners import RemoteLearners
 from skyrl_train.assembly.roles import roles_of
+from skyrl_train.blocking import run_blocking
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.schema import in_process
 from skyrl_train.error import ConfigError
@@ -63,8 +65,9 @@ def check_placement(parts: Parts, command: str) -> Layout | None:
 class PlacedParts:
     """Making it starts every other process. `held` ends them."""
 
-    def __init__(self, parts: Parts, command: str, folder: Path, held: contextlib.ExitStack) -> None:
+    def __init__(self, plan: Plan[Any], parts: Parts, folder: Path, held: contextlib.ExitStack) -> None:
         self._parts, self._folder, config = parts, folder, parts.config
+        command = plan.command
         self._ray: RayLauncher | None = None
         self._launcher: Launcher | None = None
         self._engines: Engines | None = None
@@ -72,14 +75,17 @@ class PlacedParts:
         self.layout = check_placement(parts, command)
         if self.layout is not None:
             self._ray = self._reserve(self.layout, held)
+            check_placement(parts, command)  # again, now that the hardware is known
+        fit_on_gpus(plan, parts)
+        if self._ray is not None and self.layout is not None:
             self._remote = RemoteLearners(parts, folder, held)
             for group in self.layout.groups:
                 self._remote.start(self._ray, group)
         elif (url := config.trainer.placement.trainer_url) is not None:
             self._remote = RemoteLearners(parts, folder, held)
             self._remote.find(url, roles_of(config, command))
+            check_placement(parts, command)  # likewise
         if command == "rl" and not in_process(config):
-            check_engines(parts)  # again, now that the hardware is known
             self._launcher = self._ray or held.enter_context(LocalLauncher(config, folder / "logs"))
             # An engine sizes its cache by the GPU's free memory, which a learner there must have stopped taking.
             if parts.device.type == "cpu" or not self._launcher.colocated:
@@ -94,7 +100,11 @@ class PlacedParts:
         if self._launcher is None:
             return self._parts.weight_sync(learner, engine)
         send = learner.send if isinstance(learner, RemoteLearner) else Sender(learner, True)
-        return self._launched().weight_sync(send, self._folder.absolute() / ".weights")
+        engines, generator = self._launched(), self._parts.config.generator
+        sync = engines.weight_sync(send, self._folder.absolute() / ".weights")
+        if generator.backend != "native" and engines.method != "adapter" and not generator.remote_inference_engine_urls:
+            run_blocking(sync.verify(0))  # both hold the model's own weights, so a resumed run's first sync must show
+        return sync
 
     def generator(self, make: MakeGenerator, engine: Any) -> GeneratorInterface:
         if self._ray is None or self.layout is None or not self.layout.env_workers:
@@ -127,7 +137,7 @@ class PlacedParts:
         from skyrl_train.placement.ray_launcher import RayLauncher
 
         launcher = RayLauncher(trainer, layout, self._folder / "logs", held)
-        self._parts.compute_on(torch.device("cuda" if launcher.gpus else "cpu"))
+        self._parts.compute_on(torch.device("cuda" if launcher.gpus else "cpu"), capacity=launcher.gpu_bytes())
         shared = "; the engines take turns with the policy" if layout.colocated else ""
         logger.info("on Ray: %s%s", layout.describe(gpus=launcher.gpus), shared)
         return launcher

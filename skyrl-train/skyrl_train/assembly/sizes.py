@@ -1,5 +1,7 @@
 """How large a run's models are, from their configs alone."""
 
+import functools
+
 from skyrl_train.assembly.parts import Parts
 from skyrl_train.assembly.roles import has_critic
 from skyrl_train.config.trainer import LoraConfig
@@ -7,6 +9,7 @@ from skyrl_train.models.loading import ModelSource, skeleton
 from skyrl_train.models.lora import adapted_layers
 
 
+@functools.lru_cache(maxsize=8)  # fitting a run to its GPUs asks dozens of times
 def parameters(source: ModelSource, lora: LoraConfig) -> tuple[int, int]:
     """All of them, and those that are trained."""
     model = skeleton(source.config)

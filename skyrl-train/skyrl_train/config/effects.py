@@ -29,7 +29,7 @@ _ALL = (
 _TRAINING = (
     r"data\.(train|val)_data|trainer\.(policy\..*|epochs|max_training_steps|train_batch_size|gradient_checkpointing"
     r"|max_tokens_per_micro_batch|eval_(before_train|interval|batch_size)|.*ckpt.*|resume_.*|hf_save_interval"
-    r"|export_path|logger|project_name|strategy|tinker\..*|stall_seconds"
+    r"|export_path|logger|project_name|strategy|tinker\..*|stall_seconds|gpu_memory_gb|check_memory"
     r"|placement\.(?!ref_|critic_|colocate_all|num_env_workers).*)"
 )
 _PLAYING = (
@@ -145,10 +145,13 @@ def _idle_keys(config: SkyRLConfig, command: Command) -> Iterator[tuple[str, str
     if trainer.strategy == "tinker" and command in ("rl", "sft", "dpo"):
         yield (
             r"trainer\.(device|dtype|max_tokens_per_micro_batch|gradient_checkpointing|placement\..*)"
+            r"|trainer\.(gpu_memory_gb|check_memory)"
             rf"|generator\.(model_dtype|max_num_seqs|kv_cache_tokens|{'|'.join(EngineKeys.model_fields)})"
         ), "the Tinker server computes in its own way"
     else:
         yield r"trainer\.tinker\..*", "trainer.strategy is not tinker"
+    if trainer.device == "cpu":
+        yield r"trainer\.(gpu_memory_gb|check_memory)", "trainer.device is cpu"
     if in_process(config):
         yield (
             r"generator\.(engine_timeout|weight_sync_(bucket_mb|timeout))|trainer\.placement\.start_timeout"

@@ -20,7 +20,8 @@ class EngineKeys(Section):
     engine_python: Text | None = None
     """The Python of the environment that has SGLang or vLLM. Unset: this one."""
     gpu_memory_utilization: Share = 0.8
-    """The share of its GPUs' memory that an SGLang or vLLM engine takes."""
+    """The share of its GPUs' memory that an SGLang or vLLM engine takes. One that takes turns with a learner
+    [gets less](gpu.md#will-it-fit) if the learner needs the room."""
     engine_init_kwargs: dict[str, Any] = {}
     """More options for SGLang's or vLLM's server."""
     engine_timeout: Positive = 120.0
@@ -31,6 +32,8 @@ class EngineKeys(Section):
     """MiB of weights that are gathered and sent at once. A larger tensor goes alone."""
     weight_sync_snapshot_interval: Count = 50
     """Every so many syncs by `delta`, one has the whole weights, and a lost engine can come back."""
+    weight_sync_check: bool = True
+    """[Compare digests](engines.md#checking-a-sync) of the learner's and the engines' weights after the first syncs."""
     weight_sync_timeout: Positive = 600.0
     """Seconds for each of an engine's steps in a sync."""
 

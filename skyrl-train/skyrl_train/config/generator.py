@@ -76,7 +76,8 @@ class GeneratorConfig(EngineKeys):
     max_num_seqs: Count = 256
     """Replies decoded at once."""
     kv_cache_tokens: Annotated[Integer, Field(ge=2)] | None = None
-    """The size of the KV cache. Unset: 2 GiB on a CPU, a fifth of a GPU's memory."""
+    """The size of the KV cache. Unset: 2 GiB on a CPU, a fifth of a GPU's memory or as much of that as the
+    learners leave."""
 
     @model_validator(mode="before")
     @classmethod

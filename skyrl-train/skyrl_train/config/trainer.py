@@ -129,7 +129,7 @@ class TrainerConfig(AsyncKeys):
     """Passes over each batch."""
     max_tokens_per_micro_batch: Count | None = None
     """Distinct tokens a forward pass. It sets memory, not the gradient. Unset: 1,536 on a CPU and 8,192 on a GPU,
-    or half of that more than the longest sequence."""
+    or half of that more than the longest sequence; fewer on a GPU that has no room for them."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass, for less memory and more time. A sequence of over 3,072 tokens
     on a CPU or 16,384 on a GPU always is, unless `max_tokens_per_micro_batch` holds it."""
@@ -139,6 +139,11 @@ class TrainerConfig(AsyncKeys):
     """`auto` takes a GPU if there is one."""
     dtype: Dtype = "auto"
     """The learner's compute type; its weights are always float32. `auto`: bfloat16 on a GPU that has it."""
+    gpu_memory_gb: Positive | None = None
+    """The memory of one GPU, in units of 10^9 bytes, that the run [plans for](gpu.md#will-it-fit). With it, `--dry-run`
+    plans a GPU run on any machine. Unset: what the GPU has."""
+    check_memory: bool = True
+    """Shrink the micro-batch and the engines to fit on the GPUs, and refuse a run that by our estimate cannot."""
 
     eval_before_train: bool = True
     """Evaluate at step 0."""

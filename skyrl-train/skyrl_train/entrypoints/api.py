@@ -38,7 +38,7 @@ def run_plan(plan: Plan[Any]) -> RunResult:
     return run_training(plan)
 
 
-def describe_plan(plan: Plan[Any]) -> str:
-    from skyrl_train.entrypoints.dry_run import describe
+def dry_run(plan: Plan[Any]) -> None:
+    from skyrl_train.entrypoints.dry_run import print_plan
 
-    return describe(plan)
+    print_plan(plan)

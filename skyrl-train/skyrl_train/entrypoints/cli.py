@@ -159,6 +159,6 @@ def _run(command: "Command", settings: list[str] | None, dry_run: bool = False, 
         else:
             plan = plan_episodes(command, config) if command == "rl" else plan_conversations(command, config)
             if dry_run:
-                print(api.describe_plan(plan))
+                api.dry_run(plan)
             else:
                 summaries.print_training(api.run_plan(plan))

@@ -13,7 +13,7 @@ from skyrl_train.assembly.plan import Plan, Settings, checked_config, default_ge
 from skyrl_train.config import SkyRLConfig, load_config
 from skyrl_train.dataset.prompts import Prompts, unused_env_configs
 from skyrl_train.dataset.rows import Rows
-from skyrl_train.entrypoints.api import describe_plan, run_plan
+from skyrl_train.entrypoints.api import dry_run, run_plan
 from skyrl_train.entrypoints.result import RunResult
 from skyrl_train.entrypoints.summaries import print_training
 from skyrl_train.entrypoints.terminal import as_command
@@ -92,7 +92,7 @@ def main(arguments: Sequence[str]) -> None:
     with as_command():
         experiment = BasePPOExp(load_config(word for word in arguments if word != "--dry-run"))
         if "--dry-run" in arguments:
-            print(describe_plan(experiment._plan()))
+            dry_run(experiment._plan())
         else:
             print_training(experiment.run())
 

@@ -91,7 +91,7 @@ def run_preflight(config: SkyRLConfig) -> None:
         with report.check("placement") as found:
             near = next(folder for folder in (run, *run.parents) if folder.is_dir())
             folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix=".preflight-", dir=near)))
-            placed = PlacedParts(parts, "rl", folder, held)
+            placed = PlacedParts(plan, parts, folder, held)
             layout = placed.layout
             found.append("without Ray" if layout is None else layout.describe(gpus=parts.device.type == "cuda"))
         run_blocking(_rehearse(Rehearsal(plan, parts, placed), folder, report))

@@ -37,7 +37,7 @@ def run_training(plan: Plan[Any]) -> RunResult:
         check_fit(plan, parts)
         size = checkpoint_bytes(parts, plan.command)
         run = held.enter_context(open_run_folder(config, plan.command, plan.training.fingerprint, size))
-        maker: Maker = tinker or PlacedParts(parts, plan.command, run.path, held)
+        maker: Maker = tinker or PlacedParts(plan, parts, run.path, held)
         method: Method[Any] = (
             reinforcement(plan, parts, maker, run.path) if plan.command == "rl" else supervised(plan, parts, maker)
         )

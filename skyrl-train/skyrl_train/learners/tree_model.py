@@ -39,7 +39,11 @@ class Execution:
 
     def recomputes(self, device: torch.device, nodes: int) -> bool:
         """Whether the backward pass works out a tree's activations again. For a very long sequence it always does."""
-        return self.gradient_checkpointing or nodes > max(self.token_budget or 0, 2 * _usual_nodes(device))
+        return self.gradient_checkpointing or nodes > self.kept_nodes(device)
+
+    def kept_nodes(self, device: torch.device) -> int:
+        """Of the largest tree that is not recomputed unasked."""
+        return max(self.token_budget or 0, 2 * _usual_nodes(device))
 
 
 def _usual_nodes(device: torch.device) -> int:
@@ -83,6 +87,7 @@ class TreeModel(abc.ABC):
 
     def load(self, folder: Path) -> None:
         load_training_state(folder, self._state, self.model.name_or_path, self._ranks, optimizer=self._trains)
+        self._free_cache()
 
     @abc.abstractmethod
     def _score(self, trees: Sequence[Tree], temperature: float, found: Found) -> None: ...
@@ -97,7 +102,8 @@ class TreeModel(abc.ABC):
     def _hidden(self, piece: Piece) -> Float[Tensor, "rows hidden"]:
         """Of the nodes that predict a target."""
         dtype, ids, positions = self._execution.dtype, piece.ids[None], piece.positions[None]
-        with torch.autocast(self._sharding.device.type, dtype, enabled=dtype != torch.float32):
+        # Each weight is used once, so autocast's cache would only hold a copy of the whole model until the pass ends.
+        with torch.autocast(self._sharding.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
             output = self.model.model(ids, position_ids=positions, use_cache=False, tree=piece.layout)
         return output.last_hidden_state[0].index_select(0, piece.predictors)
 

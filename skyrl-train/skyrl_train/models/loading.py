@@ -19,9 +19,11 @@ from skyrl_train.models.tree_attention import TREE_ATTENTION
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 # The others rotate by the length of the whole batch, so a token's value would depend on what it is packed with.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+# A config.json can name kernels on the hub under these keys, and transformers would fetch and run them.
+_OWN_KERNELS = ("_attn_implementation", "_experts_implementation")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ModelSource:
     """All of a model but its weights, so cheap to get."""
 
@@ -72,10 +74,12 @@ def load_policy(path: str, device: torch.device) -> Any:
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             path,
+            config=_stored_config(path),
             dtype=torch.float32,
             attn_implementation=TREE_ATTENTION,
             use_safetensors=True,
             trust_remote_code=False,
+            use_kernels=False,  # or on a GPU transformers would run layers that it fetches from the hub
             output_loading_info=True,
         )
     except Exception as error:
@@ -107,11 +111,18 @@ def _with_our_layers(model: Any) -> Any:
     return model
 
 
+def _stored_config(path: str) -> PreTrainedConfig:
+    config = AutoConfig.from_pretrained(path, trust_remote_code=False)
+    for name in _OWN_KERNELS:
+        setattr(config, name, None)
+    return config
+
+
 def _read_config(path: str, key: str) -> PreTrainedConfig:
     if Path(path).is_dir() and not Path(path, "config.json").is_file():
         raise ModelError(f"{key}: the folder '{path}' has no config.json")
     try:
-        return AutoConfig.from_pretrained(path, trust_remote_code=False)
+        return _stored_config(path)
     except (OSError, HFValidationError, HfHubHTTPError) as error:
         if not Path(path).is_dir():
             raise ModelError(

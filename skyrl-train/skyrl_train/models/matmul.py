@@ -62,6 +62,10 @@ class PackedLinear:
     def __call__(self, x: Tensor) -> Tensor:
         return _onednn(x, self._weight, self._bias) if self._packed else F.linear(x, self._weight, self._bias)
 
+    def unpacked(self) -> dict[str, Tensor]:
+        weight = self._weight.to_dense() if self._packed else self._weight
+        return {"weight": weight} | ({} if self._bias is None else {"bias": self._bias})
+
 
 class FastLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:

@@ -49,6 +49,9 @@ class Child:
             (self._folder / relative).parent.mkdir(parents=True, exist_ok=True)
             (self._folder / relative).write_text(text, encoding="utf-8")
         own = {variable: filled(value) for variable, value in command.environment.items()}
+        words = [*map(filled, command.words)]
+        if os.path.isabs(words[0]):  # as if its environment were activated: SGLang, for one, looks for its own ninja
+            own["PATH"] = os.pathsep.join([os.path.dirname(words[0]), os.environ.get("PATH", os.defpath)])
         self._log = (logs or self._folder) / f"{name.replace(' ', '-')}.log"
         with storage.reporting(self._log):
             self._log.parent.mkdir(parents=True, exist_ok=True)
@@ -56,7 +59,7 @@ class Child:
         with log:
             self._log_start = log.tell()  # a resumed run adds to the log
             self._process = subprocess.Popen(
-                ["/bin/sh", "-c", _LIFELINE, name, *map(filled, command.words)],
+                ["/bin/sh", "-c", _LIFELINE, name, *words],
                 env={**os.environ, "PYTHONUNBUFFERED": "1", **environment, **own},
                 stdin=subprocess.PIPE,
                 stdout=log,

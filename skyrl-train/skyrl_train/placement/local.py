@@ -9,6 +9,7 @@ import torch
 
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.error import ConfigError
+from skyrl_train.models.hardware import can_use_gpu
 from skyrl_train.placement.child import Child
 from skyrl_train.placement.launcher import Command
 
@@ -18,7 +19,7 @@ class LocalLauncher:
 
     def __init__(self, config: SkyRLConfig, logs: Path | None = None) -> None:
         self._generator, self._logs = config.generator, logs
-        self._gpus = [] if config.trainer.device == "cpu" else visible_gpus(torch.cuda.device_count())
+        self._gpus = visible_gpus(torch.cuda.device_count()) if config.trainer.device != "cpu" and can_use_gpu() else []
         self._children: list[Child] = []
         self.key = secrets.token_hex(32)
         self.colocated = bool(self._gpus) and not config.trainer.max_staleness

@@ -56,6 +56,16 @@ class RayLauncher:
             num_cpus=asked["CPU"], num_gpus=asked.get("GPU", 0), scheduling_strategy=where, **options
         )
 
+    def gpu_bytes(self) -> int | None:
+        """Of the smallest of the run's GPUs. It refuses one that torch cannot use."""
+        if not self.gpus:
+            return None
+        answers = self.wait([station.gpu_bytes.remote() for station in self._stations.values()])
+        for bundle, answer in zip(self._stations, answers, strict=True):
+            if isinstance(answer, str):
+                raise ConfigError(f"Ray gave {self._layout.bundles[bundle].name} a GPU, but on that node {answer}")
+        return min(answers)
+
     def start_ranks(self, group: RankGroup, command: Callable[[Installed], Command]) -> Started:
         """Sets the variables that torchrun would. The group has ended once any rank has."""
         places = self.wait([self._stations[bundle].describe.remote() for bundle in group.bundles])

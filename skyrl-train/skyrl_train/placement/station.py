@@ -23,6 +23,12 @@ class Station:
         """Its address, a free port there, and where the user's code is."""
         return self._host, free_port(self._host), self._code
 
+    def gpu_bytes(self) -> int | str:
+        """The memory of its first GPU, or why torch cannot use that."""
+        from skyrl_train.models import hardware  # torch takes seconds to import, and a run on CPUs never asks
+
+        return hardware.gpu_bytes() if hardware.can_use_gpu() else hardware.why_no_gpu() or "torch finds no GPU"
+
     def start(self, name: str, command: Command, devices: range, threads: int) -> str:
         environment = {
             "CUDA_VISIBLE_DEVICES": ",".join(self._gpus[devices.start : devices.stop]),

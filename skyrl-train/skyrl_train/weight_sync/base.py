@@ -6,6 +6,8 @@ from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
+from skyrl_train.weight_sync.check import Held
+
 type Message = dict[str, Any]  # JSON
 type Send = Callable[[Message], Message]  # blocks while every rank's `Sender` carries out an order; rank 0 answers
 type Files = Literal["full", "adapter", "delta"]
@@ -48,6 +50,10 @@ class Receiver(Protocol):
         ...
 
     async def finish_update(self, version: int) -> None: ...
+
+    async def held(self) -> Held:
+        """Digests of the weights that it samples with, or of the adapter if only that is sent."""
+        ...
 
 
 class Fleet(Protocol):

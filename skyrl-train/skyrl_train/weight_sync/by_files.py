@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from skyrl_train.weight_sync.base import Files, Receiver
+from skyrl_train.weight_sync.check import Digests, adapter_digests
 from skyrl_train.weight_sync.publisher import Publisher, Route
 
 
@@ -41,6 +42,9 @@ class AdapterSync(_FileSync):
     async def _deliver(self, version: int) -> int:
         await self._fleet.readmit()
         return await self._hand_over(version, "adapter", "write_adapter")
+
+    async def _sent(self) -> Digests:
+        return await asyncio.to_thread(adapter_digests, self._written[-1])
 
 
 class DeltaSync(_FileSync):

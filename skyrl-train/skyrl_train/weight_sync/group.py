@@ -3,7 +3,6 @@
 Each engine has its own group: in a common one, an engine that died would leave all the others waiting.
 """
 
-import base64
 import socket
 import uuid
 from collections.abc import Sequence
@@ -11,7 +10,6 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.cuda.nccl
 import torch.distributed as dist
 from torch import Tensor
 
@@ -70,33 +68,6 @@ class BroadcastGroup:
         if self._backend is not None:
             self._backend.abort()
         self._backend = self._store = None
-
-
-class BareNcclGroup:
-    """For vLLM, whose workers join an NCCL communicator by its id, and not through torch.distributed."""
-
-    device = torch.device("cuda")
-
-    def __init__(self, size: int) -> None:
-        self._id = torch.cuda.nccl.unique_id()
-        self.card: Message = {"name": uuid.uuid4().hex, "size": size, "id": base64.b64encode(self._id).decode()}
-        self._communicators: list[Any] = []
-
-    def connect(self) -> None:
-        self._communicators = [torch.cuda.nccl.init_rank(self.card["size"], self._id, 0)]
-        torch.cuda.nccl.all_reduce([torch.zeros(1, device=self.device)], comms=self._communicators)  # vLLM's greeting
-        torch.cuda.synchronize()
-
-    def start(self, tensors: Sequence[Tensor]) -> list[Any]:
-        for tensor in tensors:
-            torch.cuda.nccl.broadcast([tensor], comms=self._communicators)
-        return []
-
-    def wait(self, started: list[Any]) -> None:
-        torch.cuda.synchronize()
-
-    def close(self) -> None:
-        self._communicators = []
 
 
 def address_toward(peer: str) -> tuple[socket.AddressFamily, str]:

@@ -7,6 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
+from skyrl_train.compute import compute
+from skyrl_train.weight_sync.check import Held, SyncCheck, digests_of
+from skyrl_train.weight_sync.layout import stored_weights
+
+ENGINE = "the engine"
+
 
 @dataclass(frozen=True)
 class MemorySync:
@@ -14,11 +20,16 @@ class MemorySync:
 
     learner: Any
     engine: Any
+    check: SyncCheck | None = None
 
     async def publish(self, version: int) -> dict[str, float]:
         started, weights = time.perf_counter(), _Counted(self.learner.weights())
         await self.engine.update_weights(weights, version)
-        return {"sync/bytes": weights.bytes_read, "sync/seconds": time.perf_counter() - started}
+        metrics = {"sync/bytes": weights.bytes_read, "sync/seconds": time.perf_counter() - started}
+        if self.check is not None and self.check.due([ENGINE]):
+            sent = await compute(digests_of, stored_weights(self.learner.weights(), tied=False), self.engine.dtype)
+            self.check.verify(ENGINE, version, sent, Held(await self.engine.digests(), like_ours=True))
+        return metrics
 
 
 class _Counted(Mapping[str, Tensor]):

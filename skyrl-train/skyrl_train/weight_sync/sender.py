@@ -13,9 +13,11 @@ from skyrl_train.error import Error
 from skyrl_train.weight_sync import delta, handles
 from skyrl_train.weight_sync.base import Message, Source
 from skyrl_train.weight_sync.buckets import Bucket, buckets, describe, size_of
+from skyrl_train.weight_sync.check import Digests, digests_of
 from skyrl_train.weight_sync.files import folder_size, write_bucket
-from skyrl_train.weight_sync.group import BareNcclGroup, BroadcastGroup
+from skyrl_train.weight_sync.group import BroadcastGroup
 from skyrl_train.weight_sync.layout import stored_weights
+from skyrl_train.weight_sync.nccl import NcclGroup
 
 
 class Sender:
@@ -26,7 +28,7 @@ class Sender:
         self._stream: Iterator[Bucket] = iter(())
         self._bucket: Bucket = {}
         self._sent: Bucket = {}  # on the host: what the engines have, which the next delta is from
-        self._groups: dict[str, BroadcastGroup | BareNcclGroup] = {}
+        self._groups: dict[str, BroadcastGroup | NcclGroup] = {}
 
     def __call__(self, order: Message) -> Message:
         orders: dict[str, Callable[..., Message]] = {
@@ -39,6 +41,7 @@ class Sender:
             "broadcast": self._broadcast,
             "leave": self._leave,
             "share": self._share,
+            "digests": self._digests,
         }
         arguments = dict(order)
         if (name := arguments.pop("do", None)) not in orders:
@@ -94,7 +97,7 @@ class Sender:
         if not self._writes:
             return {}
         bare = backend == "bare_nccl"
-        group = BareNcclGroup(size) if bare else BroadcastGroup.listening(peer, size, backend, timeout)
+        group = NcclGroup(size, timeout) if bare else BroadcastGroup.listening(peer, size, backend, timeout)
         self._groups[group.card["name"]] = group
         return group.card
 
@@ -124,7 +127,14 @@ class Sender:
                 Path(folder, f"{rank}.json").write_text(json.dumps(handles.share([*self._bucket.values()])))
         return {}
 
-    def _in_each(self, groups: list[str], step: Callable[[BroadcastGroup | BareNcclGroup], object]) -> dict[str, str]:
+    def _digests(self, reading: Message) -> Message:
+        digests: Digests = {}
+        for bucket in self._read(**reading):
+            digests |= digests_of(bucket.items(), getattr(torch, reading["dtype"])) if self._writes else {}
+        _free_gpu_memory()
+        return {"digests": digests}
+
+    def _in_each(self, groups: list[str], step: Callable[[BroadcastGroup | NcclGroup], object]) -> dict[str, str]:
         """Returns why the step failed in some. A lost engine must not end the learner."""
         failed = {}
         for name in groups if self._writes else ():

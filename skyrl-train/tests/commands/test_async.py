@@ -134,7 +134,7 @@ def test_an_engine_that_misses_an_update_is_caught_though_every_batch_is_stale(c
     monkeypatch.setattr(NativeEngine, "update_weights", only_the_first)
     monkeypatch.setattr(Reinforcement, "collect", after_all_is_sampled)
     with pytest.raises(TrainingError, match="logprob_gap.stop"):
-        train(configure(*AHEAD))
+        train(configure(*AHEAD, "generator.weight_sync_check=false"))  # which would find it sooner
     assert {group.version for group, _ in trained} == {0} and trained[-1][1] > 0
 
 

@@ -97,7 +97,7 @@ def test_an_engine_that_misses_an_update_stops_the_run(configure, tiny_model, mo
 
     monkeypatch.setattr(NativeEngine, "update_weights", only_the_first)
     with pytest.raises(TrainingError, match="(?s)logprob_gap.stop.*Likely causes"):
-        train(configure())
+        train(configure("generator.weight_sync_check=false"))  # which would find it sooner
 
 
 def test_a_run_in_which_nothing_can_be_scored_stops_with_the_cause(configure, write_rows):

@@ -13,7 +13,7 @@ import skyrl_train
 from skyrl_gym.rollout import SamplingParams
 from skyrl_train.assembly.engine_commands import engine_command
 from skyrl_train.assembly.engines import Engines
-from skyrl_train.error import Error
+from skyrl_train.error import Error, TrainingError
 from skyrl_train.placement.local import LocalLauncher
 
 pytestmark = pytest.mark.sglang
@@ -118,6 +118,35 @@ async def test_a_server_that_a_killed_run_left_in_mid_sync_is_used_again(policy_
     with policy_with(*METHODS["broadcast"]) as policy:
         await policy.publish(1)
         await policy.check(1)
+
+
+async def test_the_longest_prompt_that_we_allow_is_the_longest_that_it_takes(policy_with):
+    with policy_with("generator.max_sequence_length=512") as policy:
+        await policy.publish(1)
+        longest = (PROMPT * 20)[: policy.parts.prompt_room]
+        await policy.check(1, longest, max_tokens=1)
+        with pytest.raises(Error, match="400"):
+            await policy.router.sample([*longest, 3], SamplingParams(max_tokens=1))
+
+
+def test_episodes_are_cut_at_what_its_cache_holds(server, parts, monkeypatch, caplog):
+    """As if it had found room for less than we asked."""
+    monkeypatch.setattr("skyrl_train.assembly.parts.RESERVED_TOKENS", 0)
+    Engines(ours := parts(), server).engine()
+    assert ours.playing_config.generator.max_sequence_length == 506 and "only 506 tokens" in caplog.text
+
+
+@pytest.mark.parametrize("method", METHODS)
+async def test_weights_that_did_not_arrive_stop_the_run(policy_with, monkeypatch, method):
+    async def nothing(*unused, **others):
+        return {"failed": {}}
+
+    with policy_with(*METHODS[method]) as policy:
+        await policy.publish(1)
+        monkeypatch.setattr(policy.router.receivers[0], "load_files", nothing)
+        monkeypatch.setattr(policy.sync, "_pass_on", nothing, raising=False)
+        with pytest.raises(TrainingError, match="version 2, the engine at .* (kept its old|holds other) weights"):
+            await policy.publish(2)
 
 
 def test_the_server_wants_its_key(server, parts):

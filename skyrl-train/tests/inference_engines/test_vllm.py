@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import dataclasses
+import hashlib
 from pathlib import Path
 
 import httpx
@@ -12,7 +13,7 @@ from servers import PATIENCE, PROMPT, Launcher, Policy, engine_python, parts_of
 from skyrl_gym.rollout import SamplingParams
 from skyrl_train.assembly.engine_commands import engine_command
 from skyrl_train.assembly.engines import Engines, connect
-from skyrl_train.error import ConfigError, Error
+from skyrl_train.error import ConfigError, Error, TrainingError
 from skyrl_train.placement.local import LocalLauncher
 
 pytestmark = pytest.mark.vllm
@@ -81,6 +82,20 @@ async def test_an_adapter_is_replaced_in_place_and_requests_name_it(server, part
             assert (await policy.router.sample(PROMPT, SamplingParams(max_tokens=1))).versions == [version]
             made = calls()
             assert ["add_lora", True] in made and Path(made[-1][2]).name.startswith(f"version-{version}")
+
+
+async def test_its_digests_are_ours_and_show_weights_that_did_not_arrive(server, parts, tmp_path, monkeypatch):
+    async def nothing(*unused):
+        pass
+
+    with contextlib.closing(Policy(parts(), server, tmp_path)) as policy:
+        await policy.publish(1)
+        [client], name = policy.router.receivers, "model.layers.0.self_attn.o_proj.weight"
+        weight = policy.references[1].state_dict()[name]
+        assert (await client.held()).digests[name] == hashlib.sha256(weight.numpy()).hexdigest()
+        monkeypatch.setattr(client, "load_files", nothing)
+        with pytest.raises(TrainingError, match="kept its old weights"):
+            await policy.publish(2)
 
 
 async def test_the_steps_of_a_broadcast(client, calls):

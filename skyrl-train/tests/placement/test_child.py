@@ -27,6 +27,16 @@ def test_a_child_gets_its_files_and_its_end_is_told(tmp_path):
     assert told.startswith("engine 0 exited with status 3") and told.endswith(f":\n{{port}} {child.url} {{1: 2}}")
 
 
+def test_a_child_finds_the_programs_of_its_own_environment(tmp_path):
+    (tmp_path / "python").symlink_to(sys.executable)
+    (tmp_path / "ninja").symlink_to(sys.executable)
+    words = [str(tmp_path / "python"), "-c", "import shutil; print(shutil.which('ninja'), bool(shutil.which('sh')))"]
+    child = Child("engine 0", Command(words), "127.0.0.1", None, {})
+    told = until(child.ended)
+    child.stop()
+    assert told.endswith(f"{tmp_path / 'ninja'} True")
+
+
 def test_a_free_port_is_none_that_the_kernel_hands_out_and_none_in_use(monkeypatch):
     assert all(free_port("127.0.0.1") < 32_768 for _ in range(50))
     with socket.create_server(("127.0.0.1", 0)) as taken:

@@ -149,6 +149,7 @@ async def test_a_folder_that_cannot_be_written_leaves_the_engine_as_it_was(serve
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 async def test_a_colocated_engine_reads_the_learners_gpu_memory(tiny_model, tmp_path):
     parts = parts_of(tiny_model("llama"), "trainer.device=cuda", "trainer.dtype=float32", f"{SYNC}=ipc", SMALL)
     with LocalLauncher(parts.config) as launcher, contextlib.closing(Policy(parts, launcher, tmp_path)) as policy:
@@ -159,6 +160,7 @@ async def test_a_colocated_engine_reads_the_learners_gpu_memory(tiny_model, tmp_
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 async def test_a_broadcast_from_one_gpu_to_another(tiny_model, tmp_path):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA devices")

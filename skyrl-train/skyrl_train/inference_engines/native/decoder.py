@@ -1,6 +1,6 @@
 """The model's forward pass over one step."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from skyrl_train.inference_engines.native.attention import DecodeAttention, attend_to_prompt
 from skyrl_train.inference_engines.native.kv_cache import KVCache
-from skyrl_train.inference_engines.native.layer import Layer, Weights
+from skyrl_train.inference_engines.native.layer import Copies, Layer, Weights
 from skyrl_train.inference_engines.native.prefix_cache import SCRATCH_SLOT
 from skyrl_train.inference_engines.native.scheduler import Step
 
@@ -20,18 +20,25 @@ class Decoder:
         self._config, self._cache, self._like = config, cache, cache.like
         self._rotary = LlamaRotaryEmbedding(config).to(self._like.device)  # the same in all the supported families
         self._layers: list[Layer] = []
+        self._copies: Copies = []
 
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
         self.unload()  # before the new ones are made, so that there are never two copies
-        top = Weights(weights, "", self._like)
-        self._embedding = top["model.embed_tokens.weight"].clone()
+        top = Weights(weights, "", self._like, self._copies)
+        self._embedding = top.table("model.embed_tokens")
         self._norm = top.norm("model.norm", self._config.rms_norm_eps)
         self._head = top.linear("lm_head")
         for index in range(self._config.num_hidden_layers):
-            self._layers.append(Layer(self._config, Weights(weights, f"model.layers.{index}.", self._like)))
+            own = Weights(weights, f"model.layers.{index}.", self._like, self._copies)
+            self._layers.append(Layer(self._config, own))
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Read back from the very tensors that it computes with."""
+        return (named for read in self._copies for named in read())
 
     def unload(self) -> None:
+        self._copies.clear()
         if self._layers:
             self._layers.clear()
             del self._embedding, self._head

@@ -18,6 +18,7 @@ from skyrl_train.inference_engines.native.request import Detokenize, Request
 from skyrl_train.inference_engines.native.sampling import draw
 from skyrl_train.inference_engines.native.scheduler import Scheduler, Step
 from skyrl_train.models.loading import check_supported
+from skyrl_train.weight_sync.check import Digests, digests_of
 
 
 class NativeEngine:
@@ -38,7 +39,7 @@ class NativeEngine:
         end_ids: Sequence[int] = (),
     ) -> None:
         check_supported(config, config.name_or_path)
-        self.computed_tokens, self.end_ids = 0, tuple(end_ids)
+        self.computed_tokens, self.end_ids, self.dtype = 0, tuple(end_ids), dtype
         self._vocab_size, self._kv_tokens, self._detokenize = config.vocab_size, kv_tokens, detokenize
         self._cache = KVCache(config, kv_tokens, device, dtype)
         self._decoder = Decoder(config, self._cache)
@@ -81,6 +82,11 @@ class NativeEngine:
             self._version = None  # in case loading fails halfway
             await compute(self._decoder.load, weights)
             self._version = version
+
+    async def digests(self) -> Digests:
+        """Of the weights that it samples with. It has none while it sleeps."""
+        async with self._between_steps:
+            return await compute(digests_of, self._decoder.weights(), self.dtype)
 
     async def sleep(self) -> None:
         """Frees the weights, and the KV cache unless a request is using it."""

@@ -23,8 +23,9 @@ def kv_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
     return config.num_hidden_layers * torch.Size(_token_shape(config)).numel() * dtype.itemsize
 
 
-def default_kv_tokens(config: Any, device: torch.device, dtype: torch.dtype) -> int:
-    size = CPU_CACHE_BYTES if device.type == "cpu" else torch.cuda.get_device_properties(device).total_memory // 5
+def default_kv_tokens(config: Any, gpu_bytes: float | None, dtype: torch.dtype) -> int:
+    """`gpu_bytes` is None on a CPU."""
+    size = CPU_CACHE_BYTES if gpu_bytes is None else int(gpu_bytes) // 5
     return min(size // kv_bytes_per_token(config, dtype), 2**22)
 
 

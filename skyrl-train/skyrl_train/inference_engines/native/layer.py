@@ -1,6 +1,6 @@
 """One decoder layer of the Llama and Qwen families, with its projections fused and packed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,32 +13,57 @@ from skyrl_train.inference_engines.native.attention import Heads
 from skyrl_train.models.matmul import PackedLinear
 
 type Hidden = Float[Tensor, "tokens hidden"]
+type Copies = list[Callable[[], list[tuple[str, Tensor]]]]  # each gives some weights, by their names in a checkpoint
 
 
 class Weights:
-    """The weights under one prefix. What it hands out are copies."""
+    """The weights under one prefix. What it hands out are copies, which `copies` reads back for a check."""
 
-    def __init__(self, weights: Mapping[str, Tensor], prefix: str, like: Tensor) -> None:
-        self._weights, self._prefix, self.like = weights, prefix, like
+    def __init__(self, weights: Mapping[str, Tensor], prefix: str, like: Tensor, copies: Copies) -> None:
+        self._weights, self._prefix, self.like, self._copies = weights, prefix, like, copies
 
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in self._weights
 
-    def __getitem__(self, name: str) -> Tensor:
-        return self._weights[self._prefix + name].detach().to(self.like)
+    def table(self, name: str) -> Tensor:
+        return self._copy(f"{name}.weight", self.like.dtype)
 
     def norm(self, name: str, eps: float) -> Callable[[Tensor], Tensor]:
-        weight = self._weights[f"{self._prefix}{name}.weight"].to(self.like.device, torch.float32, copy=True)
+        weight = self._copy(f"{name}.weight", torch.float32)
         return lambda x: F.rms_norm(x.float(), weight.shape, weight, eps)
 
     def linear(self, *names: str) -> PackedLinear:
         """The named layers as one, their outputs side by side."""
+        biases = [self._read(f"{name}.bias") for name in names if f"{name}.bias" in self]
+        return self._pack({name: self._read(f"{name}.weight") for name in names}, biases)
 
-        def joined(kind: str) -> Tensor:
-            parts = [self[f"{name}.{kind}"] for name in names]
-            return torch.cat(parts) if len(parts) > 1 else parts[0]
+    def experts(self, name: str) -> Iterator[tuple[PackedLinear, PackedLinear]]:
+        """Each one's gate and up projections as one layer, and its down projection."""
+        both = zip(self._read(f"{name}.gate_up_proj"), self._read(f"{name}.down_proj"), strict=True)
+        for index, (gate_up, down) in enumerate(both):
+            gate, up = gate_up.chunk(2)
+            first = self._pack({f"{name}.{index}.gate_proj": gate, f"{name}.{index}.up_proj": up})
+            yield first, self._pack({f"{name}.{index}.down_proj": down})
 
-        return PackedLinear(joined("weight"), joined("bias") if f"{names[0]}.bias" in self else None)
+    def _read(self, name: str) -> Tensor:
+        return self._weights[self._prefix + name].detach().to(self.like)
+
+    def _copy(self, name: str, dtype: torch.dtype) -> Tensor:
+        copy = self._weights[name := self._prefix + name].detach().to(self.like.device, dtype, copy=True)
+        self._copies.append(lambda: [(name, copy)])
+        return copy
+
+    def _pack(self, matrices: Mapping[str, Tensor], biases: Sequence[Tensor] = ()) -> PackedLinear:
+        parts, rows = [*matrices.values()], {self._prefix + name: len(matrix) for name, matrix in matrices.items()}
+        layer = PackedLinear(torch.cat(parts) if len(parts) > 1 else parts[0], torch.cat([*biases]) if biases else None)
+        self._copies.append(
+            lambda: [
+                (f"{name}.{kind}", part)
+                for kind, joined in layer.unpacked().items()
+                for name, part in zip(rows, joined.split([*rows.values()]), strict=True)
+            ]
+        )
+        return layer
 
 
 class Layer:
@@ -91,10 +116,7 @@ class _Experts:
     def __init__(self, config: Any, weights: Weights) -> None:
         self._top_k, self._normalise = config.num_experts_per_tok, config.norm_topk_prob
         self._router = weights.linear("mlp.gate")
-        self._experts = [
-            _Mlp(config, PackedLinear(gate_up), PackedLinear(down))
-            for gate_up, down in zip(weights["mlp.experts.gate_up_proj"], weights["mlp.experts.down_proj"], strict=True)
-        ]
+        self._experts = [_Mlp(config, gate_up, down) for gate_up, down in weights.experts("mlp.experts")]
 
     def __call__(self, x: Hidden) -> Hidden:
         shares, routes = self._router(x).float().softmax(-1).topk(self._top_k)

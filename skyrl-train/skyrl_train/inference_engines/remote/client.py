@@ -1,16 +1,19 @@
 """What the router needs of an engine's server, whatever its kind."""
 
+import asyncio
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from skyrl_gym.rollout import Sample, SamplingParams
 from skyrl_train.error import Error
 from skyrl_train.inference_engines.remote.connection import Connection, EngineFault, Refusal
 from skyrl_train.weight_sync.base import Receiver
+from skyrl_train.weight_sync.check import Held, adapter_digests
 
 ADAPTER = "skyrl-policy"  # its name on SGLang and vLLM
 
@@ -22,6 +25,7 @@ class Terms:
     model: str
     context: int  # tokens of a prompt and its reply
     adapter: bool  # whether only an adapter is sent
+    dtype: str  # that the weights are sent in
     health_timeout: float
     sync_timeout: float
 
@@ -46,6 +50,7 @@ class Client(Receiver, ABC):
         self.url, self._terms = url, terms
         self._server = Connection(url, key)
         self.computed_tokens = 0
+        self.context = terms.context  # `check` lowers it if the server takes fewer tokens than it lists
 
     async def sample(self, prompt_ids: Sequence[int], params: SamplingParams) -> Sample:
         """Asks for the rest if the server ended the reply for a reason of its own, such as a sync."""
@@ -76,6 +81,22 @@ class Client(Receiver, ABC):
             raise Refusal(f"serves {name}, and trainer.policy.model.path is {self._terms.model}")
         if context < self._terms.context:
             raise Refusal(f"takes {context} tokens, not {self._terms.context}; set generator.max_sequence_length")
+
+    async def held(self) -> Held:
+        try:
+            with _understanding("its digests"):
+                return await (self._held_adapter() if self._terms.adapter else self._held_weights())
+        except Refusal:  # an older release, without the route
+            return Held({}, like_ours=False)
+
+    @abstractmethod
+    async def _held_weights(self) -> Held: ...
+
+    async def _held_adapter(self) -> Held:
+        """SGLang and vLLM hash no adapter. They do name the folder that they read, and each sync has its own."""
+        listed = (await self._server.get("/v1/models", self._terms.sync_timeout))["data"]
+        folder = next((model["root"] for model in listed if model["id"] == ADAPTER), None)
+        return Held(await asyncio.to_thread(adapter_digests, Path(folder)) if folder else {}, like_ours=True)
 
     async def _model_name(self, listed: dict[str, Any]) -> str:
         return listed.get("root") or listed["id"]
@@ -109,6 +130,14 @@ def versions_of(spans: Sequence[dict[str, Any]], tokens: int) -> list[int]:
         for at in range(span["start"], min(span["end"], tokens)):
             versions[at] = int(span["version"]) if span["version"].isdecimal() else 0
     return versions
+
+
+def joined_by_name(digests: Iterable[tuple[str, str]]) -> Held:
+    """From those of all a server's ranks. A tensor that is the same on each keeps its one digest."""
+    parts = defaultdict(list)
+    for name, digest in digests:
+        parts[name].append(digest)
+    return Held({name: " ".join(dict.fromkeys(each)) for name, each in parts.items()}, like_ours=False)
 
 
 def _same_model(theirs: str, ours: str) -> bool:

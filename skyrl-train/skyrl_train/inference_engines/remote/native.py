@@ -7,6 +7,7 @@ from pathlib import Path
 from skyrl_gym.rollout import SamplingParams
 from skyrl_train.inference_engines.remote.client import Client, Part
 from skyrl_train.weight_sync.base import Files, Message
+from skyrl_train.weight_sync.check import Held
 
 
 class NativeClient(Client):
@@ -46,3 +47,10 @@ class NativeClient(Client):
 
     async def finish_update(self, version: int) -> None:
         await self._control("/weights/commit", {"version": version})
+
+    async def _held_weights(self) -> Held:
+        answer = await self._server.get("/weights/digests", self._terms.sync_timeout)
+        return Held(answer["weights"], like_ours=answer["dtype"] == self._terms.dtype)
+
+    async def _held_adapter(self) -> Held:
+        return Held((await self._server.get("/weights/digests", self._terms.sync_timeout))["adapter"], like_ours=True)

@@ -13,12 +13,14 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor
 
 from skyrl_gym.rollout import SamplingParams
 from skyrl_train.error import Error
-from skyrl_train.inference_engines.remote.client import ADAPTER, Client, Part, Terms, versions_of
+from skyrl_train.inference_engines.remote.client import ADAPTER, Client, Part, Terms, joined_by_name, versions_of
 from skyrl_train.inference_engines.remote.connection import EngineFault, Refusal
 from skyrl_train.weight_sync.base import Files, Message
+from skyrl_train.weight_sync.check import Held
 from skyrl_train.weight_sync.handles import rebuild_arguments
 
 ABORT_SECONDS = 2.0
+RESERVED_TOKENS = 6  # of its context or its KV cache, whichever is smaller: it refuses a prompt that reaches them
 
 
 class SglangClient(Client):
@@ -30,6 +32,11 @@ class SglangClient(Client):
     def __init__(self, url: str, key: str | None, terms: Terms) -> None:
         super().__init__(url, key, terms)
         self._asleep = self._streaming = False
+
+    async def check(self) -> None:
+        await super().check()
+        about = await self._server.get("/server_info", self._terms.health_timeout)
+        self.context = min(self._terms.context, about["max_req_input_len"])
 
     async def _model_name(self, listed: dict[str, Any]) -> str:
         # An update from disk renames the model after its folder.
@@ -121,6 +128,10 @@ class SglangClient(Client):
         await self._control(f"/flush_cache?timeout={self._terms.sync_timeout / 2 if self._terms.adapter else 0}")
         await self._control("/update_weight_version", {"new_version": str(version), "abort_all_requests": False})
         await self._control("/continue_generation", {"torch_empty_cache": False})
+
+    async def _held_weights(self) -> Held:
+        ranks = (await self._control("/weights_checker", {"action": "checksum"}))["ranks"]
+        return joined_by_name(each for rank in ranks for each in rank["checksums"].items())
 
     async def _stream(self, path: str, body: Message) -> None:
         if not self._streaming:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from skyrl_gym.rollout import SamplingParams
-from skyrl_train.inference_engines.remote.client import ADAPTER, Client, Part, Terms, versions_of
+from skyrl_train.inference_engines.remote.client import ADAPTER, Client, Part, Terms, joined_by_name, versions_of
 from skyrl_train.inference_engines.remote.connection import EngineFault, Refusal
 from skyrl_train.weight_sync.base import Files, Message
+from skyrl_train.weight_sync.check import Held
 from skyrl_train.weight_sync.handles import rebuild_arguments
 
 
@@ -109,6 +110,10 @@ class VllmClient(Client):
             await self._control("/wake_up")
             self._asleep = False
         await self._control("/resume")
+
+    async def _held_weights(self) -> Held:
+        digests = (await self._control("/weight_checker", {"action": "checksum"}))["checksums"]
+        return joined_by_name((key.rpartition(":")[2], digests[key]) for key in sorted(digests))  # after its rank
 
     async def _stream(self, bucket: Message, more: Message) -> None:
         if not self._streaming:

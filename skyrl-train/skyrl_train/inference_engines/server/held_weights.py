@@ -15,6 +15,7 @@ from skyrl_train.models.loading import ModelSource, load_policy, skeleton
 from skyrl_train.weight_sync import delta
 from skyrl_train.weight_sync.base import Files
 from skyrl_train.weight_sync.buckets import Bucket, buckets
+from skyrl_train.weight_sync.check import Digests, adapter_digests, digests_of
 from skyrl_train.weight_sync.files import merge_adapter, read_tensors
 from skyrl_train.weight_sync.layout import HEAD, ModuleWeights, as_stored, stored_weights
 
@@ -33,6 +34,8 @@ class HeldWeights:
         self._shapes = {name: like.shape for name, like in stored_weights(self._skeleton.state_dict(), self._tied)}
         self._held: Bucket = {}
         self._staged: Bucket = {}
+        self._adapter: Digests = {}  # of the one that is merged into the held weights
+        self._staged_adapter: Digests = {}
         self.version, self.asleep = 0, False
 
     async def start(self) -> None:
@@ -41,7 +44,7 @@ class HeldWeights:
         await self.commit(0)
 
     def begin(self) -> None:
-        self._staged = {}
+        self._staged, self._staged_adapter = {}, {}
 
     def stage_files(self, kind: Files, folder: Path) -> None:
         self.begin()
@@ -50,6 +53,7 @@ class HeldWeights:
         elif kind == "adapter":
             self._stage_cast(self._base)
             self.stage(merge_adapter(self._base, folder, self._dtype).items())
+            self._staged_adapter = adapter_digests(folder)
         else:
             for name, change in read_tensors(folder, "delta"):
                 self.check(name)
@@ -73,7 +77,17 @@ class HeldWeights:
         if missing := self._shapes.keys() - self._staged.keys():
             raise Error(f"the update lacks {len(missing)} of the weights, such as {min(missing)}")
         self._held, self._staged, self.version = self._staged, {}, version
+        self._adapter, self._staged_adapter = self._staged_adapter, {}
         await self.wake()
+
+    async def digests(self) -> dict[str, Digests]:
+        """Of the engine's `weights`, and of the `adapter` if they are the base's with one merged in.
+
+        A merge rounds differently on each machine, so only this one can tell whether the engine has its result.
+        """
+        weights = await self._engine.digests()
+        merged = await asyncio.to_thread(digests_of, self._held.items(), self._dtype) if self._adapter else {}
+        return {"weights": weights, "adapter": self._adapter if merged.items() <= weights.items() else {}}
 
     async def wake(self) -> None:
         await self._engine.update_weights(ModuleWeights(self._held, self._skeleton), self.version)

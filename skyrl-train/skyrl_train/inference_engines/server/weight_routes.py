@@ -14,6 +14,7 @@ from skyrl_train.inference_engines.native.engine import NativeEngine
 from skyrl_train.inference_engines.server.held_weights import HeldWeights
 from skyrl_train.inference_engines.server.requests import Body, read_as
 from skyrl_train.weight_sync.base import Files
+from skyrl_train.weight_sync.buckets import dtype_name
 from skyrl_train.weight_sync.group import BroadcastGroup, address_toward
 from skyrl_train.weight_sync.handles import open_shared
 
@@ -64,6 +65,7 @@ class WeightRoutes:
             self.router.post(f"/{route.__name__}")(route)
         for step in (self.begin, self.files, self.join, self.leave, self.broadcast, self.ipc, self.commit):
             self.router.post(f"/weights/{step.__name__}")(step)
+        self.router.get("/weights/digests")(self.digests)
 
     async def update_weights(self, request: Request) -> Answer:
         asked = await read_as(_Update, request)
@@ -113,6 +115,10 @@ class WeightRoutes:
         async with self._turn:
             await self._weights.commit(version)
         return {"version": version}
+
+    async def digests(self) -> Answer:
+        async with self._turn:
+            return {"dtype": dtype_name(self._engine.dtype), **await self._weights.digests()}
 
     async def _in_turn(self, work: Callable[[], None]) -> Answer:
         async with self._turn:
