@@ -48,6 +48,7 @@ nav:
       - docs/writing-generators.md
       - docs/model-families.md
   - Scaling out:
+      - docs/gpu.md
       - docs/scaling.md
       - docs/learners.md
       - docs/megatron.md

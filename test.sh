@@ -57,6 +57,7 @@ case "${1:-}" in
       "tests skyrl-train -m slow" \
       "tests skyrl-tx -m 'integrations or slow'" \
       "tests skyrl-train -m 'integrations or megatron'" \
+      "bash scripts/check-gpu.sh --pretend" \
       "bash skyrl-agent/integration.sh" \
       "bash skyrl-gym/integration.sh" \
       "bash skyrl-train/tests/engine-environments.sh && tests skyrl-train -m 'sglang or vllm'" \

@@ -1,22 +1,41 @@
 #!/usr/bin/env bash
-# Runs the GPU tests, then prints MFU. It needs only a Python 3.12 with torch and transformers: python3, or $PYTHON.
-# Arguments go to the benchmark.
+# Checks skyrl-train on this machine's GPU, and ends with a table. docs/gpu.md explains it.
+#   check-gpu.sh             on a real GPU; it needs no network once the wheels of --fetch are here
+#   check-gpu.sh --pretend   on the tests' pretend device
+#   check-gpu.sh --fetch     only downloads into .tools/gpu-wheels the small packages that a GPU machine may lack
+# It runs in $PYTHON, or else skyrl-train's environment, or else python3. That needs torch, transformers and peft.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-python=${PYTHON:-python3}
+python=${PYTHON:-$root/skyrl-train/.venv/bin/python}
+[ -n "${PYTHON:-}" ] || [ -x "$python" ] || python=python3
+wheels=$root/.tools/gpu-wheels
+small=(fastapi hypothesis jaxtyping pydantic pytest pytest-asyncio pytest-timeout tomli-w uvicorn zstandard)
 
-# A few small packages go into a folder of ours if they are missing, so that the environment stays as it is.
-export PYTHONPATH=$root/.tools/gpu-check${PYTHONPATH:+:$PYTHONPATH}
-missing=()
-for module in jaxtyping pydantic pytest tomli_w; do
-  "$python" -c "import $module" 2>/dev/null || missing+=("$module")
-done
-if [ ${#missing[@]} -gt 0 ]; then
-  pip=("$python" -m pip)
-  "${pip[@]}" --version >/dev/null 2>&1 || pip=(python3 -m pip --python "$python")
-  "${pip[@]}" install --quiet --target "$root/.tools/gpu-check" "${missing[@]}"
+pip() {
+  local program=("$python" -m pip) pins=$root/.tools/gpu-check/pins.txt
+  "${program[@]}" --version >/dev/null 2>&1 || program=(python3 -m pip --python "$python")
+  mkdir -p "$(dirname "$pins")"
+  grep -oE '^[a-z0-9.-]+==[^ ]+' "$root/skyrl-train/requirements.lock" >"$pins" # with hashes, pip would want them for all
+  "${program[@]}" "$@" --quiet --only-binary :all: --constraint "$pins"
+}
+
+if [ "${1:-}" = --fetch ]; then
+  pip download --dest "$wheels" "${small[@]}"
+  echo "Take $wheels along with the clone."
+  exit
 fi
 
-cd "$root/skyrl-train"
-"$python" -m pytest -q tests/gpu
-"$python" benchmarks/mfu.py "$@"
+# What is missing goes into a folder of ours, so that the environment stays as it is.
+added=$root/.tools/gpu-check/$("$python" -c 'import sys; print(sys.prefix)' | cksum | cut -d' ' -f1)
+export PYTHONPATH=$added:$root/skyrl-train:$root/skyrl-gym:$root/skyrl-train/tests${PYTHONPATH:+:$PYTHONPATH}
+missing=()
+for name in "${small[@]}"; do
+  "$python" -c "import importlib.util as u; exit(not u.find_spec('${name//-/_}'))" || missing+=("$name")
+done
+if [ ${#missing[@]} -gt 0 ]; then
+  options=(--retries 1 --timeout 10)
+  [ ! -d "$wheels" ] || options=(--no-index --find-links "$wheels")
+  pip install --upgrade --target "$added" "${options[@]}" "${missing[@]}" ||
+    echo "warning: could not install ${missing[*]}; run check-gpu.sh --fetch where there is a network" >&2
+fi
+exec "$python" "$root/scripts/check_gpu.py" "$@"

@@ -21,7 +21,7 @@ COMMANDS_NOT_RUN = {
     r"^(cd|source|export) ": "It only prepares the shell.",
     r"^(uv (sync|build|pip)|sudo apt)\b": "It installs. CI and tests/test_install.py do the same.",
     r"^(bash \S*(quickstart|test|integration|install|install-sandbox)\.sh|pytest)": "CI runs it.",
-    r"check-gpu\.sh": "It needs a GPU.",
+    r"check-gpu\.sh": "It needs a GPU. CI runs it on the pretend one.",
     r"benchmarks/\w+\.py": "A benchmark takes minutes, and a quiet machine.",
     r"^skyrl-gym prepare \w+( --set \S+)?$": "It reads the hub. The gym's test_prepare.py prepares local copies.",
     r"^skyrl-train (inference|trainer|orchestrator)": "It is, or needs, a server. See test_three_commands.py.",

@@ -74,9 +74,12 @@ def read_options():
     return options
 
 
+def model_config(name):
+    return Qwen3Config(**dict(zip(SIZES.split(), MODELS[name], strict=True)), tie_word_embeddings=name != "qwen3-8b")
+
+
 def make_learner(options, device, dtype):
-    sizes = dict(zip(SIZES.split(), MODELS[options.model], strict=True))
-    config = Qwen3Config(**sizes, tie_word_embeddings=options.model != "qwen3-8b")
+    config = model_config(options.model)
     model, sharding = build_policy(config, torch.device("meta") if dist.is_initialized() else device), None
     adapter = add_adapter(model, LoraConfig(rank=options.lora), seed=0) if options.lora else None
     if dist.is_initialized():

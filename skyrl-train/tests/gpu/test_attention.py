@@ -49,6 +49,7 @@ def test_a_gpu_takes_flex_attention_and_falls_back_for_heads_too_small_for_it():
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("kernel", ["flex", "plain"])
 def test_memory_is_far_below_a_dense_masks(kernel):
     [tree] = pack([Path([5] * 1000 + [reply] * 16_000, [16_999]) for reply in range(6, 10)], 100_000)

@@ -60,6 +60,7 @@ def test_one_process(model_of, tmp_path, device, architecture, dtype):
     assert_equal_to_stock(model_of(architecture), tmp_path, *scores, TOLERANCES[dtype])
 
 
+@pytest.mark.real_gpu
 @pytest.mark.parametrize(("architecture", "dtype"), [("llama", torch.float32), ("qwen3_moe", torch.bfloat16)], ids=str)
 @pytest.mark.parametrize("mode", MODES)
 def test_sharded(ranks, model_of, tmp_path, device, mode, architecture, dtype):
@@ -71,6 +72,7 @@ def test_sharded(ranks, model_of, tmp_path, device, mode, architecture, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_a_step_leaves_no_cached_memory(model_of):
     learner = cases.learner_of(model_of("llama"), torch.device("cuda"), Execution())
     learner.forward_backward(cases.examples(), cases.OBJECTIVE)
@@ -80,6 +82,7 @@ def test_a_step_leaves_no_cached_memory(model_of):
     assert torch.cuda.memory_reserved() < reserved - 2**29
 
 
+@pytest.mark.real_gpu
 def test_the_benchmark_prints_mfu_without_the_packages_other_dependencies(device):
     absent = ["fastapi", "hypothesis", "peft", "pyarrow", "ray", "uvicorn", "zstandard"]
     script = Path(__file__).parents[2] / "benchmarks" / "mfu.py"

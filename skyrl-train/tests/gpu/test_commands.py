@@ -1,0 +1,114 @@
+"""The real commands on a GPU, in bfloat16, on a dense model and an MoE. Stock transformers reads the exports."""
+
+import functools
+import json
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+from typer.testing import CliRunner
+
+from skyrl_train.entrypoints.cli import app
+
+pytestmark = pytest.mark.gpu
+
+ENVS = Path(__file__).parents[1] / "envs.py"
+PPO_WITH_KL = "trainer.algorithm={preset: ppo, use_kl_loss: true, kl_loss_coef: 0.1}"
+LORA = ["trainer.policy.model.lora.rank=4", "trainer.critic.model.lora.rank=4"]
+
+
+@pytest.fixture(scope="module")
+def model_of(tmp_path_factory):
+    return functools.cache(lambda architecture: tiny.save(tmp_path_factory.mktemp("model"), architecture, head_dim=16))
+
+
+@pytest.fixture(params=["qwen3", "qwen3_moe"])
+def model(request, model_of):
+    return model_of(request.param)
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def invoke(*words):
+    result = CliRunner().invoke(app, [*map(str, words)], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def train(command, model, rows, steps, *overrides):
+    """With the device and the number type left to the defaults. Returns each step's metrics."""
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings = ["data.train_data=rows.jsonl", f"trainer.policy.model.path={model}", "trainer.output_dir=run"]
+    settings += ["trainer.train_batch_size=2", "trainer.policy.optimizer_config.lr=1e-2"]
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    invoke(command, *settings, f"trainer.max_training_steps={steps}", *overrides)
+    assert torch.cuda.max_memory_allocated() > before
+    lines = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
+    assert [line["step"] for line in lines] == [*range(1, steps + 1)]
+    return lines
+
+
+def rl(model, steps, *overrides):
+    settings = [f"environment.env_class={ENVS}:Variety", "generator.sampling_params.max_generate_length=4"]
+    rows = [{"prompt": f"say {index}", "row": index} for index in range(6)]
+    return train("rl", model, rows, steps, *settings, "generator.kv_cache_tokens=4096", *overrides)
+
+
+def assert_trained(lines, model, *roles):
+    assert all(0 < line[f"{role}/grad_norm"] < torch.inf for line in lines for role in ("policy", *roles))
+    ids = [1, *range(3, 12)]
+    before, after = (tiny.stock_logprobs(tiny.stock(each), ids, range(1, 10)) for each in (model, "run/export"))
+    assert 1e-3 < (after - before).abs().max() < 20
+
+
+@pytest.mark.parametrize("lora", [[], LORA], ids=["full", "lora"])
+def test_rl_with_a_kl_term_and_a_critic_then_a_resume_and_an_export(model, lora):
+    first = rl(model, 2, PPO_WITH_KL, *lora)
+    lines = rl(model, 3, PPO_WITH_KL, *lora)
+    assert lines[:2] == first and lines[2]["policy/kl"] > 0  # a run that began anew would be at its reference
+    assert all(1e-5 < line["policy/logprob_gap"] < 0.05 for line in lines)  # bfloat16's, and not float32's
+    assert_trained(lines, model, "critic")
+    invoke("export", "run", "exported")
+    torch.testing.assert_close(load_file("exported/model.safetensors"), load_file("run/export/model.safetensors"))
+
+
+def test_rl_with_truncated_sampling_and_gradient_checkpointing(model_of):
+    sampling = "generator.sampling_params={temperature: 0.8, top_k: 20, top_p: 0.9}"
+    lines = rl(
+        model_of("qwen3_moe"),
+        2,
+        sampling,
+        "trainer.gradient_checkpointing=true",
+        "trainer.policy.moe_aux_loss_coef=0.1",
+    )
+    assert_trained(lines, model_of("qwen3_moe"))
+
+
+def test_asynchronous_rl(model_of):
+    assert_trained(rl(model_of("qwen3"), 2, "trainer.max_staleness=1"), model_of("qwen3"))
+
+
+def test_sft(model):
+    messages = [{"role": "user", "content": "say a"}, {"role": "assistant", "content": "aaaa"}]
+    lines = train("sft", model, [{"messages": messages}] * 2, 3)
+    assert lines[-1]["policy/loss"] < lines[0]["policy/loss"]
+    assert_trained(lines, model)
+
+
+def test_dpo(model):
+    lines = train("dpo", model, [{"prompt": "say a", "chosen": "aaaa", "rejected": "bbb"}] * 2, 3)
+    assert lines[-1]["policy/loss"] < lines[0]["policy/loss"] == pytest.approx(0.693, abs=0.01)
+    assert_trained(lines, model)
+
+
+def test_the_reward_rises(model_of):
+    lines = rl(model_of("qwen3"), 16, f"environment.env_class={ENVS}:Letter", "generator.n_samples_per_prompt=16")
+    rewards = [line["reward/avg_raw_reward"] for line in lines]
+    print(f"\nreward: {rewards[0]:.2f} to {rewards[-1]:.2f} in {len(lines)} steps")
+    assert sum(rewards[-3:]) / 3 > rewards[0] + 0.3
