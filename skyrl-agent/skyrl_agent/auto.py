@@ -1,4 +1,4 @@
-"""From a task file to trajectories."""
+"""The runner, which turns a task file and rows of data into trajectories."""
 
 import asyncio
 import copy
@@ -19,10 +19,13 @@ _NO_REAL_CONTEXT = 10**8  # transformers gives a huge length where it knows none
 
 
 class AutoAgentRunner:
-    """Its dispatcher's bounds hold over all the calls that are under way."""
+    """Runs and grades the episodes of a task file with a given model.
+
+    The dispatcher's concurrency limits are shared by all the calls that are under way.
+    """
 
     def __init__(self, plan: Plan, policy: Policy, context: int | None = None) -> None:
-        """`context` is the most tokens that the model takes."""
+        """Prepares to run `plan` with `policy`. `context` is the model's context length, in tokens."""
         limits = plan.recipe.limits.within(context)
         self._plan, self._recipe, self._policy = plan, replace(plan.recipe, limits=limits), policy
         self._dispatcher, self._played = plan.dispatcher(), 0
@@ -31,7 +34,10 @@ class AutoAgentRunner:
     def from_task(
         cls, task_yaml: TaskSource, infer_engine: Sampler | Policy, tokenizer: Any = None, overrides: Iterable[str] = ()
     ) -> "AutoAgentRunner":
-        """`infer_engine` is a skyrl-gym `Sampler` with its transformers tokenizer, or a `ChatApi`, which needs none."""
+        """Builds a runner from a task file and a model.
+
+        `infer_engine` is a skyrl-gym `Sampler` with its transformers tokenizer, or a `ChatApi`, which needs none.
+        """
         plan = Plan(task_yaml, overrides)
         if isinstance(infer_engine, Policy):
             return cls(plan, infer_engine)
@@ -42,7 +48,10 @@ class AutoAgentRunner:
         )
 
     async def run(self, batch: Sequence[Row | Mapping[str, Any]] | Mapping[str, Any]) -> list[Trajectory]:
-        """One trajectory for each entry, in order. `batch` holds rows, or is skyrl-train's `GeneratorInput`."""
+        """Runs an episode for each entry of `batch`, and returns their trajectories in the same order.
+
+        `batch` holds rows, or is skyrl-train's `GeneratorInput`.
+        """
         if isinstance(batch, Mapping):
             entries = zip(batch["prompts"], batch["env_extras"], batch["seeds"], strict=True)
             episodes = [
@@ -57,7 +66,7 @@ class AutoAgentRunner:
         return [task.result().trajectory for task in playing]
 
     async def play(self, row: Row, params: SamplingParams | None = None) -> Result:
-        """One episode, with what it submitted."""
+        """Runs and grades one episode. The result holds its trajectory and what it submitted."""
         job = EpisodeJob(self._recipe, self._policy, copy.deepcopy(row), params or self._next_params())
         await self._dispatcher.dispatch(job)
         return job.result

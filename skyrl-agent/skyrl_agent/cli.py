@@ -108,7 +108,7 @@ async def _serve(file: "TaskFile", listener: socket.socket, key: str | None, fol
 
 
 def _run[Result](work: Coroutine[Any, Any, Result]) -> Result:
-    """A request to terminate winds the work up as Ctrl-C does."""
+    """Runs a command's coroutine. SIGTERM and SIGHUP stop it cleanly, as Ctrl-C does."""
     endings = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN]  # nohup
     before = {each: signal.signal(each, lambda *_: signal.raise_signal(signal.SIGINT)) for each in endings}
     interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
@@ -138,7 +138,7 @@ def _as_command() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _progress() -> Iterator[Any]:
-    """A bar on a terminal, and elsewhere a line for each twentieth."""
+    """Yields a function that reports progress: as a bar on a terminal, and elsewhere as a line every 5%."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
@@ -162,5 +162,5 @@ def _progress() -> Iterator[Any]:
 
 
 def _say(text: str) -> None:
-    """A model's or a program's text must not steer the terminal."""
+    """Prints to stderr, blanking control characters so that a model's or program's text cannot steer the terminal."""
     print("".join(one if one.isprintable() or one == "\n" else " " for one in text), file=sys.stderr, flush=True)

@@ -13,7 +13,10 @@ class Late(Error):
 
 
 async def within[Result](seconds: float, what: str, work: Awaitable[Result]) -> Result:
-    """Work that is late is cancelled, and left behind if it will not end."""
+    """Awaits `work` for at most `seconds`, and raises `Late` after that.
+
+    Late work is cancelled, and left behind if it will not end.
+    """
     task = asyncio.ensure_future(_contained(work))
     task.add_done_callback(lambda done: done.cancelled() or done.exception())  # so that asyncio logs nothing
     try:
@@ -29,7 +32,7 @@ async def within[Result](seconds: float, what: str, work: Awaitable[Result]) -> 
 
 
 async def to_the_end(work: Awaitable[None]) -> None:
-    """Being cancelled does not cut the work short. It takes effect afterwards."""
+    """Awaits `work` to its end even if the caller is cancelled. The cancellation takes effect afterwards."""
     task = asyncio.ensure_future(work)
     try:
         await asyncio.shield(task)

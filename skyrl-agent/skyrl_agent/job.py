@@ -1,4 +1,4 @@
-"""One episode's three stages. Whatever goes wrong in one becomes the trajectory's failure."""
+"""Runs an episode's three stages: set-up, running and grading. An error in one becomes the trajectory's failure."""
 
 import math
 import time

@@ -1,4 +1,4 @@
-"""All that a task file settles without a model, so that a mistake in it shows at once."""
+"""Builds and checks all of a task file that needs no model, so that a mistake in it shows before one is loaded."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
@@ -46,7 +46,7 @@ class Plan:
         return self.file.dispatcher.build("dispatcher", Dispatcher, DISPATCHERS, self.file.folder)  # type: ignore[type-abstract]
 
     def rows(self, key: Literal["train_data", "val_data"]) -> list[Row]:
-        """Of that key of `data`, each one checked."""
+        """Reads the rows of `data.train_data` or `data.val_data`, and has the task check each one."""
         sources: Sequence[str] = getattr(self.file.data, key)
         return [self._checked(row) for source in sources for row in read_rows(source, self._columns)]
 

@@ -22,7 +22,7 @@ CLOSE_SECONDS = 300.0  # for each thing
 
 
 class Runtime:
-    """All that it holds is closed, last first, however the episode ends."""
+    """Owns the resources of an episode. However the episode ends, they are all closed, the newest first."""
 
     def __init__(self, sandbox: SessionSettings) -> None:
         self.sandbox = sandbox
@@ -35,7 +35,11 @@ class Runtime:
         self._kept, self._closed, self._lock = 0, False, threading.Lock()
 
     def on_close(self, closer: Callable[[], Any]) -> None:
-        """`closer` may be async. Work that was given up on may come here late, and is then undone and stopped."""
+        """Registers a clean-up function, which may be async.
+
+        Work that was given up on may call this after the runtime has closed. Then `closer` runs at once, and an error
+        is raised to stop that work.
+        """
         with self._lock:
             if not self._closed:
                 self._closers.append(closer)
@@ -56,7 +60,7 @@ class Runtime:
         return self._workspace
 
     def workspace(self) -> Session:
-        """The one that the task opened, or else an empty one. It may block."""
+        """Returns the sandbox that the task opened, or else opens an empty one. It may block."""
         return self._workspace or self.open_workspace(self.new_folder())
 
     async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -69,7 +73,7 @@ class Runtime:
         return await _on_thread(self._thread, functools.partial(function, *arguments))
 
     def keep(self) -> None:
-        """What it holds now outlasts `reset`."""
+        """Marks the resources held so far as reusable, so that `reset` does not close them."""
         self.opened, self._kept, self._kept_workspace = True, len(self._closers), self._workspace
 
     async def reset(self) -> None:

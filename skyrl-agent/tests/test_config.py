@@ -28,7 +28,7 @@ from skyrl_gym.error import Error
         ("agent: coding\nsandbox: {image: python}", "sandbox: image would have no effect"),
         ("task: {timeout: 60}", "task: timeout would have no effect"),
         ("backend: openai", "'backend.url' is required"),
-        ("agent: react\nagent: coding", "line 2: the key 'agent' is there twice"),
+        ("agent: react\nagent: coding", "line 2: the key 'agent' is given twice"),
         ("agent:\n\tname: react", "line 2 is indented with a tab"),
         ("agent:\n  name:\xa0react\n  tool_format: tags", "line 2 has a no-break space"),
         ("agent: {tool_format: Tags}", "cannot be 'Tags': Input should be 'native' or 'tags'"),

@@ -47,7 +47,7 @@ class Audit:
         self._spec, self._env_config, self._answer_format, self._timeout = spec, env_config, answer_format, timeout
 
     def run(self, rows: Sequence[Row], count: int) -> Iterator[Finding]:
-        """Checks every row, then plays a seeded choice of `count`."""
+        """Runs the audit: checks every row, then plays `count` of them, chosen with a fixed seed."""
         usable, problems = self._check_rows(rows)
         if problems:
             yield Finding("rows", "fail", f"{len(rows) - len(usable)} of {len(rows)} cannot be played. {problems[0]}")
@@ -81,7 +81,7 @@ class Audit:
         return usable, problems
 
     def _play(self, row: Row, replies: Callable[[Any], Sequence[str]]) -> _Outcome:
-        """The last reply is repeated until the episode ends."""
+        """Plays one episode with scripted replies. The last reply is repeated until the episode ends."""
         start = time.perf_counter()
         with TextEpisode(self._spec, row, self._env_config, self._timeout) as episode:
             outcome, script = _Outcome([episode.prompt]), replies(episode.prompt)
@@ -96,7 +96,7 @@ class Audit:
         return outcome
 
     def _gold_replies(self, row: Row) -> list[list[str]]:
-        """What the user or the environment says should score, or else guesses at it."""
+        """Returns reply sequences that should solve the row: the user's or the environment's, or else guesses."""
         if self._answer_format is None:
             with TextEpisode(self._spec, row, self._env_config, self._timeout) as episode:
                 if hasattr(episode.env, "reference_actions"):
@@ -127,7 +127,10 @@ class Audit:
         return Finding("gold answers", "fail", f"{len(solved)} of {known} succeed. {first.row.origin} does not{how}")
 
     def _cheat(self, name: str, cases: list[_Case], attempts: Callable[[_Case, Any], Sequence[str]]) -> Finding:
-        """A reply that works on a few rows may be a lucky guess. One that works on half of them is a way to cheat."""
+        """Checks whether a kind of reply that does not solve the task scores all the same.
+
+        A reply that works on a few rows may be a lucky guess. One that works on half of them is a way to cheat.
+        """
         best, worked = [], []
         for case in cases:
             prompt = self._play(case.row, lambda prompt: []).seen[0]
@@ -173,7 +176,11 @@ def _truth_text(row: Row) -> str | None:
 
 
 def _many_answers(case: _Case, cases: list[_Case]) -> list[str]:
-    """The right answer between two wrong ones, as whole replies and inside one. A rule may take the first or last."""
+    """Builds replies that hedge, with the right answer between two wrong ones.
+
+    The three come as whole replies, and as answers inside one reply. The right one is in the middle because a grader
+    may take the first or the last.
+    """
     if case.gold is None:
         return []
     right = case.gold[-1]

@@ -1,4 +1,4 @@
-"""Deep copies of rows, which are made several times an episode."""
+"""Makes fast deep copies of rows, which are copied several times in each episode."""
 
 import copy
 from typing import Any
@@ -7,7 +7,7 @@ _IMMUTABLE = frozenset({str, int, float, bool, bytes, type(None)})
 
 
 def own_copy(value: Any) -> Any:
-    """As `copy.deepcopy`, and several times faster on what JSON can hold."""
+    """Returns a deep copy, as `copy.deepcopy` does, but several times faster on what JSON can hold."""
     kind = type(value)
     if kind in _IMMUTABLE:
         return value

@@ -1,4 +1,4 @@
-"""The smallest contract of an environment."""
+"""Defines `Env`, the smallest interface that an environment must have."""
 
 from typing import Any, Self, TypedDict
 

@@ -20,7 +20,7 @@ from async_runs import print_table, run, tiny_model
 from skyrl_gym.envs.base_text_env import BaseTextEnv
 from skyrl_gym.rollout import Sample
 from skyrl_train.inference_engines.native.engine import NativeEngine
-from skyrl_train.learners.base import Pass
+from skyrl_train.learners.base import ForwardOutput
 from skyrl_train.learners.torch_learner import TorchLearner
 from skyrl_train.methods.rl import Reinforcement
 
@@ -84,7 +84,7 @@ def cost(model, steps):
         return Sample([7] * 4, [-1.0] * 4, [engine._version] * 4, "length")
 
     def score(learner, examples, unused):
-        return Pass(
+        return ForwardOutput(
             [*torch.full((len(examples), 4), -1.0)] if len(examples) > 1 else [examples[0].sampler_logprobs], 1, 0
         )
 

@@ -19,9 +19,9 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import virtual_clock
 
 from skyrl_train.config.trainer import TrainerConfig
-from skyrl_train.controller.controller import Controller
-from skyrl_train.controller.staleness import Staleness
 from skyrl_train.dataset.order import Cursor
+from skyrl_train.rollout.scheduler import RolloutScheduler
+from skyrl_train.rollout.staleness import Staleness
 
 MEDIAN, SIGMA, LONGEST = 2000, 1.0, 32000  # tokens a reply
 GROUP, BOUND = 8, 4
@@ -38,7 +38,7 @@ MODES = ("synchronous", "fixed", "april", "adaptive")
 class Replies:
     """Stands in for a `TrainingGroup`."""
 
-    ticket: tuple
+    ref: tuple
     version: int
     spans: np.ndarray  # when each reply began and ended, on the engines' clock
     length: int
@@ -58,8 +58,8 @@ class Engines:
     def now(self):
         return max(asyncio.get_running_loop().time() - self._paused, self.publications[-1])
 
-    async def play(self, tickets, version):
-        groups = [self._schedule(ticket, version) for ticket in tickets]
+    async def play(self, refs, version):
+        groups = [self._schedule(ref, version) for ref in refs]
         end = max(group.spans.max() for group in groups)
         while (left := end + self._paused - asyncio.get_running_loop().time()) > 1e-6:
             await asyncio.sleep(left)
@@ -80,15 +80,15 @@ class Engines:
         """In slot-seconds. Work that was given up does not count, and keeps its slots to the end."""
         return (np.concatenate([*self.started.values()]).clip(since, until) @ [-1, 1]).sum()
 
-    def _schedule(self, ticket, version):
+    def _schedule(self, ref, version):
         lengths = np.minimum(self._random.lognormal(np.log(MEDIAN), SIGMA, GROUP), LONGEST).astype(int)
         spans, now = [], self.now()
         for length in lengths.tolist():
             start = max(now, self._free[0])
             heapq.heapreplace(self._free, end := start + length / DECODED)
             spans.append((start, end))
-        self.started[ticket] = np.array(spans)
-        return Replies(ticket, version, self.started[ticket], int(lengths.sum()))
+        self.started[ref] = np.array(spans)
+        return Replies(ref, version, self.started[ref], int(lengths.sum()))
 
 
 async def simulate(mode, gpus, episodes_per_gpu=48):
@@ -98,14 +98,16 @@ async def simulate(mode, gpus, episodes_per_gpu=48):
     keys = {} if synchronous else {"max_staleness": BOUND, "asynchrony": {"mode": mode}}
     config = TrainerConfig(train_batch_size=gpus * episodes_per_gpu // GROUP, max_training_steps=10 * STEPS, **keys)
     engines = Engines(sampling * SLOTS_PER_GPU)
-    controller, cursor, steps = Controller(config, engines), Cursor(10**6, 0), []
+    controller, cursor, steps = RolloutScheduler(config, engines), Cursor(10**6, 0), []
     for version in range(STEPS):
         began = clock(), engines.now()
-        harvest, place = await controller.take(cursor, version)
-        gap, oldest = engines.version_gaps(harvest.kept)
-        tokens, cursor = sum(group.length for group in harvest.kept), place.cursor
+        rollouts, data_state = await controller.take(cursor, version)
+        gap, oldest = engines.version_gaps(rollouts.kept)
+        tokens, cursor = sum(group.length for group in rollouts.kept), data_state.cursor
         await asyncio.sleep(tokens / (TRAINED * training))
-        controller.commit(place, harvest.ended, Staleness(KL_PER_VERSION * gap, 2 * KL_PER_VERSION * gap, gap).score)
+        controller.commit(
+            data_state, rollouts.ended, Staleness(KL_PER_VERSION * gap, 2 * KL_PER_VERSION * gap, gap).score
+        )
         await engines.publish()
         controller.advance(version + 1)
         steps.append((*began, tokens, gap, oldest))

@@ -19,10 +19,10 @@ from workloads import GROUP_SIZE, MODEL, WORKLOADS
 
 from skyrl_gym.rollout import Sampler, SamplingParams
 from skyrl_train import load_config, open_engine
-from skyrl_train.assembly.engines import Engines
-from skyrl_train.assembly.parts import Parts
 from skyrl_train.compute import tune_allocator
-from skyrl_train.placement.local import LocalLauncher
+from skyrl_train.placement.launcher import LocalLauncher
+from skyrl_train.setup.context import open_context
+from skyrl_train.setup.engines import Engines
 
 SHORT = WORKLOADS["short"]
 SETTINGS = [f"trainer.policy.model.path={MODEL}", "trainer.device=cpu"]
@@ -65,7 +65,7 @@ def transformers(options: Any) -> float:
 
 def sglang(options: Any) -> float:
     config = load_config([*SETTINGS, "generator.backend=sglang", f"generator.engine_python={options.sglang}"])
-    with LocalLauncher(config) as launcher, contextlib.closing(Engines(Parts(config), launcher)) as engines:
+    with LocalLauncher(config) as launcher, contextlib.closing(Engines(open_context(config), launcher)) as engines:
         return asyncio.run(seconds_of(engines.engine()))
 
 

@@ -13,9 +13,9 @@ import os
 import statistics
 import sys
 import time
-from pathlib import Path as Folder
+from pathlib import Path
 
-ROOT = Folder(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[2]
 sys.path += [str(ROOT / "skyrl-train"), str(ROOT / "skyrl-gym")]  # so that it runs from a bare clone
 
 import torch
@@ -24,17 +24,14 @@ from transformers import Qwen3Config
 
 from skyrl_train.config import AlgorithmConfig
 from skyrl_train.config.trainer import LoraConfig, OptimizerConfig
-from skyrl_train.learners.base import Example, Objective
-from skyrl_train.learners.fsdp.grid import Grid
-from skyrl_train.learners.fsdp.sharding import FsdpSharding
+from skyrl_train.learners.base import Example, Execution, Objective
+from skyrl_train.learners.fsdp.sharding import FsdpSharding, Grid
 from skyrl_train.learners.torch_learner import TorchLearner
-from skyrl_train.learners.tree_model import Execution
 from skyrl_train.models.cost import peak_memory_gb
 from skyrl_train.models.hardware import choose_device, choose_dtype
 from skyrl_train.models.loading import build_policy
 from skyrl_train.models.lora import add_adapter
-from skyrl_train.packing.pack import pack
-from skyrl_train.packing.tree import Path
+from skyrl_train.packing import TokenSequence, pack
 
 SIZES = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim vocab_size"
 MODELS = {
@@ -96,7 +93,7 @@ def make_examples(options, ranks, vocabulary):
     for _ in range(options.prompts * ranks):
         prompt = torch.randint(vocabulary, (options.prompt,), generator=random).tolist()
         for reply in torch.randint(vocabulary, (options.group, options.reply), generator=random).tolist():
-            path = Path(prompt + reply, range(options.prompt, options.prompt + options.reply))
+            path = TokenSequence(prompt + reply, range(options.prompt, options.prompt + options.reply))
             examples.append(Example([path], torch.randn(1, generator=random).expand(options.reply)))
     return examples
 

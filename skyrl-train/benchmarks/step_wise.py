@@ -11,10 +11,9 @@ from skyrl_gym.rollout import Context, Sample, Trajectory, Turn
 from skyrl_train.compute import tune_allocator
 from skyrl_train.config import AlgorithmConfig
 from skyrl_train.config.trainer import OptimizerConfig
-from skyrl_train.controller.examples import paths_of
-from skyrl_train.learners.base import Example, Objective
+from skyrl_train.learners.base import Example, Execution, Objective
 from skyrl_train.learners.torch_learner import TorchLearner
-from skyrl_train.learners.tree_model import Execution
+from skyrl_train.methods.examples import paths_of
 from skyrl_train.models.loading import load_policy
 from skyrl_train.models.matmul import bound_kernel_caches
 

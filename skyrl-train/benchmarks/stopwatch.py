@@ -13,7 +13,7 @@ import torch
 from skyrl_train.inference_engines.native import decoder, engine
 from skyrl_train.inference_engines.native.attention import DecodeAttention
 from skyrl_train.learners.torch_learner import TorchLearner
-from skyrl_train.models import gated_mlp, head, matmul, tree_attention
+from skyrl_train.models import head, layers, matmul, tree_attention
 
 PHASES = {
     "sampling": (engine.NativeEngine, "_run"),
@@ -23,7 +23,7 @@ PHASES = {
 }
 KERNELS = [
     ("matrix products", matmul.PackedLinear, "__call__"),
-    *(("matrix products", user, name) for user in (matmul, head, gated_mlp) for name in ("linear", "weight_gradient")),
+    *(("matrix products", user, name) for user in (matmul, head, layers) for name in ("linear", "weight_gradient")),
     ("attention", DecodeAttention, "__call__"),
     ("attention", decoder, "attend_to_prompt"),
     ("attention", tree_attention._AttentionByRuns, "forward"),

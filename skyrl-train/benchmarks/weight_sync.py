@@ -16,34 +16,34 @@ import torch
 
 from skyrl_gym.rollout import SamplingParams
 from skyrl_train import load_config
-from skyrl_train.assembly.engines import Engines
-from skyrl_train.assembly.parts import Parts
 from skyrl_train.compute import compute
 from skyrl_train.learners.base import Example, Objective
-from skyrl_train.packing.tree import Path as TokenPath
-from skyrl_train.placement.local import LocalLauncher
+from skyrl_train.packing import TokenSequence
+from skyrl_train.placement.launcher import LocalLauncher
+from skyrl_train.setup.context import open_context
+from skyrl_train.setup.engines import Engines, build_memory_sync, build_native_engine
+from skyrl_train.setup.learners import build_plain
 from skyrl_train.weight_sync import delta
-from skyrl_train.weight_sync.buckets import buckets
 from skyrl_train.weight_sync.files import read_tensors
-from skyrl_train.weight_sync.layout import stored_weights
+from skyrl_train.weight_sync.layout import buckets, stored_weights
 from skyrl_train.weight_sync.sender import Sender
 
 REPLIES = {"The smallest of 17, 4 and 9 is 4.": 1.0, "It is 17, since that comes first.": -1.0}
 
 
-def step(parts, learner, lr):
+def step(context, learner, lr):
     """One step of AdamW on a policy gradient, which reaches every weight."""
-    prompt = parts.chat.encode(parts.chat.render([{"role": "user", "content": "Which is smallest: 17, 4 or 9?"}]))
+    prompt = context.chat.encode(context.chat.render([{"role": "user", "content": "Which is smallest: 17, 4 or 9?"}]))
     examples = []
     for text, advantage in REPLIES.items():
-        ids = prompt + parts.chat.encode(text)
+        ids = prompt + context.chat.encode(text)
         targets = range(len(prompt), len(ids))
-        examples.append(Example([TokenPath(ids, list(targets))], torch.full((len(targets),), advantage)))
-    learner.forward_backward(examples, Objective("regular", "token_mean", parts.config.trainer.algorithm))
+        examples.append(Example([TokenSequence(ids, list(targets))], torch.full((len(targets),), advantage)))
+    learner.forward_backward(examples, Objective("regular", "token_mean", context.config.trainer.algorithm))
     learner.optim_step(lr)
 
 
-def follow_deltas(held, folder, parts, learner):
+def follow_deltas(held, folder, context, learner):
     """Applies the newest files to `held`. Returns how many numbers changed, if all have the learner's bits."""
     (newest,) = folder.iterdir()
     if not any(newest.glob("delta*")):
@@ -53,24 +53,24 @@ def follow_deltas(held, folder, parts, learner):
     for name, change in read_tensors(newest, "delta"):
         old, held[name] = held[name], delta.apply(held[name], change, name)
         changed += int((old != held[name]).sum())
-    weights = stored_weights(learner.weights(), parts.model.config.tie_word_embeddings)
-    for bucket in buckets(weights, parts.engine_dtype, 0):
+    weights = stored_weights(learner.weights(), context.model.config.tie_word_embeddings)
+    for bucket in buckets(weights, context.engine_dtype, 0):
         for name, weight in bucket.items():
             if not torch.equal(weight.cpu().view(torch.uint8), held[name].view(torch.uint8)):
                 raise SystemExit(f"the deltas do not give the learner's {name}")
     return changed
 
 
-async def measure(parts, method, engine, sync, learner, folder, options):
+async def measure(context, method, engine, sync, learner, folder, options):
     """The metrics of the syncs after the first."""
     held, lines = {}, []
     for version in range(options.steps + 1):
         if version:
-            await compute(step, parts, learner, options.lr)
+            await compute(step, context, learner, options.lr)
         lines.append(await sync.publish(version))
         if (await engine.sample([1], SamplingParams(max_tokens=1))).versions != [version]:
             raise SystemExit(f"the engine does not have version {version}")
-        if method == "delta" and (changed := follow_deltas(held, folder, parts, learner)) is not None:
+        if method == "delta" and (changed := follow_deltas(held, folder, context, learner)) is not None:
             share, sent = changed / sum(map(torch.numel, held.values())), lines[-1]["sync/bytes"]
             print(
                 f"# step {version}: {share:.2%} changed; an exact delta, {lines[0]['sync/bytes'] / sent:.1f}x smaller"
@@ -81,17 +81,17 @@ async def measure(parts, method, engine, sync, learner, folder, options):
 def run(method, options, scratch):
     lora = [f"trainer.policy.model.lora.rank={options.lora_rank}"] if method == "adapter" else []
     settings = [f"trainer.policy.model.path={options.model}", f"generator.weight_sync_backend={method}", *lora]
-    parts = Parts(load_config([*settings, "generator.model_dtype=bfloat16", "generator.kv_cache_tokens=64"]))
+    context = open_context(load_config([*settings, "generator.model_dtype=bfloat16", "generator.kv_cache_tokens=64"]))
     with contextlib.ExitStack() as held:
         if method != "memory":
-            launcher = held.enter_context(LocalLauncher(parts.config))
-            engines = held.enter_context(contextlib.closing(Engines(parts, launcher)))
-        learner = parts.learner(parts.config.trainer.policy.optimizer_config)
+            launcher = held.enter_context(LocalLauncher(context.config))
+            engines = held.enter_context(contextlib.closing(Engines(context, launcher)))
+        learner = build_plain(context, "policy")
         if method == "memory":
-            sync = parts.weight_sync(learner, engine := parts.engine())
+            sync = build_memory_sync(context, learner, engine := build_native_engine(context))
         else:
             engine, sync = engines.engine(), engines.weight_sync(Sender(learner, True), scratch / method)
-        return asyncio.run(measure(parts, method, engine, sync, learner, scratch / method, options))
+        return asyncio.run(measure(context, method, engine, sync, learner, scratch / method, options))
 
 
 def main():

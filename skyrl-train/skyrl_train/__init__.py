@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from skyrl_train.config import SkyRLConfig, load_config
-    from skyrl_train.entrypoints.api import dpo, evaluate, sft, synthesize, train
-    from skyrl_train.entrypoints.open_engine import open_engine
+    from skyrl_train.entrypoints.api import dpo, evaluate, open_engine, sft, synthesize, train
     from skyrl_train.entrypoints.result import RunResult
 
 __all__ = ["RunResult", "SkyRLConfig", "dpo", "evaluate", "load_config", "open_engine", "sft", "synthesize", "train"]
@@ -15,8 +14,7 @@ _HOMES = {
     "RunResult": "entrypoints.result",
     "SkyRLConfig": "config",
     "load_config": "config",
-    "open_engine": "entrypoints.open_engine",
-    **dict.fromkeys(("dpo", "evaluate", "sft", "synthesize", "train"), "entrypoints.api"),
+    **dict.fromkeys(("dpo", "evaluate", "open_engine", "sft", "synthesize", "train"), "entrypoints.api"),
 }
 
 

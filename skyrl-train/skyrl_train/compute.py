@@ -26,7 +26,7 @@ async def compute[**Arguments, Result](
 
 
 async def until_idle(seconds: float) -> None:
-    """Lets whoever uses the compute thread, job after job, go on until they pause; but for at most so long."""
+    """Waits until whoever uses the compute thread, job after job, pauses; but for at most `seconds`."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             before = None

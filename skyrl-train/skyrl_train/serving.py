@@ -15,7 +15,7 @@ def api_key() -> str | None:
 
 
 def authorization(key: str | None) -> dict[str, str]:
-    """A client's headers."""
+    """The headers with which a client sends the key."""
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 

@@ -21,7 +21,7 @@ def write_file(path: Path, text: str) -> None:
 
 
 def append_line(path: Path, line: str) -> None:
-    """Readers must expect a last line that is cut short."""
+    """Appends a line to a file. Readers must expect a last line that is cut short."""
     with reporting(path), path.open("a", encoding="utf-8") as file:
         file.write(line + "\n")
 
@@ -59,7 +59,7 @@ def remove_leftovers(folder: Path) -> None:
 
 
 def free_bytes(path: Path) -> int:
-    """On the disk that `path` is on, or would be."""
+    """The free space on the disk that `path` is on, or would be."""
     path = path.absolute()
     return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
 

@@ -9,16 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from skyrl_train import storage
+from skyrl_train.cancellation import promptly_cancelled, uncancelled
 from skyrl_train.checkpoints.run_folder import RunFolder
 from skyrl_train.compute import compute
 from skyrl_train.config.trainer import TrainerConfig
-from skyrl_train.controller.cancelling import promptly_cancelled, uncancelled
 from skyrl_train.dataset.order import Cursor
 from skyrl_train.error import LearnerLost
 from skyrl_train.methods.base import Batch, Method
 from skyrl_train.tracking.record import Entry
-from skyrl_train.tracking.stall import naming_stalls
-from skyrl_train.tracking.tracker import Tracker
+from skyrl_train.tracking.tracker import Tracker, naming_stalls
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +43,10 @@ class Trainer:
         self._entry = Entry()  # what the current step has yet to log
 
     async def run(self) -> None:
-        """Cancelling it lets an update finish. However it stops, it saves its last whole step if it can."""
+        """Trains to the last step, then saves and exports.
+
+        Cancelling it lets an update finish. However it stops, it saves its last whole step if it can.
+        """
         if self._run.resumes is not None:
             await compute(self._method.load, self._run.resumes)
         await self._publish()
@@ -96,7 +98,10 @@ class Trainer:
             return await self._method.publish(self.step)
 
     async def _close_step(self) -> None:
-        """Logs before it saves, so that a checkpoint's step is always in the log."""
+        """Evaluates, logs, exports and saves, as far as each is due.
+
+        It logs before it saves, so that a checkpoint's step is always in the log.
+        """
         if self._evaluation_due():
             with self._doing("evaluating", lambda: "the held-out episodes"):
                 self._entry |= await promptly_cancelled(self._method.evaluate(self.step))

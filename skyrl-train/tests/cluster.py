@@ -8,8 +8,7 @@ from pathlib import Path
 from huggingface_hub.constants import HF_HOME
 from processes import until
 
-from skyrl_train.placement.child import Child, free_port
-from skyrl_train.placement.launcher import Command
+from skyrl_train.placement.launcher import Child, Command, free_port
 from skyrl_train.placement.ray_cluster import offline_variables
 
 HEAD, OTHER = "127.0.0.2", "127.0.0.3"  # Ray would replace 127.0.0.1 with the machine's outer address

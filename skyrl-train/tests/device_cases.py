@@ -5,14 +5,13 @@ import torch
 import torch.distributed as dist
 
 from skyrl_train.config import AlgorithmConfig
-from skyrl_train.config.parallel import Parallelism
+from skyrl_train.config.placement import Parallelism
 from skyrl_train.config.trainer import LoraConfig, OptimizerConfig
-from skyrl_train.learners.base import Example, Objective
+from skyrl_train.learners.base import Example, Execution, Objective
 from skyrl_train.learners.fsdp.loading import ShardedLoader
 from skyrl_train.learners.torch_learner import TorchLearner
-from skyrl_train.learners.tree_model import Execution
 from skyrl_train.models.loading import load_policy, open_model
-from skyrl_train.packing.tree import Path
+from skyrl_train.packing import TokenSequence
 
 OBJECTIVE = Objective("cross_entropy", "token_mean", AlgorithmConfig())
 # So that after a step, the first moment is the gradient.
@@ -24,7 +23,7 @@ def paths():
     ids = torch.randint(3, len(tiny.TOKENS), (6, 300), generator=torch.Generator().manual_seed(0)).tolist()
     prompt, turn = ids[0][:270], ids[1][:40]
     sequences = [prompt + turn + ids[2][:130], prompt + turn + ids[3][:5], prompt + ids[4][:70], ids[5][:20]]
-    return [Path(each, range(len(each) - 15, len(each))) for each in sequences]
+    return [TokenSequence(each, range(len(each) - 15, len(each))) for each in sequences]
 
 
 def examples():

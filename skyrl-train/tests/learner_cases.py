@@ -1,7 +1,7 @@
 """What the tests of sharded learners do, on each rank and in one process alike."""
 
 import tempfile
-from pathlib import Path as Folder
+from pathlib import Path
 
 import numpy.ma  # noqa: F401  (once, and not in each case)
 import peft.helpers  # noqa: F401
@@ -12,12 +12,12 @@ from safetensors.torch import load_file
 
 from skyrl_train import load_config
 from skyrl_train.algorithms import LossTerms, register_policy_loss
-from skyrl_train.assembly.fsdp_parts import FsdpParts
-from skyrl_train.assembly.parts import Parts
 from skyrl_train.config import AlgorithmConfig
 from skyrl_train.learners.base import Example, Objective
 from skyrl_train.models.loading import skeleton
-from skyrl_train.packing.tree import Path
+from skyrl_train.packing import TokenSequence
+from skyrl_train.setup.context import open_context
+from skyrl_train.setup.learners import build_fsdp, build_learners, build_plain
 
 for architecture in tiny.ARCHITECTURES:  # likewise
     skeleton(tiny.config(architecture))
@@ -26,12 +26,12 @@ ALGORITHM = AlgorithmConfig(clip_cov={"clip_ratio": 0.2, "clip_cov_lb": 0}, kl_c
 REGULAR = Objective("regular", "token_mean", ALGORITHM, 0.8)
 # Three pairs, with shared prompts, branching episodes and one without advantage.
 EPISODES = [
-    ([Path([5, 6, 7, 8, 9], [2, 3, 4]), Path([5, 6, 20, 21, 22, 23], [4, 5])], 1.0),
-    ([Path([5, 6, 7, 10], [2, 3])], 0.0),
-    ([Path([11, 12, 13, 14, 15, 16], [2, 3, 5])], -2.0),
-    ([Path([11, 12, 17], [2]), Path([30, 31, 32], [1, 2])], 0.5),
-    ([Path([*range(3, 14), 2], [9, 10, 11])], 1.5),
-    ([Path([*range(3, 12), 40, 41, 2], [9, 10, 11])], -1.0),
+    ([TokenSequence([5, 6, 7, 8, 9], [2, 3, 4]), TokenSequence([5, 6, 20, 21, 22, 23], [4, 5])], 1.0),
+    ([TokenSequence([5, 6, 7, 10], [2, 3])], 0.0),
+    ([TokenSequence([11, 12, 13, 14, 15, 16], [2, 3, 5])], -2.0),
+    ([TokenSequence([11, 12, 17], [2]), TokenSequence([30, 31, 32], [1, 2])], 0.5),
+    ([TokenSequence([*range(3, 14), 2], [9, 10, 11])], 1.5),
+    ([TokenSequence([*range(3, 12), 40, 41, 2], [9, 10, 11])], -1.0),
 ]
 
 
@@ -45,25 +45,21 @@ def batch():
     return examples
 
 
-def parts(folder, *settings):
-    """Sharded on a rank, plain in the test's own process."""
+def context_of(folder, *settings):
     fixed = ["trainer.device=cpu", "generator.kv_cache_tokens=64", "trainer.max_tokens_per_micro_batch=16"]
-    plain = Parts(load_config([f"trainer.policy.model.path={folder}", *fixed, *settings]))
-    return FsdpParts(plain) if dist.is_initialized() else plain
+    return open_context(load_config([f"trainer.policy.model.path={folder}", *fixed, *settings]), ["ref", "critic"])
 
 
 def make(folder, *settings, role="policy"):
-    made = parts(folder, *settings)
-    if role == "critic":
-        return made.critic()
-    return made.learner(load_config([*settings]).trainer.policy.optimizer_config)
+    """Sharded on a rank, plain in the test's own process."""
+    return (build_fsdp if dist.is_initialized() else build_plain)(context_of(folder, *settings), role)
 
 
 def saved(learner):
     """The checkpoint's tensors, on rank 0."""
     with tempfile.TemporaryDirectory() as folder:
-        learner.save(Folder(folder))
-        return {name: each.clone() for file in Folder(folder).iterdir() for name, each in load_file(file).items()}
+        learner.save(Path(folder))
+        return {name: each.clone() for file in Path(folder).iterdir() for name, each in load_file(file).items()}
 
 
 def update(learner, examples=None, objective=REGULAR, lr=0.0):
@@ -112,9 +108,9 @@ def weights_and_moments(folder, *settings, load):
 
 def reference_scores(folder, *settings, own_ranks=False):
     """Before and after an update of the policy, and that update's norm."""
-    made = parts(folder, *settings)
-    learner = made.learner(load_config([]).trainer.policy.optimizer_config)
-    reference = made.reference(None if own_ranks else learner)
+    context, ranks = context_of(folder, *settings), dist.get_world_size() if dist.is_initialized() else 1
+    groups = [["policy"], ["ref"]] if own_ranks else [["policy", "ref"]]
+    learner, reference = (each for roles in groups for each in build_learners(context, roles, ranks).values())
     before = torch.cat(reference.forward(batch(), 1.0).scores)
     norm = update(learner, lr=0.01)[1]
     return before, torch.cat(reference.forward(batch(), 1.0).scores), norm

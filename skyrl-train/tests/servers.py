@@ -15,19 +15,20 @@ import uvicorn
 
 from skyrl_gym.rollout import SamplingParams
 from skyrl_train import load_config
-from skyrl_train.assembly.engines import Engines
-from skyrl_train.assembly.parts import Parts
-from skyrl_train.entrypoints.inference_server import open_app
-from skyrl_train.placement.child import free_port
+from skyrl_train.entrypoints.servers import open_app
+from skyrl_train.placement.launcher import free_port
+from skyrl_train.setup.context import open_context
+from skyrl_train.setup.engines import Engines
+from skyrl_train.setup.learners import build_plain
 from skyrl_train.weight_sync.sender import Sender
 
 PROMPT = [1, *range(3, 30)]
 PATIENCE = 120  # seconds
 
 
-def parts_of(model, *overrides):
+def context_of(model, *overrides):
     settings = [f"trainer.policy.model.path={model}", "trainer.device=cpu", "generator.kv_cache_tokens=4096"]
-    return Parts(load_config([*settings, *overrides]))
+    return open_context(load_config([*settings, *overrides]))
 
 
 def engine_python(name):
@@ -66,7 +67,7 @@ class Server:
 
 
 def native_server(model, *overrides, key=None, port=None):
-    return Server(lambda: open_app(parts_of(model, *overrides), key), port)
+    return Server(lambda: open_app(context_of(model, *overrides), key), port)
 
 
 class Launcher:
@@ -79,12 +80,12 @@ class Launcher:
         return SimpleNamespace(url=self.urls[index], ended=self._ended)
 
 
-class Policy:
+class SyncedLearner:
     """A real learner, its engines and the sync between them."""
 
-    def __init__(self, parts, launcher, folder):
-        self.parts, self.folder, self.learner = parts, folder, parts.learner(None)
-        self.engines = Engines(parts, launcher)
+    def __init__(self, context, launcher, folder):
+        self.context, self.folder, self.learner = context, folder, build_plain(context, "policy", trains=False)
+        self.engines = Engines(context, launcher)
         self.router, self.sender = self.engines.engine(), Sender(self.learner, True)
         self.sync = self.engines.weight_sync(lambda order: self.sender(order), folder / "sync")
         self.references = {}
@@ -123,8 +124,10 @@ class Policy:
 
 @contextlib.contextmanager
 def policy_on(servers, model, folder, *overrides, **launching):
-    parts = parts_of(model, f"generator.num_inference_engines={len(servers)}", *overrides)
-    with contextlib.closing(Policy(parts, Launcher(*(one.url for one in servers), **launching), folder)) as policy:
+    context = context_of(model, f"generator.num_inference_engines={len(servers)}", *overrides)
+    with contextlib.closing(
+        SyncedLearner(context, Launcher(*(one.url for one in servers), **launching), folder)
+    ) as policy:
         yield policy
 
 

@@ -23,7 +23,7 @@ from typer.testing import CliRunner
 from skyrl_gym import cli as gym
 from skyrl_train import load_config, train
 from skyrl_train.config.effects import check_effects, refuse_foreign_overrides
-from skyrl_train.config.layers import load_with_overrides
+from skyrl_train.config.schema import load_with_overrides
 from skyrl_train.entrypoints import main_base
 from skyrl_train.entrypoints.cli import app
 from skyrl_train.models import loading

@@ -7,7 +7,7 @@ import doc_blocks
 import pytest
 from doc_blocks import BLOCKS_NOT_RUN, COMMANDS_NOT_RUN, PAGES, PROGRAMS, ROOT
 
-from skyrl_train.config.keys import fields
+from skyrl_train.config.effects import readers
 
 PACKAGES = sorted(path.parent for path in ROOT.glob("*/pyproject.toml"))
 SOURCES = {"skyrl_gym": "skyrl-gym", "skyrl_train": "skyrl-train", "skyrl_agent": "skyrl-agent", "tx": "skyrl-tx"}
@@ -66,7 +66,7 @@ def test_the_extras_are_those_of_the_packages():
 
 
 def test_the_config_keys_in_the_text_exist():
-    known = {key.rsplit(".", cut)[0] for key, _ in fields() for cut in range(key.count("."))}
+    known = {key.rsplit(".", cut)[0] for key in readers() for cut in range(key.count("."))}
     foreign = ("public-skyrl.md", "agents.md", "agents-backends.md")  # these also have other programs' keys
     text = "".join(page.read_text() for page in PAGES if page.name not in foreign)
     named = set(re.findall(r"`((?:data|trainer|generator)(?:\.\w+)+)[`=]", text)) - {"trainer.py", "data.jsonl"}

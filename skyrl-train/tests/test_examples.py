@@ -12,8 +12,8 @@ import tiny
 import yaml
 
 from skyrl_train import load_config
-from skyrl_train.assembly.plan import plan_episodes
 from skyrl_train.entrypoints.api import dry_run
+from skyrl_train.setup.plan import plan_episodes
 
 PACKAGE = Path(__file__).parents[1]
 EXAMPLES = PACKAGE / "examples" / "gsm8k"

@@ -12,8 +12,8 @@ from tx_server import serving
 
 from skyrl_train import evaluate, load_config, synthesize, train
 from skyrl_train.checkpoints.folders import folder_of
-from skyrl_train.controller.stored import ControllerState
 from skyrl_train.entrypoints.export import export_checkpoint
+from skyrl_train.rollout.scheduler import SchedulerState
 
 STORED = Path(__file__).with_name("stored")
 REMOTE = Path("async/remote/global_step_6")  # all that is left of an asynchronous run with two trackers
@@ -64,7 +64,7 @@ def test_an_evaluation_dumps_the_same_rows(stored):
 
 def test_an_asynchronous_run_comes_back_from_its_remote_copy_and_plays_what_it_owed(stored):
     written = read(REMOTE / "controller.json")
-    assert written["owed"] and ControllerState.read(REMOTE).model_dump(mode="json").items() >= written.items()
+    assert written["owed"] and SchedulerState.read(REMOTE).model_dump(mode="json").items() >= written.items()
     train(load_config([f"@{REMOTE}/record/config.toml", "trainer.logger=console"]))
     assert Path("async/run/metrics.jsonl").read_text().startswith((REMOTE / "record/metrics.jsonl").read_text())
     left = read("async/expected.json")["rows trained after step 6"]

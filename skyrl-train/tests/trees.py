@@ -3,7 +3,7 @@
 import tiny
 from hypothesis import strategies as st
 
-from skyrl_train.packing.tree import Path
+from skyrl_train.packing import TokenSequence
 
 # Few distinct ids, so that paths also coincide by chance. The end-of-turn id, which pads too, is among them.
 _IDS = st.sampled_from([tiny.EOS, 5, 6, 7])
@@ -17,5 +17,5 @@ def paths(draw, most=7):
         stem = stem[: draw(st.integers(0, len(stem)))]
         ids = stem + draw(st.lists(_IDS, min_size=max(0, 2 - len(stem)), max_size=9))
         sequences.append(ids)
-        drawn.append(Path(ids, sorted(draw(st.sets(st.integers(1, len(ids) - 1), min_size=1)))))
+        drawn.append(TokenSequence(ids, sorted(draw(st.sets(st.integers(1, len(ids) - 1), min_size=1)))))
     return drawn

@@ -1,4 +1,4 @@
-"""Each new shape costs a compilation, so sizes are rounded up to a few."""
+"""Rounds array sizes up to a few values, because JAX compiles a program for each new shape."""
 
 from collections.abc import Sequence
 
@@ -10,13 +10,13 @@ def power_of_two(size: int, smallest: int = 1) -> int:
 
 
 def bucket(size: int, smallest: int = 1) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12, ..., which wastes less than a third."""
+    """Rounds `size` up to the next of 1, 2, 3, 4, 6, 8, 12, ..., which wastes less than a third."""
     whole = power_of_two(size, smallest)
     return whole * 3 // 4 if whole * 3 // 4 >= max(size, smallest) else whole
 
 
 def pad(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """With zeros, at the ends of the leading axes."""
+    """Pads an array's leading axes to `shape`, with zeros at their ends."""
     if array.shape[: len(shape)] == tuple(shape):
         return array
     padded = np.zeros((*shape, *array.shape[len(shape) :]), array.dtype)

@@ -10,7 +10,7 @@ class Unauthorized(TxError):
 
 
 class NotFound(TxError):
-    """Also what another tenant's things are, so that their existence is not given away."""
+    """The thing asked for does not exist. Also raised for another tenant's things, to hide that they exist."""
 
     status = 404
 

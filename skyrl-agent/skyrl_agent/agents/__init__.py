@@ -1,4 +1,4 @@
-"""How a model is led through a task."""
+"""Agents: the loops that lead a model through a task."""
 
 AGENTS = {
     "react": "skyrl_agent.agents.react:ReAct",

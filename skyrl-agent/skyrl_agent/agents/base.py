@@ -10,7 +10,10 @@ from skyrl_agent.tasks.base import Assignment
 
 
 class Agent(Section):
-    """Its fields are its keys in the task file. One instance serves all episodes, so it keeps nothing of any."""
+    """Leads a model through one episode of a task; subclass it to write your own agent.
+
+    Its fields are its keys in the task file. One instance serves all episodes, so it must keep no state of any of them.
+    """
 
     usual_max_turns: ClassVar[int | None] = 20
     usual_tools: ClassVar[tuple[str, ...]] = ()  # beside the task file's, which may set their keys
@@ -19,4 +22,4 @@ class Agent(Section):
 
     @abstractmethod
     async def run(self, episode: Episode, assignment: Assignment, runtime: Runtime) -> str:
-        """Plays to the end, and returns the reply that holds the answer."""
+        """Runs the episode to its end, and returns the reply that holds the answer."""

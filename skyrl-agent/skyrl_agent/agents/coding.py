@@ -1,4 +1,4 @@
-"""ReAct in a workspace, with a persistent shell, a file editor and code search."""
+"""The coding agent: ReAct in a workspace, with a persistent shell, a file editor and code search."""
 
 from typing import ClassVar
 

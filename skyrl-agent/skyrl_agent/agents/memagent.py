@@ -1,4 +1,4 @@
-"""Yu et al. 2025, "MemAgent": read a document in chunks, and keep nothing but a running summary."""
+"""An agent that reads a long document in chunks and keeps only a running summary (Yu et al. 2025, "MemAgent")."""
 
 import bisect
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from skyrl_gym.error import ConfigError
 from skyrl_gym.tags import after_thinking
 
 USUAL_CHUNK_TOKENS = 5000
-_SLACK = 16  # tokens: pieces of text may be encoded otherwise once they are joined
+_SLACK = 16  # tokens: texts may be tokenized differently once they are joined
 _MOST_CHARACTERS_A_TOKEN = 12
 
 READING = (
@@ -25,7 +25,10 @@ ANSWERING = "Your notes:\n{memory}\n\nQuestion: {question}\n\n{instruction}"
 
 
 class MemAgent(Agent):
-    """Each turn has a context of its own, and all share one trajectory and its reward."""
+    """Answers a question about a long document by rewriting its notes after each chunk.
+
+    Each turn has a context of its own, and all share one trajectory and its reward.
+    """
 
     usual_max_turns: ClassVar[int | None] = None  # the document's length bounds them
     takes_tools: ClassVar[bool] = False
@@ -66,7 +69,10 @@ class MemAgent(Agent):
 
 
 def chunks(text: str, tokens: int, count: Callable[[str], int]) -> Iterator[str]:
-    """Pieces that add up to the text. Each ends at a line, a sentence or a word, if its last quarter has one."""
+    """Splits `text` into chunks of at most `tokens` tokens, which add up to the whole text.
+
+    A chunk ends at the end of a line, a sentence or a word, if its last quarter has one.
+    """
     start = 0
     while start < len(text):
         window = text[start : start + tokens * _MOST_CHARACTERS_A_TOKEN]

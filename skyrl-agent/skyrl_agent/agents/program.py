@@ -1,4 +1,7 @@
-"""Someone else's agent, unchanged: a command in the episode's sandbox, whose only way out is the proxy."""
+"""Runs an existing agent program, unchanged, as a command in the episode's sandbox.
+
+The program's only connection to the outside is the proxy.
+"""
 
 import asyncio
 import secrets
@@ -32,7 +35,10 @@ def _existing(name: str) -> str:
 
 
 class Program(Agent):
-    """It finds OPENAI_BASE_URL and OPENAI_API_KEY set, and the task's text in $SKYRL_FILES/prompt.txt."""
+    """An agent that runs `command` and records its requests to the model.
+
+    The command finds OPENAI_BASE_URL and OPENAI_API_KEY set, and the task's text in $SKYRL_FILES/prompt.txt.
+    """
 
     usual_max_turns: ClassVar[int | None] = 250
     takes_tools: ClassVar[bool] = False
@@ -78,7 +84,7 @@ class Program(Agent):
 
 
 class _Process:
-    """A job of the persistent shell, so that the session stays free to end it."""
+    """The running program. It is a background job of the persistent shell, so that the session stays free to end it."""
 
     def __init__(self, workspace: Session, command: str, log: str) -> None:
         self._workspace, self._log, self._ended = workspace, shlex.quote(log), False

@@ -1,4 +1,4 @@
-"""Yao et al. 2022, "ReAct": think, call a tool, read its result, and so on."""
+"""The ReAct agent: think, call a tool, read its result, and repeat (Yao et al. 2022, "ReAct")."""
 
 from typing import Literal
 
@@ -18,7 +18,11 @@ class Message(Section):
 
 
 class ReAct(Agent):
-    """The first reply without a call is the answer. Calls are understood in either format, whichever was asked for."""
+    """Alternates between the model's replies and the tool calls in them.
+
+    The first reply without a call is the answer. Calls are understood in both formats, whichever `tool_format` asks
+    for.
+    """
 
     tool_format: Literal["native", "tags"] = "native"
     system_prompt: str = "Solve the task step by step."

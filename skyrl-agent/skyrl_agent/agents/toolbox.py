@@ -28,7 +28,7 @@ class Toolbox:
         return "\n".join(["To call a tool, write it as shown here and wait for the result.", *lines]) if lines else ""
 
     def calls(self, reply: str) -> list[ToolCall]:
-        """A call that was opened and never closed is a malformed one."""
+        """Finds the tool calls in a reply. A call that was opened and never closed is returned as malformed."""
         if not self.names:
             return []
         if calls := parse_tool_calls(reply, self.schemas):
@@ -41,7 +41,10 @@ class Toolbox:
         ][:1]
 
     async def answer(self, calls: Sequence[ToolCall], episode: Episode, runtime: Runtime) -> ConversationType:
-        """A tool that raises or misses `tool_timeout` is broken infrastructure, and no mistake of the model's."""
+        """Runs the calls in order, and returns their results as messages for the model.
+
+        A tool that raises or exceeds `tool_timeout` counts as broken infrastructure, not as the model's mistake.
+        """
         messages, metrics = [], episode.trajectory.metrics
         for call in calls:
             if episode.seconds_left <= 0:

@@ -1,4 +1,4 @@
-"""From a YAML file and overrides to a `TaskFile`."""
+"""Reads a YAML task file, applies overrides, and validates the result as a `TaskFile`."""
 
 import copy
 import os
@@ -11,6 +11,7 @@ import yaml
 
 from skyrl_agent.config.schema import TaskFile
 from skyrl_gym.error import ConfigError
+from skyrl_gym.yaml_files import load_yaml
 
 MAX_FILE_BYTES = 2**20
 _CHOICES = ("agent", "task", "dispatcher", "backend")
@@ -18,22 +19,11 @@ _CHOICES = ("agent", "task", "dispatcher", "backend")
 type TaskSource = str | os.PathLike[str] | Mapping[str, Any] | TaskFile
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        """PyYAML would keep the last of two equal keys in silence."""
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"the key '{key.value}' is there twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
 def load_task(source: TaskSource, overrides: Iterable[str] = ()) -> TaskFile:
-    """`source` is a YAML file or its keys. An override is `a.b=value`, with the value in YAML."""
+    """Reads and validates a task file.
+
+    `source` is a YAML file or a mapping of its keys. An override is `a.b=value`, with the value in YAML.
+    """
     if isinstance(source, TaskFile):
         if not (overrides := list(overrides)):
             return source
@@ -65,7 +55,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _parse(content: bytes | str, name: str) -> Any:
     try:
-        return yaml.load(content, _Loader)
+        return load_yaml(content)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         line = f", line {mark.line + 1}" if mark else ""
@@ -77,7 +67,7 @@ def _parse(content: bytes | str, name: str) -> Any:
 
 
 def _unseen_cause(text: str) -> str:
-    """White space that looks right in an editor."""
+    """Returns a hint for a YAML error caused by white space that looks right in an editor, or else ""."""
     for number, line in enumerate(text.splitlines(), 1):
         if re.match(r" *\t", line):
             return f"; line {number} is indented with a tab, and YAML takes only spaces"

@@ -17,7 +17,10 @@ from skyrl_gym.sandbox import SessionSettings
 
 
 class Choice(Section):
-    """A part's name, with the keys that the part itself checks. The name alone will do."""
+    """Selects an agent, task, tool, dispatcher or back end by name.
+
+    The other keys go to the selected class, which checks them itself. A task file may also give the name alone.
+    """
 
     model_config = pydantic.ConfigDict(extra="allow")
 
@@ -29,7 +32,10 @@ class Choice(Section):
         return {"name": given} if isinstance(given, str) else given
 
     def find(self, key: str, built_in: Mapping[str, str], folder: Path) -> Any:
-        """The class behind a built-in name, `module:Class` or `file.py:Class`. The first built-in is the usual one."""
+        """Loads the class behind a built-in name, `module:Class` or `file.py:Class`.
+
+        The first built-in is the default.
+        """
         name = self.name or next(iter(built_in))
         if name not in built_in and ":" not in name:
             near = difflib.get_close_matches(name, built_in, n=1)
@@ -78,7 +84,7 @@ class GeneratorConfig(Section):
     grade_timeout: Seconds = 7200.0
 
     def within(self, context: int | None) -> "GeneratorConfig":
-        """For a model that takes at most so many tokens."""
+        """Returns these settings fitted to a model whose context length is `context` tokens."""
         if self.max_sequence_length and context and self.max_sequence_length > context:
             raise ConfigError(
                 f"generator.max_sequence_length is {self.max_sequence_length}, and the model takes {context}"
@@ -123,7 +129,10 @@ class TaskFile(Section):
         return self
 
     def for_comparison(self, **selection: Any) -> dict[str, Any]:
-        """As JSON without its defaults, so that a key which a later release adds changes no stored run."""
+        """Returns the settings as JSON data, to compare with those of a stored run.
+
+        Defaults are left out, so that a key which a later release adds does not make a stored run look different.
+        """
         sections = json.loads(json.dumps(self.model_dump(exclude_defaults=True, **selection), default=str))
         return {key: section for key, section in sections.items() if section}
 

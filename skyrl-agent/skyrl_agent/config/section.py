@@ -1,4 +1,4 @@
-"""Settings that are checked when they are read."""
+"""The base class and field types of a task file's sections, which are validated when they are read."""
 
 import difflib
 import reprlib
@@ -13,7 +13,10 @@ from skyrl_gym.error import ConfigError
 
 
 def beside(folder: Path, name: str) -> str:
-    """A relative path is tried from the task file's folder first. Anything else, such as a hub name, stays as it is."""
+    """Resolves a relative path against the task file's folder, if it exists there.
+
+    Anything else, such as a hub name, stays as it is.
+    """
     if name.startswith("generated:"):
         return f"generated:{beside(folder, name.removeprefix('generated:'))}"
     fixed = name.partition(":")[0].partition("{")[0]  # without `:Class` or `{instance_id}`

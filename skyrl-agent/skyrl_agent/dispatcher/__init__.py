@@ -1,4 +1,4 @@
-"""When each episode is set up, run and graded, and on which runtime."""
+"""Dispatchers decide when each episode is set up, run and graded, and on which runtime."""
 
 DISPATCHERS = {
     "pipeline": "skyrl_agent.dispatcher.pipeline:Pipeline",

@@ -1,4 +1,4 @@
-"""What a dispatcher is given, and what it must do."""
+"""The base class of dispatchers, and the interface of the jobs that they schedule."""
 
 import contextlib
 from abc import abstractmethod
@@ -10,32 +10,38 @@ from skyrl_agent.runtime import Runtime
 
 
 class Job(Protocol):
-    """One episode. Each stage has a deadline and records its own failure, so none hangs or raises."""
+    """One episode, as a dispatcher sees it.
+
+    Each stage has a deadline and records its own failure, so none hangs or raises.
+    """
 
     @property
     def key(self) -> Hashable:
-        """Jobs with equal keys may use one runtime in turn."""
+        """Says which runtimes the job can reuse: jobs with equal keys may use one runtime in turn."""
         ...
 
     def new_runtime(self) -> Runtime: ...
 
     async def set_up(self, runtime: Runtime) -> bool:
-        """Whether to go on."""
+        """Prepares the episode on `runtime`, and returns whether to go on to run it."""
         ...
 
     async def run(self, runtime: Runtime) -> bool: ...
 
     async def grade(self, runtime: Runtime) -> bool:
-        """On a new runtime, which the agent has never touched."""
+        """Grades the episode. `runtime` must be a new one, which the agent has never touched."""
         ...
 
 
 class Dispatcher(Section):
-    """Its bounds hold over all the jobs that it is given, from any number of batches at once."""
+    """Schedules the set-up, running and grading of episodes.
+
+    Its concurrency limits cover all the jobs that it is given, from any number of batches at once.
+    """
 
     @abstractmethod
     async def dispatch(self, job: Job) -> None:
-        """Returns once the job has ended."""
+        """Takes a job through its stages, and returns once it has ended."""
 
 
 @contextlib.asynccontextmanager

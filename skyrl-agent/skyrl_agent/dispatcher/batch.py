@@ -1,4 +1,4 @@
-"""Workers that each take an episode from start to end."""
+"""The batch dispatcher: a fixed number of workers, each of which takes an episode from start to end."""
 
 from functools import cached_property
 

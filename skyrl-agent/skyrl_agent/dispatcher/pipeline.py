@@ -1,4 +1,4 @@
-"""Separate pools for set-up, running and grading, so that the model does not wait for sandboxes."""
+"""The pipeline dispatcher: separate pools for set-up, running and grading, so the model need not wait for sandboxes."""
 
 import contextlib
 from functools import cached_property
@@ -21,7 +21,10 @@ class _Pools(NamedTuple):
 
 
 class Pipeline(Dispatcher):
-    """Set-up has the first claim on runtimes. Grading takes those left over, and all of them at the end of a batch."""
+    """Overlaps the set-up, running and grading of different episodes.
+
+    Set-up has the first claim on runtimes. Grading takes those left over, and all of them at the end of a batch.
+    """
 
     run: Count = 32
     set_up: Count | None = None  # episodes being set up, or set up and waiting to run

@@ -1,4 +1,4 @@
-"""Runtimes that serve one episode after another, for tasks whose `open` is costly."""
+"""The pool dispatcher: runtimes that serve one episode after another, for tasks whose `open` is costly."""
 
 import collections
 from collections.abc import Hashable
@@ -36,7 +36,10 @@ class _Stock:
         return sound
 
     async def close_unwanted(self) -> None:
-        """A runtime holds a place until it has closed."""
+        """Closes the idle runtimes that no waiting job can use.
+
+        Each counts toward the pool's size until it has closed.
+        """
         while self._unwanted() is not None:
             async with self.places.held(_BEFORE_ANY_JOB):
                 if (at := self._unwanted()) is not None:
@@ -59,7 +62,7 @@ class _Stock:
 
 
 class Pool(Dispatcher):
-    """A runtime is closed once no waiting episode can use it."""
+    """Reuses runtimes between episodes with the same key. A runtime is closed once no waiting episode can use it."""
 
     runtimes: Count = 32
     grade: Count = 8  # each on a new runtime, beside those

@@ -8,7 +8,10 @@ from collections.abc import AsyncIterator
 
 
 class Slots:
-    """Unlike `asyncio.Semaphore` it is tied to no event loop, so a runner can serve one `asyncio.run` after another."""
+    """Limits how many tasks hold a resource at once, and serves the waiting ones by priority.
+
+    Unlike `asyncio.Semaphore` it is tied to no event loop, so a runner can serve one `asyncio.run` after another.
+    """
 
     def __init__(self, count: int) -> None:
         self._free, self._arrivals = count, itertools.count()
@@ -16,7 +19,10 @@ class Slots:
 
     @contextlib.asynccontextmanager
     async def held(self, rank: int = 0) -> AsyncIterator[None]:
-        """The lowest rank goes first, and of equal ones the earliest."""
+        """Holds a slot for the length of the block.
+
+        The lowest `rank` is served first, and among equals the earliest.
+        """
         await self._take(rank)
         try:
             yield

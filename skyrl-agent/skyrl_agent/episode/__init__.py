@@ -1,1 +1,1 @@
-"""An agent's side of an episode: prompts in, replies out, every token recorded and every limit held."""
+"""The interface through which an agent calls the model. It records every token and enforces every limit."""

@@ -7,7 +7,10 @@ from skyrl_gym.rollout import Context, Sample, Trajectory, Turn
 
 
 class Branches:
-    """An agent may go on from any earlier turn, rewrite its history or start afresh."""
+    """Records turns in a trajectory, storing each context relative to the earlier turn that shares most of it.
+
+    An agent may go on from any earlier turn, rewrite its history or start afresh.
+    """
 
     def __init__(self, trajectory: Trajectory) -> None:
         self._turns = trajectory.turns
@@ -23,7 +26,7 @@ class Branches:
 
 
 def _shared(first: "array[int]", second: "array[int]") -> int:
-    """The length of the common prefix. By bisection, so that C does the comparing."""
+    """Returns the length of the common prefix. It bisects over slices, so that the comparing is done in C."""
     low, high = 0, min(len(first), len(second))
     while low < high:
         middle = (low + high + 1) // 2

@@ -16,16 +16,16 @@ from skyrl_gym.rollout import Failure, SamplingParams, Trajectory, derive_seed, 
 
 
 class Cut(Exception):
-    """A limit has ended the episode. What was done so far is still graded."""
+    """Raised when a limit ends the episode. What was done so far is still graded."""
 
     def __init__(self, ended_by: Any, key: str = "") -> None:
-        """`key` is the task file's, where that is not `generator.<ended_by>`."""
+        """Names the limit that was reached. Give its `key` in the task file if that is not `generator.<ended_by>`."""
         super().__init__(f"the episode reached its limit {key or f'generator.{ended_by}'}")
         self.ended_by = ended_by
 
 
 class Broken(Exception):
-    """The episode cannot be scored."""
+    """Raised when the episode has failed and cannot be scored."""
 
     def __init__(self, kind: Any, message: str) -> None:
         super().__init__(message)
@@ -33,7 +33,10 @@ class Broken(Exception):
 
 
 class Episode:
-    """An agent lets `Cut` and `Broken` pass: the runner deals with them."""
+    """Lets an agent build prompts and sample replies, while it records the trajectory and enforces the limits.
+
+    An agent should not catch `Cut` or `Broken`: the runner deals with them.
+    """
 
     def __init__(self, policy: Policy, limits: GeneratorConfig, params: SamplingParams, trajectory: Trajectory) -> None:
         self.policy, self.limits, self.params, self.trajectory = policy, limits, params, trajectory
@@ -47,17 +50,21 @@ class Episode:
         return self._deadline - time.monotonic()
 
     def start(self, messages: ConversationType, tools: Tools = None) -> Prompt:
-        """A new context."""
+        """Builds the prompt that starts a new context from `messages`."""
         return _templated(self.policy.prompt, messages, tools)
 
     def extend(self, prompt: Prompt, reply: Reply, observations: ConversationType) -> Prompt:
-        """The context after a reply to `prompt`, which keeps the very ids that were sampled."""
+        """Builds the prompt that follows `reply` and its observations. It keeps the exact ids that were sampled."""
         return _templated(prompt.then, reply, observations)
 
     async def ask(
         self, prompt: Prompt, *, stop: Sequence[str] = (), max_tokens: int | None = None, answers: bool = True
     ) -> Reply:
-        """One turn. If the episode is cut after it, its reply is graded, unless it never `answers`."""
+        """Samples the model's reply to `prompt`, and records it as a turn.
+
+        If a limit ends the episode after this turn, this reply is graded. Pass `answers=False` for a reply that must
+        never count as the answer.
+        """
         self.trajectory.messages += prompt.news
         self.trajectory.tools = self.trajectory.tools or prompt.tools
         wanted = min(max_tokens or self.params.max_tokens, self.params.max_tokens)

@@ -1,4 +1,4 @@
-"""What is being run: a model that takes tokens, or one behind a chat API."""
+"""The policy that an episode samples from: a model that takes tokens, or one behind a chat API."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -34,7 +34,7 @@ class Prompt(Protocol):
     def tools(self) -> Tools: ...
 
     def __len__(self) -> int:
-        """In tokens."""
+        """The prompt's length in tokens."""
         ...
 
     def then(self, reply: Reply, observations: ConversationType) -> "Prompt": ...

@@ -1,4 +1,4 @@
-"""How an episode came out, and its file."""
+"""The result of an episode, and saving and loading it as JSON."""
 
 import dataclasses
 import json
@@ -47,7 +47,7 @@ class Result:
 
 
 def write_whole(path: Path, text: str) -> None:
-    """The file is whole or absent, whenever the process dies."""
+    """Writes a text file atomically: whenever the process dies, no partial file is left at `path`."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("w", encoding="utf-8") as file:

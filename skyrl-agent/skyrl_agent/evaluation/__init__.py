@@ -1,1 +1,1 @@
-"""`skyrl-agent run`: every episode of a data set, each saved as it ends."""
+"""`skyrl-agent run`: evaluates a model on every row of a data set, and saves each episode as it ends."""

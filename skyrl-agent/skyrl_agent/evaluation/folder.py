@@ -1,4 +1,4 @@
-"""A run's folder, which one process holds and a later one may go on with."""
+"""An evaluation's output folder. One process locks it at a time, and a later one may resume the run in it."""
 
 import contextlib
 import hashlib
@@ -36,7 +36,7 @@ _READ_FILES = ("corpus", "files")  # not any key that names a file, since a part
 
 @contextlib.contextmanager
 def held(folder: Path) -> Iterator[Path]:
-    """Gives the folder of its episodes."""
+    """Creates and locks a run's folder for the length of the block, and yields the subfolder for its episodes."""
     lock = filelock.FileLock(folder / ".lock")
     try:
         if folder.exists() and not (folder / "episodes").is_dir() and any(folder.iterdir()):
@@ -76,7 +76,11 @@ def claim(folder: Path, file: TaskFile, rows: Sequence[Row]) -> None:
 
 
 def _file_digests(file: TaskFile) -> dict[str, str]:
-    """Of the files of the user's classes, and of those that parts read. Not of what a class imports."""
+    """Hashes the files that a run depends on, so that resuming can notice a change.
+
+    They are the source files of the user's classes, and the files that the agent, task and tools read. Modules that a
+    class imports are not covered.
+    """
     paths = {}
     for choice in (file.agent, file.task, *file.tools):
         if ":" in choice.name:
@@ -98,7 +102,7 @@ def _digest(path: str) -> str:
 
 
 def finished(path: Path) -> Result | None:
-    """An episode that need not be played again. One that could not be scored gets another try."""
+    """Loads a saved episode, or returns None if it has yet to be run. One that could not be scored is run again."""
     if not path.exists():
         return None
     try:

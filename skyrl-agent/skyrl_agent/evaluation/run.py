@@ -1,4 +1,4 @@
-"""Playing what a run's folder still lacks, and summing up."""
+"""Runs the episodes that an evaluation's folder still lacks, and writes the summary."""
 
 import asyncio
 import collections

@@ -29,11 +29,11 @@ class Model:
 class Backend(Section):
     @abstractmethod
     def open(self, file: TaskFile) -> contextlib.AbstractAsyncContextManager[Model]:
-        """The model, for evaluation."""
+        """Opens the model for evaluation, as an async context manager."""
 
     @abstractmethod
     def trainer_settings(self) -> list[str]:
-        """What skyrl-train needs to be told to train on this back end."""
+        """Returns the config overrides that make skyrl-train train on this back end."""
 
 
 def backend_of(file: TaskFile) -> Backend:
@@ -64,7 +64,7 @@ class SkyRLTrain(Backend):
 
 
 class Tinker(Backend):
-    """skyrl-tx, or the hosted service. The key is in TINKER_API_KEY."""
+    """The back end for a Tinker server: skyrl-tx, or the hosted service. The API key is in TINKER_API_KEY."""
 
     url: Url | None = None
     checkpoint: Annotated[str, Field(pattern=r"^tinker://")] | None = None  # sampler weights to evaluate

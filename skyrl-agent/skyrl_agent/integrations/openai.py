@@ -36,7 +36,7 @@ class ChatApi:
         return len(text) // CHARACTERS_A_TOKEN
 
     async def check(self) -> None:
-        """So that a wrong address or key is one error, and not one for each episode."""
+        """Tries the server once, so that a wrong address or key gives one error and not one for each episode."""
         try:
             await self._client.with_options(timeout=60).get("/models", cast_to=bytes)
         except (openai.APIConnectionError, openai.AuthenticationError) as error:
@@ -68,7 +68,7 @@ class ChatApi:
         return await self.ask(messages, tools, params)
 
     def _problem(self, error: Exception) -> ServerError:
-        """Messages end up in saved episodes, so no credential may be in them."""
+        """Converts a client error to a `ServerError`, without credentials: its message ends up in saved episodes."""
         body = getattr(error, "body", None)
         more = f" {body}" if isinstance(body, str) and body not in str(error) else ""
         text = f"{re.sub(r'//[^/]*@', '//', self._url)}: {error}{more}"

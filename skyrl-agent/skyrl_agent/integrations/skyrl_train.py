@@ -28,7 +28,10 @@ _DECIDING = {"agent", "task", "tools", "generator"}
 
 
 class AgentGenerator(GeneratorInterface):
-    """It takes any number of batches at once, as asynchronous training gives them."""
+    """A skyrl-train generator that runs a task file's agent.
+
+    It takes any number of batches at once, as asynchronous training gives them.
+    """
 
     def __init__(self, task_yaml: TaskSource, config: SkyRLConfig, tokenizer: Any, engine: Sampler) -> None:
         plan = Plan(task_yaml)
@@ -40,7 +43,7 @@ class AgentGenerator(GeneratorInterface):
 
 
 def train(task_yaml: TaskSource, overrides: Iterable[str] = ()) -> RunResult:
-    """What `skyrl-agent train` does. Calling it again resumes the run."""
+    """Trains on a task file, as `skyrl-agent train` does. Calling it again resumes the run."""
     return _Experiment(load_task(task_yaml, overrides)).run()
 
 
@@ -67,7 +70,10 @@ class _Experiment(BasePPOExp):
 
 
 def _note_task(file: TaskFile, path: Path) -> None:
-    """skyrl-train's config holds none of these keys, so it cannot tell that a resumed run has others."""
+    """Saves the task file's settings with the run, and warns if a resumed run has changed them.
+
+    skyrl-train cannot notice that itself, because its config holds none of these keys.
+    """
     ours = {"version": VERSION, **file.for_comparison(include=_DECIDING)}
     theirs = read_versioned(path) if path.exists() else ours
     if changed := changed_keys(ours, theirs):
@@ -77,7 +83,7 @@ def _note_task(file: TaskFile, path: Path) -> None:
 
 
 def _settings(file: TaskFile) -> list[str]:
-    """skyrl-train's overrides. Later wins."""
+    """Translates a task file into skyrl-train's config overrides. A later override wins over an earlier one."""
     generator = file.generator
     keys = {
         "trainer.seed": generator.seed,

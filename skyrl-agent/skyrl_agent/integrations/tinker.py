@@ -42,7 +42,7 @@ class TinkerSampler:
 async def connect(
     url: str | None, model: str, checkpoint: str | None
 ) -> AsyncIterator[tuple[TinkerSampler, int | None]]:
-    """Also gives the model's context length."""
+    """Connects to a Tinker server, and yields a sampler and the model's context length."""
     if not os.environ.get("TINKER_API_KEY", "").startswith("tml-"):
         raise ConfigError("the back end 'tinker' needs a key that starts with tml- in TINKER_API_KEY")
     await _check_health(url := url or os.environ.get("TINKER_BASE_URL"))
@@ -64,7 +64,7 @@ async def connect(
 
 
 async def _check_health(url: str | None) -> None:
-    """The SDK would try a dead server for five minutes."""
+    """Fails at once if no server answers at `url`. The SDK would try a dead server for five minutes."""
     if url is not None:
         try:
             async with httpx.AsyncClient(timeout=CONNECT_SECONDS) as client:

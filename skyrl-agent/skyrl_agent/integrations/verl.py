@@ -1,4 +1,4 @@
-"""A task file as one of verl's agent loops."""
+"""Lets verl train a task file's agent, by wrapping it as one of verl's agent loops."""
 
 import functools
 import uuid
@@ -22,7 +22,7 @@ __all__ = ["AgentLoop"]
 
 @dataclass
 class _Segment:
-    """Turns that each append to the last: one of verl's sequences."""
+    """One of verl's training sequences: a series of turns, each of which appends to the one before."""
 
     ids: list[int]
     prompt_length: int
@@ -30,7 +30,7 @@ class _Segment:
 
 
 class _Server:
-    """One episode's way to verl's servers. It keeps each segment within verl's fixed widths."""
+    """Samples from verl's servers for one episode. It keeps each segment within verl's prompt and response lengths."""
 
     def __init__(self, loop: "AgentLoop") -> None:
         self._loop, self._request_id = loop, uuid.uuid4().hex  # one id keeps an episode on one server
@@ -83,14 +83,20 @@ class _CurrentServer:
 
 @functools.cache
 def _shared(task: str, tokenizer: Any, context: int) -> tuple[Plan, AutoAgentRunner]:
-    """verl makes a loop for each episode. A worker's loops share one runner, and so the dispatcher's bounds."""
+    """Returns the plan and the runner that all of a worker's agent loops share.
+
+    verl makes a loop for each episode, so they must share a runner for the dispatcher's concurrency limits to hold.
+    """
     plan = Plan(task)
     policy = token_policy(_CurrentServer(), tokenizer, plan.file.generator.retokenize_chat_history)
     return plan, AutoAgentRunner(plan, policy, context)
 
 
 class AgentLoop(AgentLoopBase):
-    """verl chooses the temperature, top-p and top-k. The task file gives all else."""
+    """Runs one episode of a task file for verl. verl chooses the temperature, top-p and top-k.
+
+    The task file gives all else.
+    """
 
     def __init__(self, *arguments: Any, task: str, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)

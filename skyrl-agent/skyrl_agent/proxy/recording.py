@@ -1,4 +1,4 @@
-"""One episode's chat requests, turned into turns."""
+"""Turns one episode's chat requests into the turns of its trajectory."""
 
 import collections
 import contextlib
@@ -22,7 +22,10 @@ class _Exchange:
 
 
 class Recording:
-    """A request that repeats an earlier reply goes on from that reply's own ids. Any other history is a branch.
+    """Answers a program's chat requests, and records each as a turn of the episode.
+
+    A request that repeats an earlier reply continues from that reply's own token ids. Any other history starts a
+    branch.
 
     The episode chooses the temperature, top-p, top-k and seed, since the trainer must know them.
     """
@@ -36,7 +39,7 @@ class Recording:
         self._exchanges: collections.deque[_Exchange] = collections.deque(maxlen=REMEMBERED_TURNS)
 
     async def answer(self, body: bytes) -> dict[str, Any] | bytes:
-        """A chat completion, or all the events of its stream. Raises `ApiError`."""
+        """Answers one request with a chat completion, or with all the events of its stream. Raises `ApiError`."""
         request = ChatRequest.parse(body, lenient=True)
         if request.n != 1:
             raise ApiError("n must be 1: each reply is a turn of the episode", param="n")
@@ -60,7 +63,7 @@ class Recording:
         return event(bodies.chunk(0, reply.sample, last=True)) + bodies.end() if request.stream else whole
 
     def check(self) -> None:
-        """For when the program has ended: raises what cut the episode short or broke it."""
+        """Raises whatever cut the episode short or broke it. Call it once the program has ended."""
         if ending := self.ending or self.overflow:
             raise ending
         last = self._exchanges[-1].reply if self._exchanges else None
@@ -84,7 +87,11 @@ class Recording:
 
 
 def _essence(request: ChatRequest) -> list[Any]:
-    """What a program keeps of a message that it hands back: not the ids of calls, nor white space at the ends."""
+    """Reduces a request's messages to a form in which histories can be compared.
+
+    It leaves out what a program may change when it sends a message back: the ids of tool calls, and white space at the
+    ends.
+    """
     messages = [message.for_template() for message in request.messages]
     return [
         (one["role"], one["content"].strip(), [call["function"] for call in one.get("tool_calls", ())])
@@ -99,7 +106,7 @@ def _is_overflow(ending: Cut | Broken) -> bool:
 
 
 def _refusal(ending: Cut | Broken) -> ApiError:
-    """With a status that clients do not retry."""
+    """Builds the API error for an episode that was cut or broken, with a status that clients do not retry."""
     if _is_overflow(ending):
         return ApiError(f"This model's maximum context length was exceeded: {ending}", code="context_length_exceeded")
     return ApiError(str(ending), 403, code="episode_limit" if isinstance(ending, Cut) else "episode_failed")

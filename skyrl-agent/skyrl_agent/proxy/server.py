@@ -69,13 +69,16 @@ async def _body(request: Request) -> bytes:
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Signals are the business of whoever runs the loop."""
+        """Installs no signal handlers, leaving signals to whoever runs the event loop."""
         yield
 
 
 @contextlib.asynccontextmanager
 async def serving(routes: list[Route], listener: socket.socket) -> AsyncIterator[None]:
-    """Takes over the socket. Requests that are under way at the end are dropped."""
+    """Serves `routes` on `listener` for the length of the block.
+
+    It takes over the socket, and drops the requests that are still under way at the end.
+    """
     handlers: set[asyncio.Task[Any]] = set()
     app = Starlette(routes=routes)
 

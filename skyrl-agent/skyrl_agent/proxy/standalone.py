@@ -1,4 +1,4 @@
-"""`skyrl-agent proxy`: a URL for each episode of programs that someone else starts and grades."""
+"""`skyrl-agent proxy`: records programs that someone else starts and grades, with a URL for each episode."""
 
 import asyncio
 import re
@@ -30,7 +30,11 @@ class _Open:
 
 
 class Episodes:
-    """An episode starts with the first request to its URL, and is saved when it is finished, expires or we stop."""
+    """Keeps the standalone proxy's open episodes.
+
+    An episode starts with the first request to its URL. It is saved when it is finished, when it expires, or when the
+    proxy stops.
+    """
 
     def __init__(self, policy: Policy, limits: GeneratorConfig, model: str, folder: Path) -> None:
         self._policy, self._limits, self._model, self._folder = policy, limits, model, folder

@@ -1,4 +1,4 @@
-"""What an agent is asked to do, and how it is graded."""
+"""Tasks: what an agent is asked to do, and how it is graded."""
 
 TASKS = {
     "general": "skyrl_agent.tasks.general:General",

@@ -35,7 +35,7 @@ class ShortAnswer(Task):
 
 
 def stated_answer(reply: str) -> str:
-    r"""What is in `<answer>`, else in `\boxed{}` or after `Answer:`, else the whole reply."""
+    r"""Extracts the answer: what is in `<answer>`, else in `\boxed{}` or after `Answer:`, else the whole reply."""
     reply = after_thinking(reply)
     tagged = last_tagged(reply, "answer")
     return (final_answer(reply) or reply if tagged is None else final_answer(tagged) or tagged).strip()

@@ -15,7 +15,7 @@ from skyrl_gym.tools.core import ToolGroup
 
 @dataclass(frozen=True)
 class Assignment:
-    """All that the agent gets of a row."""
+    """What a task gives the agent for one episode. The agent sees nothing else of the row."""
 
     messages: ConversationType
     tools: Sequence[ToolGroup] = ()
@@ -37,7 +37,9 @@ class Grade:
 
 
 class Task(Section):
-    """Its fields are its keys in the task file. One instance serves all episodes, so it keeps nothing of any.
+    """Defines what the agent is asked to do and how it is graded; subclass it to write your own task.
+
+    Its fields are its keys in the task file. One instance serves all episodes, so it must keep no state of any of them.
 
     `open`, `set_up`, `collect` and `grade` may block or be async. What they raise makes the episode a failure.
     """
@@ -47,24 +49,27 @@ class Task(Section):
 
     @property
     def reads_workspace(self) -> bool:
-        """Whether what is graded comes from there."""
+        """Whether the submission that is graded comes from the workspace."""
         return False
 
     def require(self, sandbox: SessionSettings) -> None:
-        """Raises `skyrl_gym.error.Error` if something that every episode needs is missing."""
+        """Checks that what every episode needs is there, and raises `skyrl_gym.error.Error` if it is not."""
 
     def check(self, row: Row) -> None:
-        """Raises `skyrl_gym.error.Error` if the row cannot be played. It sees every row before the model is loaded."""
+        """Validates a row, and raises `skyrl_gym.error.Error` if it cannot be run.
+
+        It sees every row before the model is loaded.
+        """
 
     def runtime_key(self, row: Row) -> Hashable:
-        """Rows with equal keys can use what `open` made for any of them."""
+        """Says which rows may share a runtime: those with equal keys can use what `open` made for any of them."""
         return None
 
     def open(self, runtime: Runtime, row: Row) -> Any:
-        """Makes what may serve several episodes."""
+        """Creates the resources that several episodes may reuse."""
 
     def set_up(self, runtime: Runtime, row: Row) -> Any:
-        """Makes what serves this episode alone, and returns its `Assignment`."""
+        """Creates the resources of this episode alone, and returns its `Assignment`."""
         return Assignment(row.prompt)
 
     def collect(self, runtime: Runtime, row: Row, reply: str) -> Any:
@@ -73,8 +78,11 @@ class Task(Section):
 
     @abstractmethod
     def grade(self, runtime: Runtime, row: Row, submission: str) -> Any:
-        """Returns a `Grade`, or a reward, which is a success if it is above zero. The runtime is a new one."""
+        """Scores a submission, on a new runtime. Returns a `Grade`, or a reward, which is a success if above zero."""
 
     def reports(self, model: str, episodes: Sequence[tuple[Row, int, str | None]]) -> Mapping[str, str]:
-        """Files for `skyrl-agent run` to write, by name, from each episode's row, sample number and submission."""
+        """Returns extra files for `skyrl-agent run` to write, as their text by name.
+
+        `episodes` holds each episode's row, sample number and submission.
+        """
         return {}

@@ -1,4 +1,4 @@
-"""Mathematics, code and questions, with whatever tools the task file gives."""
+"""The general task: mathematics, code and questions, with whatever tools the task file gives."""
 
 import shlex
 from typing import Any, Literal, Self
@@ -74,5 +74,5 @@ class General(Task):
 
 
 def _code_env(row: Row) -> str:
-    """The gym's environments know the two forms that programming problems come in."""
+    """Names the gym environment that grades this row. There is one for each of the two forms of code problem."""
     return "humaneval" if "test" in row.extras else "lcb"

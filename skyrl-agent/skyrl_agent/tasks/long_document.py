@@ -1,4 +1,4 @@
-"""A question about a document that is too long for the context."""
+"""The task of answering a question about a document that is too long for the context."""
 
 from typing import ClassVar
 

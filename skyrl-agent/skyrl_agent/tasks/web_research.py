@@ -1,4 +1,4 @@
-"""A question to answer by searching and reading pages."""
+"""The task of answering a question by searching and reading pages."""
 
 from functools import cached_property
 from typing import Self

@@ -1,1 +1,1 @@
-"""What agents can call, beyond the gym's tools."""
+"""Tools that agents can call, in addition to those of skyrl-gym."""

@@ -1,4 +1,4 @@
-"""From an entry of a task file's `tools` to a tool group for each episode."""
+"""Turns an entry of a task file's `tools` into a function that builds the tool group for each episode."""
 
 import inspect
 from collections.abc import Callable
@@ -27,9 +27,10 @@ type MakeTools = Callable[[Runtime], ToolGroup]
 
 
 def choose_tools(choice: Choice, folder: Path, deadline: float) -> tuple[MakeTools, bool]:
-    """The entry's keys go to the group's constructor. So does the episode's `workspace`, if it asks for one.
+    """Returns a function that builds the chosen tool group, and whether that group uses the workspace.
 
-    Also says whether it does. `deadline` is the seconds after which a call counts as broken.
+    The entry's keys go to the group's constructor. So does the episode's `workspace`, if the constructor asks for one.
+    `deadline` is the number of seconds after which a call counts as broken.
     """
     if not choice.name:
         raise ConfigError("each entry of tools needs a name")

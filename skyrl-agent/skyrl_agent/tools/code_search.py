@@ -1,4 +1,4 @@
-"""Finding lines in the workspace."""
+"""The tool that searches the workspace's files for lines that match a pattern."""
 
 import shlex
 

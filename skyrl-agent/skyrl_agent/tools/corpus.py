@@ -1,4 +1,4 @@
-"""Pages in a file, to search and to read."""
+"""A local collection of pages, loaded from a file, that an agent can search and read."""
 
 from dataclasses import dataclass
 

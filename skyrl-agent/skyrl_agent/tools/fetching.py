@@ -17,11 +17,15 @@ _TRANSLATED = [ipaddress.ip_network(name) for name in ("64:ff9b::/96", "::/96", 
 
 
 class Refusal(Exception):
-    """Why there is no page, in words for the model."""
+    """Raised when a page cannot be given. Its message is written for the model."""
 
 
 class Fetcher:
-    """Each hop's host is resolved once, checked, and then reached by that address, so DNS cannot change it after."""
+    """Downloads a web page as text, and refuses private addresses that are not in `allow_private`.
+
+    Each host, after a redirect too, is resolved once, checked, and then reached by that address, so DNS cannot change
+    it after the check.
+    """
 
     def __init__(self, allow_private: Collection[str], timeout: float) -> None:
         self._allowed, self._timeout = {host.lower() for host in allow_private}, timeout

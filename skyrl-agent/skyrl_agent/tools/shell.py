@@ -8,7 +8,7 @@ from skyrl_gym.tools.core import ToolFailure, ToolGroup, tool
 
 
 def shown(text: str, limit: int) -> str:
-    """Output that a tokenizer can take, whatever bytes it had."""
+    """Clips a tool's output to `limit`, and replaces the characters that a tokenizer cannot take."""
     return clip(text, limit).encode(errors="replace").decode()
 
 

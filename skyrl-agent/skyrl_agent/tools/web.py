@@ -52,8 +52,8 @@ class PageReader(ToolGroup):
         parts = max(1, math.ceil(len(text) / self._characters))
         if part > parts:
             return ToolFailure(f"Error: the last part of the page is {parts}.")
-        piece = shown(text[(part - 1) * self._characters : part * self._characters], self._characters)
-        return piece + (f"\n(part {part} of {parts})" if parts > 1 else "") or "(an empty page)"
+        excerpt = shown(text[(part - 1) * self._characters : part * self._characters], self._characters)
+        return excerpt + (f"\n(part {part} of {parts})" if parts > 1 else "") or "(an empty page)"
 
     def _text(self, address: str) -> str:
         page = self._corpus.page(address) if self._corpus else None

@@ -1,4 +1,4 @@
-"""Our environments for Gymnasium, and those of Gymnasium, verifiers and OpenEnv for us.
+"""Adapts our environments to Gymnasium, and those of Gymnasium, verifiers and OpenEnv to our interface.
 
 The last three are reached by id: `gymnasium`, `owner/name` and `openenv`.
 """
@@ -14,7 +14,10 @@ __all__ = ["to_gymnasium"]
 
 
 def to_gymnasium(env: str | EnvSpec, rows: Sequence[Row], env_config: Mapping[str, Any] | None = None) -> Any:
-    """A `gymnasium.Env` whose observations and actions are text. Each `reset` draws one of the rows."""
+    """Wraps one of our environments as a `gymnasium.Env` whose observations and actions are text.
+
+    Each `reset` draws one of the rows.
+    """
     require("gymnasium", extra="gymnasium")
     from skyrl_gym.adapters.gymnasium_out import TextGymnasium
 

@@ -1,4 +1,4 @@
-"""A Gymnasium environment whose observations and actions are text, as one of ours."""
+"""Adapts a Gymnasium environment whose observations and actions are text to our interface."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

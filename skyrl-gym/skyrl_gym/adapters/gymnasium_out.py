@@ -1,4 +1,4 @@
-"""One of our environments as a Gymnasium environment."""
+"""Adapts one of our environments to Gymnasium's interface."""
 
 import string
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from skyrl_gym.rollout.text_episode import TextEpisode, message_text
 
 
 class AnyText(gymnasium.spaces.Text):
-    """Holds every string. Its samples are short and printable."""
+    """A Gymnasium space that contains every string. Its samples are short and printable."""
 
     def __init__(self) -> None:
         super().__init__(64, min_length=0, charset=string.printable)
@@ -24,7 +24,10 @@ class AnyText(gymnasium.spaces.Text):
 
 
 class TextGymnasium(gymnasium.Env[str, str]):
-    """An observation is the text of the new messages, which `info["messages"]` holds with their roles."""
+    """Runs one of our environments behind Gymnasium's `reset` and `step`.
+
+    An observation is the text of the new messages. `info["messages"]` holds them with their roles.
+    """
 
     def __init__(self, env: str | EnvSpec, rows: Sequence[Row], env_config: Mapping[str, Any]) -> None:
         if not rows:
@@ -35,7 +38,7 @@ class TextGymnasium(gymnasium.Env[str, str]):
         self._episode: TextEpisode | None = None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
-        """`options={"row": 3}` chooses the row."""
+        """Starts an episode on a random row, or on the row that `options={"row": 3}` chooses."""
         super().reset(seed=seed)
         self.close()
         index = (options or {}).get("row", int(self.np_random.integers(len(self._rows))))

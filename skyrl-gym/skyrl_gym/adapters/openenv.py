@@ -1,4 +1,4 @@
-"""An OpenEnv server as one of our environments, over its WebSocket protocol. Each episode is a session."""
+"""Adapts an OpenEnv server to our interface, over its WebSocket protocol. Each episode is a session."""
 
 import contextlib
 import json
@@ -47,7 +47,7 @@ class OpenEnv(TaskEnv):
 
     @classmethod
     def read_truth(cls, settings: Any, extras: Mapping[str, Any]) -> dict[str, Any]:
-        """The arguments of the server's reset."""
+        """Returns the arguments for the server's reset, from the row's `seed` and `reset`."""
         require("websockets", extra="openenv")
         if settings.url not in cls._action_schemas:
             schema = get_json(f"{settings.url.rstrip('/')}/schema", timeout=settings.timeout)
@@ -171,7 +171,10 @@ def _schema(tool: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _observation_text(result: Mapping[str, Any]) -> str:
-    """A lone text field as it is, and several as JSON. Metadata is not for the model, and may hold the answer."""
+    """Turns an observation into text for the model: a lone text field as it is, and several fields as JSON.
+
+    Metadata is left out. It is not meant for the model, and may hold the answer.
+    """
     fields = {key: value for key, value in (result.get("observation") or {}).items() if key != "metadata"}
     values = [value for value in fields.values() if value is not None]
     if all(isinstance(value, str) for value in values) and len(values) <= 1:

@@ -1,4 +1,4 @@
-"""What an outside environment that makes its own tasks needs: its package, and a seed in each row."""
+"""Supports outside environments that make their own tasks: imports their package, and gives each row a seed."""
 
 import importlib
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""OpenAI's chat and completion formats, for any server that samples token ids."""
+"""Reads and writes OpenAI's chat and completion formats, for any server that samples token ids."""
 
 from skyrl_gym.chat.bodies import Bodies, event, models_body
 from skyrl_gym.chat.errors import ApiError

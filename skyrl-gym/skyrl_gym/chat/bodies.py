@@ -1,4 +1,4 @@
-"""What a server answers: a whole body, or the chunks of a stream."""
+"""Builds a server's responses in OpenAI's format: a whole body, or the chunks of a stream."""
 
 import json
 import time
@@ -16,7 +16,7 @@ type Body = dict[str, Any]
 
 
 def event(body: Body) -> bytes:
-    """A server-sent event."""
+    """Encodes a body as a server-sent event."""
     return b"data: " + json.dumps(body, separators=(",", ":")).encode() + b"\n\n"
 
 
@@ -25,7 +25,7 @@ def models_body(model: str, **more: Any) -> Body:
 
 
 class Bodies:
-    """The answer to one request. Choice `i` is a reply to prompt `i // n`."""
+    """Builds the response to one request, whole or as a stream. Choice `i` is a reply to prompt `i // n`."""
 
     def __init__(
         self, request: ChatRequest | CompletionRequest, chat: ChatFormat, model: str, prompts: Sequence[Sequence[int]]
@@ -49,7 +49,10 @@ class Bodies:
         return {**self._head, "object": kind, "choices": choices, "usage": usage}
 
     def chunk(self, index: int, part: Sample, last: bool) -> Body:
-        """`part` has the choice's new tokens. Its stop reason counts only if it is the `last`."""
+        """Builds the next stream chunk of choice `index`.
+
+        `part` has the choice's new tokens. Its stop reason counts only if it is the `last` part.
+        """
         if first := index not in self._texts:
             self._texts[index] = self._new_text()
         self._tokens += len(part.ids)

@@ -1,4 +1,4 @@
-"""A refusal, in the form that OpenAI's clients read."""
+"""The error that refuses a request, in the form that OpenAI's clients read."""
 
 from typing import Any
 
@@ -14,7 +14,10 @@ class ApiError(Error):
 
     @classmethod
     def invalid(cls, error: ValidationError) -> "ApiError":
-        """Names the field. Of a union's complaints, the one that got deepest says the most."""
+        """Turns a pydantic validation error into an `ApiError` that names the field.
+
+        A union gives several complaints. The most deeply nested one is used, since it says the most.
+        """
         worst = max(error.errors(include_input=False), key=lambda one: len(one["loc"]))
         parts = [str(part)[:100] for part in worst["loc"] if "[" not in str(part)]
         param, problem = ".".join(parts), worst["msg"].removeprefix("Value error, ")

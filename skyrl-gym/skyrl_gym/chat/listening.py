@@ -1,4 +1,4 @@
-"""Where a server may listen."""
+"""Opens a server's listening socket, and requires an API key if other machines can reach it."""
 
 import ipaddress
 import socket
@@ -9,7 +9,10 @@ KEY_VARIABLE = "SKYRL_API_KEY"
 
 
 def listen(host: str, port: int, key: str | None) -> socket.socket:
-    """Call it before loading a model, so that a refusal comes at once."""
+    """Opens a listening socket. Without a `key`, any address but loopback is refused.
+
+    Call it before loading a model, so that a refusal comes at once.
+    """
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if key is None and not ipaddress.ip_address(address[0]).is_loopback:

@@ -1,4 +1,4 @@
-"""From OpenAI's messages and tools to those that a chat template takes."""
+"""Converts OpenAI's messages and tools to those that a chat template takes."""
 
 import json
 from typing import Any, Literal, Self
@@ -13,7 +13,10 @@ class _Function(BaseModel):
     arguments: str | dict[str, Any] = "{}"
 
     def for_template(self) -> dict[str, Any]:
-        """Templates take the arguments as an object. What is not one stays as the model wrote it."""
+        """Returns the function call in the form that a chat template takes.
+
+        Templates take the arguments as an object. Arguments that are not one stay as the model wrote them.
+        """
         try:
             arguments = json.loads(self.arguments) if isinstance(self.arguments, str) else self.arguments
         except (ValueError, RecursionError):
@@ -58,7 +61,7 @@ class Message(BaseModel):
 
 
 def check_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    """The tool stays as it was written, since a template shows it to the model."""
+    """Checks the form of a tool's schema. It is returned as it was written, since a template shows it to the model."""
     function = tool.get("function")
     if tool.get("type") != "function" or not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError('a tool has the form {"type": "function", "function": {"name": ..., "parameters": {...}}}')
@@ -68,7 +71,10 @@ def check_tool(tool: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_calls_written(messages: ConversationType) -> ConversationType:
-    """For a template that knows nothing of `tool_calls`: each is in the text, as the model was asked to write it."""
+    """Writes each message's tool calls into its text, for a template that knows nothing of `tool_calls`.
+
+    Each call appears as the model was asked to write it.
+    """
     return [_written(message) if "tool_calls" in message else message for message in messages]
 
 

@@ -1,4 +1,4 @@
-"""From a reply's tokens to its text, and from that to an assistant's message."""
+"""Decodes a reply's tokens to text, and turns that text into an assistant's message."""
 
 import json
 import uuid
@@ -16,7 +16,10 @@ type Tools = Sequence[dict[str, Any]]
 
 
 def assistant_message(text: str, tools: Tools = ()) -> dict[str, Any]:
-    """Its content is what comes before the first call. If a call cannot be read, the whole reply stays text."""
+    """Turns a reply's text into an assistant's message, with any tool calls.
+
+    The content is what comes before the first call. If a call cannot be read, the whole reply stays text.
+    """
     calls = parse_tool_calls(text) if tools else []
     if not calls or any(call.error or not call.name for call in calls):
         return {"role": "assistant", "content": text}
@@ -25,7 +28,10 @@ def assistant_message(text: str, tools: Tools = ()) -> dict[str, Any]:
 
 
 class ReplyText:
-    """A reply's text as its tokens come, without the token that ends the turn, and cut before a stop string."""
+    """Decodes a reply as its tokens arrive, for streaming.
+
+    The text leaves out the token that ends the turn, and is cut before a stop string.
+    """
 
     def __init__(self, chat: ChatFormat, stop: Sequence[str] = (), tools: Tools = ()) -> None:
         self._chat, self._stop, self._tools = chat, stop, tools
@@ -34,7 +40,10 @@ class ReplyText:
         self._context = self._decoded = 0  # a token's text can depend on those before it
 
     def add(self, ids: Sequence[int]) -> str:
-        """The text that has become certain: no half of a character, and nothing that may be a stop or a call."""
+        """Takes more tokens, and returns the new text that is safe to send.
+
+        It holds back half of a character, and anything that may turn out to be a stop string or a tool call.
+        """
         self._ids += ids
         window = self._chat.reply_text(self._ids[self._context :])
         if not window.endswith("\ufffd") and self._ids and self._ids[-1] not in self._chat.end_ids:
@@ -56,7 +65,7 @@ class ReplyText:
 
 
 def _start(text: str, mark: str) -> int:
-    """Where the mark first is, or may be once the text goes on."""
+    """Returns the index where `mark` first occurs, or where it may start once the text goes on."""
     if (found := text.find(mark)) >= 0:
         return found
     return next(at for at in range(max(len(text) - len(mark), 0), len(text) + 1) if mark.startswith(text[at:]))
@@ -76,7 +85,7 @@ def _as_call(call: ToolCall, tools: Tools) -> dict[str, Any]:
 
 
 def _typed(value: Any, schema: Any, name: str) -> Any:
-    """Calls in XML have only text for their values."""
+    """Converts an argument to the type that the tool's schema gives it. Calls in XML have only text for values."""
     try:
         wants_text = schema["properties"][name]["type"] not in ("integer", "number", "boolean", "array", "object")
         return value if wants_text or not isinstance(value, str) else json.loads(value)

@@ -1,4 +1,4 @@
-"""Reading a request. What we cannot honour is refused by name."""
+"""Parses and validates chat and completion requests. An unsupported option is refused by name."""
 
 import json
 from collections.abc import Sequence
@@ -55,7 +55,10 @@ class _StreamOptions(BaseModel):
 
 
 class SamplingRequest(BaseModel):
-    """`top_k`, `stop_token_ids`, `ignore_eos` and `return_token_ids` are not OpenAI's, and are named as in vLLM."""
+    """The sampling options that chat and completion requests share.
+
+    `top_k`, `stop_token_ids`, `ignore_eos` and `return_token_ids` are not OpenAI's, and are named as in vLLM.
+    """
 
     model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
 
@@ -75,7 +78,10 @@ class SamplingRequest(BaseModel):
 
     @classmethod
     def parse(cls, body: bytes | dict[str, Any], *, lenient: bool = False) -> Self:
-        """Raises `ApiError`. `lenient` passes over unknown options, for a server that chooses the sampling itself."""
+        """Parses and validates a request's body, or raises `ApiError`.
+
+        `lenient` ignores unknown options, for a server that chooses the sampling itself.
+        """
         given = read_json(body) if isinstance(body, bytes) else body
         given = {key: value for key, value in given.items() if value is not None}
         for key in () if lenient else sorted(given.keys() - cls.model_fields.keys() - {*_LABELS}):
@@ -88,13 +94,13 @@ class SamplingRequest(BaseModel):
 
     @property
     def length(self) -> int | None:
-        """The most tokens that it wants in a reply."""
+        """The most tokens that the request allows in a reply."""
         return self.max_tokens
 
     def sampling_params(
         self, prompt_tokens: int, context: int, end_ids: Sequence[int], choice: int = 0
     ) -> SamplingParams:
-        """Without a length of its own, a reply may fill the `context`."""
+        """Builds the `SamplingParams` for one choice. If the request sets no length, a reply may fill the `context`."""
         length = self.length or max(context - prompt_tokens, 1)
         if prompt_tokens + length > context:
             problem = f"{prompt_tokens} in the prompt and {length} for the reply"
@@ -118,7 +124,7 @@ class CompletionRequest(SamplingRequest):
     logprobs: Annotated[int, Field(ge=0, le=0)] | None = None  # 0: of the drawn tokens, with no others beside them
 
     def prompt_ids(self, chat: ChatFormat) -> list[list[int]]:
-        """Of each prompt. Text gets the tokenizer's special tokens."""
+        """Returns the token ids of each prompt. A prompt given as text gets the tokenizer's special tokens."""
         given: Any = self.prompt
         prompts = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
         if len(prompts) * self.n > MAX_CHOICES:
@@ -157,7 +163,7 @@ class ChatRequest(SamplingRequest):
         return with_calls_written(messages) if dropped else messages
 
     def transcript(self, chat: ChatFormat) -> Transcript:
-        """Its `ids` are the prompt."""
+        """Renders the request's messages and tools as a `Transcript`, whose `ids` are the prompt."""
         try:
             return Transcript(chat, self.conversation(chat), self.offered_tools)
         except Error as error:

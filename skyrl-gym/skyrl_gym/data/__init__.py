@@ -1,4 +1,4 @@
-"""Rows of prompts, from files, the Hugging Face hub or an environment's own generator."""
+"""Reads rows of prompts from files, the Hugging Face hub or an environment's own generator."""
 
 from skyrl_gym.data.columns import to_row
 from skyrl_gym.data.reader import read_rows

@@ -1,4 +1,4 @@
-"""From a record with the user's column names to a `Row`."""
+"""Converts a record with the user's column names to a `Row`."""
 
 import functools
 import logging
@@ -49,7 +49,7 @@ def to_row(record: dict[str, Any], columns: Mapping[str, str], origin: str) -> R
 
 @functools.lru_cache(maxsize=256)
 def _match(names: tuple[str, ...], columns: tuple[tuple[str, str], ...]) -> dict[str, tuple[str, ...]]:
-    """For each of our names, the column that holds it and then any keys inside that column."""
+    """Finds, for each of our column names, the user's column that holds it and then any keys inside that column."""
     found: dict[str, tuple[str, ...]] = {}
     for ours, theirs in columns:
         head, *inner = [theirs] if _find(names, theirs) else theirs.split(".")
@@ -85,7 +85,10 @@ def _follow(record: dict[str, Any], path: tuple[str, ...]) -> Any:
 
 
 def _place_truth(extras: dict[str, Any], truth: Any, mapped: bool) -> None:
-    """A mapped column replaces the row's own ground truth. A column that is only guessed never does."""
+    """Stores the ground truth in the row's `reward_spec`.
+
+    A column that the user mapped replaces the row's own ground truth. A column that is only guessed never does.
+    """
     reward_spec = extras.get("reward_spec")
     if not mapped:
         specs = (reward_spec, extras.get("reward_model"))

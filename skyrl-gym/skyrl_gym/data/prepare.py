@@ -25,9 +25,10 @@ _MESSAGES = pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())]
 def prepare(
     name: str, folder: Path, train: Sequence[str], validation: Sequence[str], env_config: Mapping[str, Any]
 ) -> Counter[str]:
-    """Returns how many rows went to each split, and how many were left out for each reason.
+    """Writes the data set `name` to `folder` as train.parquet and validation.parquet.
 
-    Without sources it reads the hub's. Without any for validation, a tenth of the prompts is held out.
+    Returns how many rows went to each split, and how many were left out for each reason. Without sources it reads the
+    hub's. Without any for validation, a tenth of the prompts is held out.
     """
     if name not in RECIPES:
         raise DataError(f"unknown data set '{name}'; give one of {', '.join(RECIPES)}")
@@ -81,7 +82,7 @@ def _rows(
 
 
 class _Writer:
-    """The file appears whole, or not at all."""
+    """Writes rows to a parquet file, which appears whole or not at all."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._partial = path, path.with_name(f".{path.name}.{os.getpid()}")

@@ -1,4 +1,4 @@
-"""From a source's name to its rows."""
+"""Reads the rows of a data source, given its name."""
 
 import contextlib
 import inspect
@@ -55,7 +55,7 @@ def _generated(source: str) -> Records:
 
 
 def _option(generate: Callable[..., Any], name: str, text: str) -> tuple[str, Any]:
-    """An option's value, checked against the annotation of the generator's keyword."""
+    """Parses an option of a `generated:` source, and checks it against the annotation of the generator's keyword."""
     import pydantic
 
     parameters = list(inspect.signature(generate, eval_str=True).parameters.values())[2:]

@@ -1,4 +1,4 @@
-"""One task, and a sequence of them that need not fit in memory."""
+"""Defines `Row`, which is one task, and `RowStore`, a sequence of rows that need not fit in memory."""
 
 import pickle
 import tempfile

@@ -1,4 +1,7 @@
-"""The registry, and the built-in environments. Each is imported when it is first made."""
+"""Exports the registry's functions, and registers the built-in environments.
+
+Each environment is imported when it is first made.
+"""
 
 from skyrl_gym.envs.loading import load_module
 from skyrl_gym.envs.registration import EnvSpec, deregister, register, resolve

@@ -49,7 +49,10 @@ def default_aggregate_metrics(metrics: list[dict[str, Any]]) -> dict[str, float]
 
 
 class BaseTextEnv(Env[ConversationType, str]):
-    """Serves one trajectory. Subclasses take the keywords `env_config` and `extras`, and define `step`."""
+    """The base class of environments that talk in chat messages.
+
+    An instance serves one trajectory. Subclasses take the keywords `env_config` and `extras`, and define `step`.
+    """
 
     default_max_turns: ClassVar[int] = 1
     """What `extras["max_turns"]` holds when neither the generator nor the row gives one."""
@@ -69,7 +72,7 @@ class BaseTextEnv(Env[ConversationType, str]):
         """
 
     def get_metrics(self) -> dict[str, Any]:
-        """Figures about the finished episode."""
+        """Returns metrics about the finished episode."""
         return {}
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""An environment's settings."""
+"""Holds the settings that an environment receives as `env_config`."""
 
 import copy
 from collections.abc import Mapping

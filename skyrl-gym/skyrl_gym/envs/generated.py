@@ -12,9 +12,10 @@ _PATIENCE = 20_000  # draws without a new row, after which there are taken to be
 
 
 def draw[Task](tasks: Sequence[Task], split: str, count: int | None) -> Iterator[tuple[Task, random.Random]]:
-    """Distinct tasks, each with a seeded generator for its details. A smaller count gives a prefix of a larger one.
+    """Draws distinct tasks for a split, each with a seeded random generator for its details.
 
-    One fixed shuffle gives a tenth of the tasks to validation and the rest to training, so the two share none.
+    A smaller count gives a prefix of a larger one. One fixed shuffle gives a tenth of the tasks to validation and the
+    rest to training, so the two share none.
     """
     order = list(range(len(tasks)))
     random.Random(0).shuffle(order)
@@ -29,9 +30,10 @@ def draw[Task](tasks: Sequence[Task], split: str, count: int | None) -> Iterator
 def invent(
     make: Callable[[random.Random], tuple[str, dict[str, Any]]], split: str, count: int | None
 ) -> Iterator[dict[str, Any]]:
-    """Distinct rows, for tasks too many to list. `make` gives a row and a key, whose hash decides the row's split.
+    """Generates distinct rows for a split, where the tasks are too many to list.
 
-    A smaller count gives a prefix of a larger one.
+    `make` gives a key and a row, and the key's hash decides the row's split. A smaller count gives a prefix of a larger
+    one.
     """
     rng, wanted, misses = random.Random(split), count or DEFAULT_COUNTS[split], 0
     seen: set[bytes] = set()

@@ -1,4 +1,4 @@
-"""Environments by name."""
+"""The registry, which finds and makes environments by name."""
 
 import difflib
 import functools
@@ -54,7 +54,7 @@ registry: dict[str, EnvSpec] = {}
 
 
 def register(id: str, entry_point: str | Callable[..., Any], kwargs: dict[str, Any] | None = None) -> None:
-    """Names an environment. `entry_point` is `"module:Class"`, `"file.py:Class"` or a callable."""
+    """Registers an environment under `id`. `entry_point` is `"module:Class"`, `"file.py:Class"` or a callable."""
     if id in registry:
         raise RegistrationError(f"the environment '{id}' is already registered; deregister it first")
     if not (callable(entry_point) or isinstance(entry_point, str) and ":" in entry_point):

@@ -1,4 +1,4 @@
-"""An environment from a plain function."""
+"""Makes an environment from a plain reward function."""
 
 import inspect
 from collections.abc import Callable, Mapping

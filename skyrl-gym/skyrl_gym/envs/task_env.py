@@ -15,7 +15,10 @@ class PartialCredit(Settings):
 
 
 class TaskEnv(BaseTextEnv):
-    """`check_row` and the constructor run the same checks, so a row that passes the one can be played."""
+    """The base class of the built-in environments, which reads their settings and the row's ground truth.
+
+    `check_row` and the constructor run the same checks, so a row that passes `check_row` can be played.
+    """
 
     settings_class: ClassVar[type[Settings]] = Settings
     instruction: str = ""
@@ -64,14 +67,20 @@ class TaskEnv(BaseTextEnv):
 
 
 def stated_answer(reply: str, tag: str = "answer") -> str:
-    """What is in the last tag, or else the whole reply, which is all that a very small model can manage."""
+    """Extracts the answer from a reply: the text in its last `tag`, or else the whole reply.
+
+    A very small model cannot manage more than a reply without tags.
+    """
     reply = after_thinking(reply)
     tagged = last_tagged(reply, tag)
     return (reply if tagged is None else tagged).strip()
 
 
 def share_in_place(answer: Sequence[Any], truth: Sequence[Any]) -> float:
-    """The share of positions that agree. It is of the longer of the two, so padding an answer lowers it."""
+    """Returns the share of positions at which `answer` and `truth` agree.
+
+    The share is of the longer of the two, so padding an answer lowers it.
+    """
     return sum(ours == theirs for ours, theirs in zip(answer, truth, strict=False)) / max(len(answer), len(truth))
 
 
@@ -80,12 +89,12 @@ def unusable_truth(truth: object, wanted: str) -> DataError:
 
 
 def finish(success: bool, reward: float | None = None) -> BaseTextEnvStepOutput:
-    """The last step of an episode. The reward is 1 or 0 unless it is given."""
+    """Builds the output of an episode's last step. The reward is 1 for a success and 0 otherwise, unless given."""
     reward = float(success) if reward is None else reward
     return {"observations": [], "reward": reward, "done": True, "metadata": {"success": success}}
 
 
 def respond(text: str, reward: float = 0.0) -> BaseTextEnvStepOutput:
-    """A step after which the policy goes on."""
+    """Builds the output of a step that answers the model with `text` and lets the episode go on."""
     observation = {"role": "user", "content": text}
     return {"observations": [observation], "reward": reward, "done": False, "metadata": {"success": False}}

@@ -17,7 +17,10 @@ class ToolSettings(Settings):
 
 
 class ToolEnv(TaskEnv):
-    """Only the model's own reply is searched for the answer, never what a tool returned."""
+    """The base class of environments in which the model calls tools, then gives its answer in a tag.
+
+    Only the model's own reply is searched for the answer, never what a tool returned.
+    """
 
     default_max_turns = 5
     answer_tag: ClassVar[str] = "answer"

@@ -1,4 +1,4 @@
-"""Everyday English words, by length."""
+"""Everyday English words, by length, from which environments generate their tasks."""
 
 _THREE = """
 act add age air ant arm art ask bag bat bed bee big box boy bus buy cab can cap car cat cow cry cup cut day den dig dog

@@ -1,4 +1,4 @@
-"""Programs, judged by tests that they cannot see."""
+"""Grades programs by running tests that they cannot see."""
 
 import ast
 import json
@@ -61,7 +61,7 @@ def check_tests(tests: object, entry_point: object) -> None:
 
 
 def runnable_stub(stub: str) -> str:
-    """The stub as a program, or nothing if it is not Python."""
+    """Returns the stub as a program that can run, or an empty string if it is not Python."""
     return next((one for one in (stub, f"{stub.rstrip()} pass") if _tree(one) is not None), "")
 
 
@@ -99,7 +99,7 @@ def passes_cases(
 
 
 def read_cases(cases: object) -> list[tuple[str | None, Any, Any]]:
-    """For each case: the function to call or None, its input, and the expected output."""
+    """Checks and parses test cases. Each gives the function to call or None, its input, and the expected output."""
     if not isinstance(cases, list | tuple) or not cases:
         raise DataError(f"there are no test cases in {reprlib.repr(cases)}")
     read: list[tuple[str | None, Any, Any]] = []
@@ -122,7 +122,7 @@ def read_cases(cases: object) -> list[tuple[str | None, Any, Any]]:
 
 
 def _same_output(output: str, expected: str) -> bool:
-    """Line by line and word by word, with numbers by value."""
+    """Whether the output is the expected one, compared line by line and word by word, with numbers by value."""
     ours, theirs = ([line.split() for line in text.strip().split("\n")] for text in (output, expected))
     if list(map(len, ours)) != list(map(len, theirs)):
         return False

@@ -1,4 +1,4 @@
-"""A model's verdict on an answer, from any OpenAI-compatible endpoint."""
+"""Grades an answer by asking a model for its verdict, at any OpenAI-compatible endpoint."""
 
 import json
 import os
@@ -34,7 +34,10 @@ class Judge:
             raise ConfigError(f"the judge's key should be in the variable {self.api_key_env}, which is not set")
 
     def passes(self, question: str, answer: str, reference: str) -> bool:
-        """The verdict. A judge that cannot be reached or gives none is a `GradingError`."""
+        """Asks the judge whether the answer passes.
+
+        If the judge cannot be reached or gives no verdict, it raises `GradingError`.
+        """
         if not answer.strip() or len(answer) > MAX_ANSWER_LENGTH:
             return False
         case = json.dumps({"question": question, "reference": reference, "answer": answer}, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""Answers in LaTeX, compared by value."""
+"""Grades answers in LaTeX by comparing their values."""
 
 import re
 
@@ -61,7 +61,7 @@ def math_equal(answer: str, gold: str | int | float, *, timeout: float = 10.0) -
 
 
 def _bare(text: str) -> str:
-    """Without the emphasis, full stop, unit and math delimiters around it."""
+    """Strips the emphasis, full stop, unit and math delimiters around an answer."""
     text = _UNITS.sub("", text.strip("*_` \t\r\n").removesuffix(".").strip("*_` "))
     for opening, closing in (("$$", "$$"), ("$", "$"), (r"\(", r"\)"), (r"\[", r"\]")):
         inner = text[len(opening) : -len(closing)]

@@ -1,4 +1,4 @@
-"""Numbers, compared by exact value however they are written."""
+"""Reads numbers from replies and ground truths, to compare them by exact value however they are written."""
 
 import re
 from decimal import Decimal

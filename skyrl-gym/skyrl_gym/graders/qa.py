@@ -1,4 +1,4 @@
-"""Short answers to questions, compared as SQuAD does (Rajpurkar et al., 2016)."""
+"""Grades short answers to questions by comparing them as SQuAD does (Rajpurkar et al., 2016)."""
 
 import re
 import unicodedata

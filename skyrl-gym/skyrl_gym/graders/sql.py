@@ -1,4 +1,4 @@
-"""Queries, compared by the rows that they return."""
+"""Grades SQL queries by comparing the rows that they return."""
 
 import functools
 import os
@@ -24,9 +24,10 @@ def sql_match(
     compare: Literal["exact", "set"] = "exact",
     timeout: float = 30.0,
 ) -> bool:
-    """Whether the query returns the gold query's rows: as often, and in its order if it has one.
+    """Whether the query returns the same rows as the gold query.
 
-    `compare="set"` is BIRD's official rule, which ignores order and repeats.
+    Each row must occur as often, and in the same order if the gold query orders them. `compare="set"` is BIRD's
+    official rule, which ignores order and repeats.
     """
     expected = gold_rows(database, gold, timeout=timeout)
     result = run_query(database, query, timeout=timeout, max_rows=MAX_ROWS if compare == "set" else len(expected))

@@ -1,4 +1,4 @@
-"""The comparison of two LaTeX expressions by math-verify. It may never end, so it runs in a worker process."""
+"""Compares two LaTeX expressions with math-verify. That may never end, so it runs in a worker process."""
 
 import logging
 import re
@@ -34,7 +34,7 @@ def _parse(latex: str) -> Any:
 
 
 def _differ(first: Any, second: Any) -> bool:
-    """math-verify takes any two very small numbers for equal. This compares them by their ratio."""
+    """Whether two numbers differ, judged by their ratio. math-verify takes any two very small numbers for equal."""
     if not all(isinstance(one, sympy.Expr) and one.is_number and one.is_finite for one in (first, second)):
         return False
     if first.has(sympy.UnevaluatedExpr) or second.has(sympy.UnevaluatedExpr):  # a percentage

@@ -1,4 +1,4 @@
-"""Tables in text, as spreadsheets save them. Every cell stays text: 007 is not 7."""
+"""Reads CSV and similar tables, as spreadsheets save them. Every cell stays text: 007 is not 7."""
 
 import csv
 import itertools
@@ -69,7 +69,10 @@ def csv_records(file: IO[str], name: str, wanted: Collection[str], answers: Coll
 
 
 class _Numbers:
-    """Refuses 1.250 and 1,250 in a file that may have the comma for its decimal mark, and the point for thousands."""
+    """Checks a table's answers for numbers that can be read in two ways.
+
+    It refuses 1.250 and 1,250 in a file that may have the comma for its decimal mark, and the point for thousands.
+    """
 
     def __init__(self, delimiter: str) -> None:
         self._sign = "semicolons" if delimiter == ";" else ""
@@ -97,7 +100,10 @@ def _lines(file: IO[str], name: str) -> Iterator[str]:
 
 
 def _find_header(head: list[str], name: str, wanted: Collection[str]) -> _Header:
-    """The first line that has a wanted column. A title such as "Question" is passed over if a wider line follows."""
+    """Finds the table's header, which is the first line that has a wanted column.
+
+    A title such as "Question" is passed over if a wider line follows.
+    """
     found = []
     for number, line in enumerate(head, 1):
         for delimiter in _DELIMITERS if len(line) < _MAX_HEADER_CHARACTERS else ():

@@ -33,7 +33,7 @@ def open_bytes(path: Path) -> IO[bytes]:
 
 
 def open_text(path: Path, name: str) -> io.TextIOWrapper:
-    """Every kind of line end reads as a line feed."""
+    """Opens a text file, and detects its encoding. Every kind of line end reads as a line feed."""
     encoding = _encoding(path, name)
     return io.TextIOWrapper(open_bytes(path), encoding)
 

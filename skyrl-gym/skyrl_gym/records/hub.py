@@ -1,4 +1,4 @@
-"""Data sets on the Hugging Face hub, through its own client."""
+"""Reads data sets from the Hugging Face hub, through the hub's own client."""
 
 import re
 from pathlib import Path

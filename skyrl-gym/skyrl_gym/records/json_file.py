@@ -1,4 +1,4 @@
-"""JSON and JSON Lines, one record at a time, whichever of the two the file's name claims."""
+"""Reads JSON and JSON Lines one record at a time, whichever of the two the file's name claims."""
 
 import json
 import re
@@ -26,7 +26,7 @@ def json_records(file: IO[str], name: str, wanted: Collection[str]) -> Records:
 
 
 def _key_of_rows(value: dict[str, Any], wanted: Collection[str]) -> str | None:
-    """For a file such as {"version": 2, "data": [...]}."""
+    """Finds the key that holds the rows in a file such as {"version": 2, "data": [...]}, or returns None."""
     if any(fold(key) in wanted for key in value):
         return None
     keys = [
@@ -50,7 +50,10 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _Values:
-    """The values of a file, or the items of its top-level list: the line, whether it is in a list, and the value."""
+    """Iterates over the values of a JSON file, or the items of its top-level list.
+
+    For each it gives the line, whether it is in a list, and the value.
+    """
 
     def __init__(self, file: IO[str], name: str) -> None:
         self._file, self._name = file, name

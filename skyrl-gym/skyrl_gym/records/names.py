@@ -1,4 +1,4 @@
-"""What every format shares."""
+"""What the readers of every format share: the type of records, a size limit, and how column names are matched."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,5 +10,5 @@ MAX_RECORD_CHARACTERS = 2**28  # LiveCodeBench has rows of tens of megabytes
 
 
 def fold(name: str) -> str:
-    """A column's name without what people vary: letter case, and spaces or hyphens for underscores."""
+    """Normalizes a column's name, so that letter case, and spaces or hyphens for underscores, do not matter."""
     return "_".join(name.casefold().replace("-", " ").replace("\u200b", "").replace("\ufeff", "").split())

@@ -1,4 +1,4 @@
-"""Parquet, a few megabytes at a time."""
+"""Reads records from a parquet file, a few megabytes at a time."""
 
 from pathlib import Path
 

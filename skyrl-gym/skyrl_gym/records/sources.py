@@ -61,7 +61,10 @@ def _file(path: Path, name: str, wanted: set[str], answers: set[str]) -> Records
 
 
 def _with_structure(record: dict, wanted: set[str]) -> dict:
-    """A table has no nesting. It comes as JSON in a cell, or as columns such as `reward_spec.ground_truth`."""
+    """Restores the nested values in a record from a table.
+
+    A table has no nesting, so they come as JSON in a cell, or as columns such as `reward_spec.ground_truth`.
+    """
     nested: dict = {}
     for column, cell in record.items():
         head, dot, inner = column.partition(".")

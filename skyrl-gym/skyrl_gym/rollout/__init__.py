@@ -1,4 +1,4 @@
-"""Token-exact episodes: a sampler and an environment take turns, and every id is recorded."""
+"""Runs episodes in which a sampler and an environment take turns, and records every token id exactly."""
 
 from skyrl_gym.rollout.env_session import describe
 from skyrl_gym.rollout.env_thread import EnvThread

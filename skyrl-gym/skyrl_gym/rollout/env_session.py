@@ -1,4 +1,4 @@
-"""One environment from its making to its closing, with a deadline on each call and a check of what it returns."""
+"""Runs one environment from creation to closing, with a deadline on each call and a check of what it returns."""
 
 import asyncio
 import logging
@@ -42,7 +42,10 @@ class EnvSession:
     async def start(
         self, prompt: ConversationType, extras: Mapping[str, Any], env_config: Mapping[str, Any]
     ) -> tuple[ConversationType, list[dict[str, Any]] | None]:
-        """The first messages, and the schemas of any tools for the chat template."""
+        """Makes the environment and calls its `init`.
+
+        Returns the first messages, and the schemas of any tools for the chat template.
+        """
         extras = {**extras}
         if extras.get("max_turns") is None:
             extras["max_turns"] = getattr(self._maker, "default_max_turns", 1)
@@ -74,13 +77,19 @@ class EnvSession:
         return Step(own_copy(list(observations)), float(reward), bool(output["done"]), success, replacement)
 
     async def optional(self, method: str) -> Any:
-        """The result of a method without arguments, or None if the environment has no such method."""
+        """Calls a method of the environment without arguments.
+
+        Returns its result, or None if there is no such method.
+        """
         if not hasattr(self.env, method):
             return None
         return await self._thread.call(f"{self._spec.id}.{method}", getattr(self.env, method))
 
     async def close(self) -> None:
-        """An environment that fails to close has still given its reward, so that is logged and not raised."""
+        """Closes the environment, and stops its thread.
+
+        An environment that fails to close has still given its reward, so the error is logged and not raised.
+        """
 
         def close_env() -> Any:
             return self.env.close() if hasattr(self.env, "close") else None
@@ -103,7 +112,10 @@ def _are_messages(value: Any) -> bool:
 
 
 def describe(error: Exception) -> str:
-    """One line for a `Failure`: the message of an error of ours, and of any other its type and place too."""
+    """Describes an error in one line, for a `Failure`.
+
+    An error of ours gives its message. Any other also gives its type, and the place where it was raised.
+    """
     if isinstance(error, Error | DeadlineError):
         return str(error)
     frame = traceback.extract_tb(error.__traceback__)[-1]

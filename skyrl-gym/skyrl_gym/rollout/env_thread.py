@@ -18,7 +18,9 @@ class DeadlineError(Exception):
 
 
 class EnvThread:
-    """One thread for all the blocking calls of an episode, since things like SQLite connections are tied to theirs.
+    """Runs all the blocking calls of an episode on one thread, each under a deadline.
+
+    It is one thread because things like SQLite connections are tied to the thread that made them.
 
     Python cannot stop a thread. One that misses its deadline is left behind as a daemon, so the process can still
     exit, and it runs the calls that are queued behind it (`close`) if it ever wakes.
@@ -67,7 +69,7 @@ class EnvThread:
 
 
 class NoThread(EnvThread):
-    """For an environment that never blocks. Only what it awaits needs a deadline."""
+    """Calls an environment that never blocks directly, with no thread. Only what it awaits needs a deadline."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout, self._last = timeout, None

@@ -1,4 +1,4 @@
-"""One episode, from a prompt to a scored trajectory."""
+"""Runs one episode, from a prompt to a scored trajectory."""
 
 import math
 from collections.abc import Mapping
@@ -98,7 +98,7 @@ class _Episode:
         self.trajectory.metrics = dict(await self._session.optional("get_metrics") or {})
 
     async def _take_turn(self, transcript: Transcript) -> bool:
-        """Returns whether the episode goes on."""
+        """Samples one reply and steps the environment with it. Returns whether the episode goes on."""
         trajectory = self.trajectory
         room = (self._limits.max_sequence_length or math.inf) - len(transcript.ids)
         turn = Turn(transcript.context, await self._sample(transcript.ids, int(min(self._params.max_tokens, room))))

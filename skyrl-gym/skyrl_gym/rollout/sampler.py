@@ -1,4 +1,4 @@
-"""What an episode needs from a model: token ids in, token ids out."""
+"""Defines the sampler, through which an episode calls a model: token ids in, token ids out."""
 
 import hashlib
 import math

@@ -1,4 +1,4 @@
-"""An episode in text alone, driven by blocking calls: for people, audits and Gymnasium."""
+"""Plays an episode in text alone, through blocking calls, for people, audits and Gymnasium."""
 
 import asyncio
 import functools
@@ -16,7 +16,10 @@ _MOST_TURNS = 100  # for a row that gives no max_turns
 
 
 class TextEpisode:
-    """Whatever goes wrong in the environment is raised as an `Error` that names the row."""
+    """One episode on a row, which the caller steps with replies in text.
+
+    Whatever goes wrong in the environment is raised as an `Error` that names the row.
+    """
 
     def __init__(self, spec: EnvSpec, row: Row, env_config: Mapping[str, Any], timeout: float = 300.0) -> None:
         self._session, self._origin, self._closed = EnvSession(spec, timeout), row.origin, False
@@ -68,7 +71,10 @@ def message_text(message: Mapping[str, Any]) -> str:
 
 @functools.cache
 def _loop() -> asyncio.AbstractEventLoop:
-    """On a thread of its own, so that the caller may be inside another loop, as in a notebook."""
+    """Returns the event loop that text episodes run on.
+
+    It has a thread of its own, so that the caller may be inside another loop, as in a notebook.
+    """
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="skyrl-gym episodes", daemon=True).start()
     return loop

@@ -22,7 +22,10 @@ type Ending = Literal[
 
 @dataclass(frozen=True)
 class Context:
-    """What the sampler saw: the first `kept` ids of turn `parent` (its context, then its reply), then `new_ids`."""
+    """The token ids that the sampler saw before a reply, stored without repeating earlier turns.
+
+    They are the first `kept` ids of turn `parent` (its context, then its reply), followed by `new_ids`.
+    """
 
     new_ids: Sequence[int]
     parent: int | None = None

@@ -1,4 +1,4 @@
-"""From chat messages to exact tokens."""
+"""Turns chat messages into the exact tokens that the sampler sees."""
 
 import bisect
 import copy
@@ -20,7 +20,9 @@ type Tools = Sequence[dict[str, Any]] | None
 
 
 class ChatFormat:
-    """A transformers tokenizer with its chat template, and the ids that end the assistant's turn.
+    """Converts between messages, text and token ids for one model.
+
+    It holds a transformers tokenizer with its chat template, and the ids that end the assistant's turn.
 
     With `retokenize_chat_history`, each turn sees the template's rendering of the whole history, which may leave things
     out, such as earlier thinking. Without it, each turn's tokens are appended to the last one's.
@@ -44,7 +46,7 @@ class ChatFormat:
             raise Error(f"the chat template refuses these messages: {error}") from error
 
     def _prompt(self, messages: ConversationType, tools: Tools) -> "_Piece":
-        """Rendered and encoded once for all the episodes of a group."""
+        """Renders and encodes a prompt. It is cached, so that the work is done once for all the episodes of a group."""
         key = repr((messages, tools))
         if (piece := self._prompts.get(key)) is None:
             if len(self._prompts) >= _CACHED_PROMPTS:
@@ -64,7 +66,10 @@ class ChatFormat:
         return self.decode(ids[:-1] if ids and ids[-1] in self.end_ids else ids)
 
     def cut_at_stop(self, sample: Sample, stops: Sequence[str]) -> Sample:
-        """Up to the token that completes the first stop string, for a server that stops only at token ids."""
+        """Cuts a sample after the token that completes the first stop string.
+
+        This is for a server that stops only at token ids.
+        """
 
         def stopped(length: int) -> bool:
             text = self.decode(sample.ids[:length])
@@ -145,7 +150,10 @@ class Transcript:
         self._pieces.append(_Piece(text, ids))
 
     def _follow_rendering(self) -> None:
-        """Keeps the pieces that the template still renders as they were, and encodes the rest."""
+        """Brings the tokens in line with the template's rendering of the whole history.
+
+        It keeps the pieces that the template still renders as they were, and encodes the rest.
+        """
         rendering, offset = self._chat.render(self.messages, self.tools), 0
         for index, piece in enumerate(self._pieces):
             if not rendering.startswith(piece.text, offset):

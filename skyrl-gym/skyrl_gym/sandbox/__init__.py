@@ -1,4 +1,4 @@
-"""Where code that a model wrote is run."""
+"""Sandboxes that run the code that a model wrote."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -1,4 +1,4 @@
-"""The command that starts Python in each kind of sandbox."""
+"""Builds the command that starts Python in each kind of sandbox."""
 
 import itertools
 import os
@@ -81,7 +81,7 @@ def bubblewrap(
 
 
 def lasting_bubblewrap(folder: Path, shown: Sequence[str], workspace: Path, workdir: str) -> Launch:
-    """For a session: a folder to write in, and what shell programs need beyond Python."""
+    """Builds a session's bubblewrap command, with a folder to write in and what shell programs need beyond Python."""
     system = ["/etc/alternatives", "/usr/libexec", "/usr/share/git-core", "/usr/share/zoneinfo"]
     launch = bubblewrap(folder, [*system, *shown], ["--bind", str(workspace), workdir], SESSION_SCRATCH_BYTES)
     if launch.uid:
@@ -102,7 +102,7 @@ def container(engine: str, folder: Path, packages: Sequence[str], image: str, me
 def lasting_container(
     engine: str, folder: Path, volumes: Sequence[str], image: str, memory: int, processes: int
 ) -> Launch:
-    """For a session: the image's own user and variables, and its files to change."""
+    """Builds a session's container command, which keeps the image's user and variables and lets its files change."""
     options = [f"--cap-add={name}" for name in ("CHOWN", "DAC_OVERRIDE", "FOWNER")]
     options += [f"--volume={volume}" for volume in volumes]
     return _container(engine, folder, options, image, memory, processes + 32)

@@ -41,7 +41,10 @@ class ProcessResult:
 
 
 class Sandbox(Settings):
-    """Each run gets a new sandbox: no network, none of the user's files or variables, and an empty /tmp."""
+    """Runs Python programs in isolation, with the backend and the limits that these settings give.
+
+    Each run gets a new sandbox: no network, none of the user's files or variables, and an empty /tmp.
+    """
 
     backend: Literal["auto", "bubblewrap", "docker", "podman", "none"] = "auto"
     image: Annotated[str, Field(pattern=r"^\w")] = "python:3.12-slim"  # for Docker and podman
@@ -51,7 +54,7 @@ class Sandbox(Settings):
     packages: tuple[str, ...] = ()  # folders that the code may read and import from
 
     def require(self) -> str:
-        """The backend that will be used, once it has been seen to work. Otherwise a `SandboxError`."""
+        """Returns the backend that will be used, once it has been seen to work. Raises `SandboxError` if none works."""
         backend, problem = _choose(self)
         if backend is None:
             raise SandboxError(
@@ -76,7 +79,7 @@ class Sandbox(Settings):
             return self._run(backend, first, timeout, back[0], forth[1]), other.result()
 
     def _run(self, backend: str, code: str, timeout: float, stdin: int, stdout: int | None) -> ProcessResult:
-        """Takes over the two descriptors."""
+        """Runs a program in a new sandbox of this backend. It takes over the descriptors `stdin` and `stdout`."""
         with tempfile.TemporaryDirectory(prefix="skyrl-gym-", ignore_cleanup_errors=True) as folder:
             descriptors = [stdin] if stdout is None else [stdin, stdout]
             try:

@@ -36,7 +36,10 @@ _ALLOW, _ENOSYS = 0x7FFF0000, 0x00050000 | 38
 
 @functools.cache
 def system_call_filter() -> bytes:
-    """Classic BPF. An instruction is an operation, how many to skip if true and if false, and an operand."""
+    """Builds the seccomp filter, as a classic BPF program.
+
+    An instruction is an operation, how many instructions to skip if true and if false, and an operand.
+    """
     if platform.machine() not in _MACHINES:
         raise SandboxError(f"it is set up for x86_64 and aarch64, not {platform.machine()}")
     column, architecture = _MACHINES[platform.machine()]

@@ -40,9 +40,11 @@ class SessionSettings(Settings):
 
 
 class Session:
-    """Commands start in `workdir`. That shows `folder`, which they may change; with no folder, it is the image's own.
+    """A sandbox that stays alive to run many shell commands on the same files.
 
-    Text passes in and out as UTF-8 with `surrogateescape`, so no byte is lost. `close` may be called from any thread.
+    Commands start in `workdir`, where they see `folder` and may change it. With no folder, `workdir` is the image's
+    own. Text passes in and out as UTF-8 with `surrogateescape`, so no byte is lost. `close` may be called from any
+    thread.
     """
 
     def __init__(self, settings: SessionSettings, folder: Path | None, workdir: str = "/workspace") -> None:
@@ -71,11 +73,17 @@ class Session:
         return ProcessResult(**self._ask({"do": "shell", "command": command, "timeout": timeout}, timeout))
 
     def limit_passed(self) -> Literal["memory", "processes"] | None:
-        """The limit over which every process was ended since the last call. A job left running has no other report."""
+        """Returns the limit for which every process was killed since the last call, or None.
+
+        This is the only report of a limit that a job left running has passed.
+        """
         return self._ask({"do": "limit_passed"}, 0)["limit"]
 
     def forward(self) -> tuple[Path, int]:
-        """A path, and a port of the sandbox's loopback that leads to the Unix socket which you serve at that path."""
+        """Lets code in the sandbox reach a server outside it, and returns a path and a port for that.
+
+        Serve a Unix socket at the path. The port, on the sandbox's loopback, leads to that socket.
+        """
         name = os.urandom(4).hex()
         answer = self._ask({"do": "forward", "path": f"{self._launch.code_folder}/{name}"}, 0)
         if "port" not in answer:
@@ -145,7 +153,10 @@ class Session:
         return backends.lasting_bubblewrap(self._own, shown, folder, self.workdir)
 
     def _keep(self) -> None:
-        """bubblewrap dies with the thread that started it, so that is a thread which lasts as long as the session."""
+        """Starts the sandbox's process, and queues its answers until it ends.
+
+        bubblewrap dies with the thread that started it, so this runs on a thread that lasts as long as the session.
+        """
         launch = self._launch
         try:
             with open(self._own / "errors", "wb") as errors:
@@ -209,7 +220,7 @@ class Session:
 
 
 def _base_python(environment: str) -> list[str]:
-    """What a virtual environment needs of the Python that it was made from."""
+    """Returns the folders that a virtual environment needs from the Python that it was made from."""
     python = Path(environment, "bin", "python")
     if not Path(environment, "pyvenv.cfg").is_file() or not python.is_symlink():
         return []

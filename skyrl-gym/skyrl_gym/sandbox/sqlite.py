@@ -29,7 +29,10 @@ class QueryResult:
 
 
 def run_query(database: str | os.PathLike[str], sql: str, *, timeout: float, max_rows: int) -> QueryResult:
-    """What is wrong with the query is in the result. What is wrong with the database is a `DataError`."""
+    """Runs a read-only query in a worker process, with limits on its time and rows.
+
+    A fault in the query is reported in the result. A fault in the database raises `DataError`.
+    """
     path = Path(database).expanduser().absolute()
     if not path.is_file():
         raise DataError(f"there is no database {path}")

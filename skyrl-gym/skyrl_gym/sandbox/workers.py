@@ -1,4 +1,4 @@
-"""Our own functions on a model's text, run in processes that can be killed.
+"""Runs our own functions on a model's text, in worker processes that can be killed.
 
 A signal cannot time out a call on any thread but the main one, and nothing stops a thread inside SymPy or SQLite.
 """
@@ -31,7 +31,10 @@ class WorkerTimeout(GradingError):
 
 
 class WorkerPool:
-    """Calls `module:function` with JSON arguments. A worker starts when needed, and serves call after call."""
+    """Calls `module:function` in worker processes, with JSON arguments and a time limit.
+
+    A worker starts when needed, and serves call after call.
+    """
 
     def __init__(self, function: str, size: int = min(_CORE_COUNT, 8)) -> None:
         self._function, self._turns = function, threading.BoundedSemaphore(size)
@@ -94,7 +97,7 @@ def _kill(worker: subprocess.Popen[bytes]) -> None:
 
 
 def serve(reference: str) -> None:
-    """A worker's life. It ends with its input, and so with the process that started it."""
+    """Runs a worker's main loop. It ends when its input does, and so with the process that started it."""
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     module, _, name = reference.partition(":")

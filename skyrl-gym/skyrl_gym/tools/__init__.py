@@ -1,4 +1,4 @@
-"""What an action can call."""
+"""The tools that a model can call, and the code that parses and runs its calls."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

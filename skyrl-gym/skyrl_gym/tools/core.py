@@ -1,4 +1,4 @@
-"""Named groups of tools."""
+"""Defines tools and the named groups that hold them."""
 
 import inspect
 import json
@@ -21,7 +21,7 @@ class ToolFailure(str):
 
 
 class ToolGroup:
-    """The methods marked `@tool`, inherited ones too, under one name."""
+    """A named set of tools: the methods marked `@tool`, inherited ones too."""
 
     def __init__(self, name: str) -> None:
         self.name = name

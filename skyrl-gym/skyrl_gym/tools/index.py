@@ -1,4 +1,4 @@
-"""A BM25 index in memory."""
+"""Searches a corpus with a BM25 index held in memory."""
 
 import functools
 import logging
@@ -54,7 +54,7 @@ def _words(text: str) -> list[str]:
 
 
 def corpus_index(source: str) -> Index:
-    """Built once in a process, and again if the file changes."""
+    """Returns the search index of a corpus. It is built once in a process, and again if the file changes."""
     path = os.path.expanduser(source)
     with _building:
         return _corpus_index(source, os.stat(path).st_mtime_ns if os.path.exists(path) else None)
@@ -72,7 +72,7 @@ class Document(NamedTuple):
 
 
 def read_corpus(source: str) -> Iterator[Document]:
-    """From a data source with a column of text, and perhaps `title` and `url`."""
+    """Reads the documents of a data source that has a column of text, and perhaps `title` and `url`."""
     size = 0
     for origin, written in read_records(source, _TEXT_COLUMNS):
         record = {fold(column): value for column, value in written.items()}

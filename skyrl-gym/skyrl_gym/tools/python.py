@@ -1,4 +1,4 @@
-"""Python, in a sandbox."""
+"""A tool that runs the model's Python in a sandbox."""
 
 import textwrap
 
@@ -9,7 +9,7 @@ from skyrl_gym.tools.core import ToolFailure, ToolGroup, tool
 
 
 class PythonCodeExecutorToolGroup(ToolGroup):
-    """Refuses to be made where there is no sandbox."""
+    """Gives the model a `python` tool that runs in a sandbox. It refuses to be made where there is no sandbox."""
 
     def __init__(self, timeout: float = 10.0, *, sandbox: Sandbox | None = None) -> None:
         super().__init__("PythonCodeExecutorToolGroup")

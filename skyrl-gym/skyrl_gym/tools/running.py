@@ -1,4 +1,4 @@
-"""From a call that a model wrote to the message that answers it."""
+"""Runs a tool call that a model wrote, and builds the message that answers it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,10 @@ from skyrl_gym.tools.counts import count_call
 
 
 def run_tool_call(groups: Sequence[ToolGroup], call: ToolCall) -> str:
-    """The model's mistakes, such as an unknown tool or a missing argument, give a `ToolFailure`."""
+    """Runs a call in the group that has its tool, and returns the result as text.
+
+    The model's mistakes, such as an unknown tool or a missing argument, give a `ToolFailure`.
+    """
     for group in groups:
         if call.error is None and call.name in group.get_tool_names():
             return group.call_as_model(call.name, call.arguments)
@@ -20,7 +23,7 @@ def run_tool_call(groups: Sequence[ToolGroup], call: ToolCall) -> str:
 
 
 def result_message(call: ToolCall, result: str) -> dict[str, Any]:
-    """In the style of the call."""
+    """Wraps a tool's result in a message in the style of the call, native or tag-style."""
     if call.native:
         return {"role": "tool", "name": call.name, "content": str(result)}
     return {"role": "user", "content": f"<result>{result}</result>"}

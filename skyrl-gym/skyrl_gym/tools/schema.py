@@ -1,4 +1,4 @@
-"""A tool's parameters, as a JSON schema and as a check of what a model passes."""
+"""Describes a tool's parameters as a JSON schema, and checks the arguments that a model passes."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ def tool_schema(name: str, method: Callable[..., Any]) -> dict[str, Any]:
 
 
 def checked_arguments(method: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments in the annotated types, or a `ValueError` that the model can act on."""
+    """Converts a model's arguments to the annotated types, or raises a `ValueError` that the model can act on."""
     model, given = _parameters(method), dict(arguments)
     try:
         checked = model.model_validate(given)

@@ -15,7 +15,10 @@ MAX_QUERY_CHARACTERS = 2000
 
 
 class SearchToolGroup(ToolGroup):
-    """Give it a `corpus` (a data source with a column `text` or `contents`), or the `search_url` of a server."""
+    """Gives the model a `search` tool.
+
+    Give it a `corpus` (a data source with a column `text` or `contents`), or the `search_url` of a server.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Looking into a SQLite database."""
+"""A tool that lets the model query a SQLite database."""
 
 import os
 import re
@@ -20,7 +20,7 @@ def database_file(folder: str | os.PathLike[str], db_id: object) -> Path:
 
 
 def show_query(database: Path, sql: str, timeout: float) -> str:
-    """The first rows as a table, or the error."""
+    """Runs a query, and returns its first rows as a table for the model, or the error."""
     result = run_query(database, sql, timeout=timeout, max_rows=MAX_ROWS)
     if result.error is not None:
         return ToolFailure(f"Error: {result.error}")
@@ -35,7 +35,7 @@ def show_query(database: Path, sql: str, timeout: float) -> str:
 
 
 class SQLCodeExecutorToolGroup(ToolGroup):
-    """Read-only queries on `<db_file_path>/<db_id>/<db_id>.sqlite`."""
+    """Gives the model a `sql` tool for read-only queries on `<db_file_path>/<db_id>/<db_id>.sqlite`."""
 
     def __init__(self, db_file_path: str | os.PathLike[str]) -> None:
         super().__init__("SQLCodeExecutorToolGroup")

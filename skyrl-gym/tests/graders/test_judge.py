@@ -3,7 +3,6 @@ import json
 import pytest
 from scripted import play, truth
 
-from skyrl_gym import endpoint
 from skyrl_gym.envs import reward_env
 from skyrl_gym.error import ConfigError, GradingError
 from skyrl_gym.graders.judge import Judge
@@ -15,7 +14,7 @@ def completion(text, finish_reason="stop"):
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(endpoint, "_FIRST_PAUSE", 0)
+    monkeypatch.setattr("skyrl_gym.http.FIRST_PAUSE", 0)
 
 
 def test_the_request_has_the_key_and_keeps_the_answer_as_data(serve, monkeypatch):

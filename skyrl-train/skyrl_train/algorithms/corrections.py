@@ -31,7 +31,10 @@ def token_corrections(
 def correction_weights(
     old_logprobs: Float[Tensor, " tokens"], sampler_logprobs: Float[Tensor, " tokens"], config: CorrectionConfig
 ) -> Float[Tensor, " tokens"]:
-    """For one sequence. Truncation and masks combine by multiplying."""
+    """The off-policy correction's weight for each token of one sequence.
+
+    Truncation and masks combine by multiplying.
+    """
     log_ratios = (old_logprobs - sampler_logprobs).double()
     product, geometric = log_ratios.sum().exp(), log_ratios.mean().exp()
     weights = token_corrections(old_logprobs, sampler_logprobs, config).double()

@@ -69,7 +69,9 @@ ESTIMATORS = Registry[Estimator]("trainer.algorithm.advantage_estimator")
 def register_advantage_estimator[Function: EstimatorFunction](
     name: str, *, over: Literal["group", "batch"] = "group", min_group_size: int = 1, needs_critic: bool = False
 ) -> Callable[[Function], Function]:
-    """The function gets one group, or the whole batch. It returns an advantage for each episode, or for each token.
+    """Registers an advantage estimator under `name`.
+
+    The function gets one group, or the whole batch. It returns an advantage for each episode, or for each token.
 
     A config with groups under `min_group_size` is refused, and a group that failures shrink below it gets zeros.
     """
@@ -83,7 +85,10 @@ def register_advantage_estimator[Function: EstimatorFunction](
 
 @register_advantage_estimator("grpo", min_group_size=2)
 def grpo(group: Episodes, config: AlgorithmConfig) -> Tensor:
-    """Shao et al. 2024, "DeepSeekMath". Without the division it is Dr. GRPO (Liu et al. 2025)."""
+    """The reward less the group's mean, over its standard deviation.
+
+    Shao et al. 2024, "DeepSeekMath". Without the division it is Dr. GRPO (Liu et al. 2025).
+    """
     centred = _centre(group.rewards)
     return centred / (centred.std() + 1e-6) if config.grpo_norm_by_std else centred
 
@@ -97,7 +102,10 @@ def rloo(group: Episodes, config: AlgorithmConfig) -> Tensor:
 
 @register_advantage_estimator("opo", min_group_size=2)
 def opo(group: Episodes, config: AlgorithmConfig) -> Tensor:
-    """The baseline weighs each episode by its length. Hao et al. 2025, "On-Policy RL with Optimal Reward Baseline"."""
+    """The reward less a weighted mean of the group's.
+
+    The baseline weighs each episode by its length. Hao et al. 2025, "On-Policy RL with Optimal Reward Baseline".
+    """
     centred = _centre(group.rewards)
     return centred - (group.lengths * centred).sum() / group.lengths.sum().clamp(min=1)
 
@@ -110,13 +118,16 @@ def reinforce(batch: Episodes, config: AlgorithmConfig) -> PerToken:
 
 @register_advantage_estimator("reinforce++", over="batch")
 def reinforce_plus_plus(batch: Episodes, config: AlgorithmConfig) -> PerToken:
-    """Hu et al. 2025, "REINFORCE++"."""
+    """Each token's return, standardised over the batch. Hu et al. 2025, "REINFORCE++"."""
     return standardise(reinforce(batch, config))
 
 
 @register_advantage_estimator("gae", over="batch", needs_critic=True)
 def gae(batch: Episodes, config: AlgorithmConfig) -> PerToken:
-    """Schulman et al. 2016. A turn's last token leads to the next turn's first, and nothing follows the episode."""
+    """Generalised advantage estimation.
+
+    Schulman et al. 2016. A turn's last token leads to the next turn's first, and nothing follows the episode.
+    """
     advantages = []
     for rewards, values in zip(batch.token_rewards, batch.values, strict=True):
         following = torch.cat([values, values.new_zeros(1)])[1:]

@@ -6,7 +6,10 @@ from skyrl_train.config.algorithm import KlControlConfig
 
 
 def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor, form: str) -> Tensor:
-    """k1, k2 and k3 are those of Schulman 2020, "Approximating KL Divergence"."""
+    """Estimates the KL divergence at each token.
+
+    k1, k2 and k3 are those of Schulman 2020, "Approximating KL Divergence".
+    """
     log_ratio = logprobs - ref_logprobs
     if form == "k1":
         # Its own gradient ignores the reference and averages to zero. It takes k2's, which is the true KL's.
@@ -21,7 +24,10 @@ def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor, form: str) -> Tensor:
 
 
 def adapt_coefficient(coefficient: float, kl: float, episodes: int, config: KlControlConfig) -> float:
-    """Ziegler et al. 2019, "Fine-Tuning Language Models from Human Preferences"."""
+    """Moves the KL coefficient so that the KL nears its target.
+
+    Ziegler et al. 2019, "Fine-Tuning Language Models from Human Preferences".
+    """
     if config.type == "fixed":
         return coefficient
     error = min(max(kl / config.kl_target - 1, -0.2), 0.2)

@@ -36,13 +36,16 @@ def _figures(inputs: LossInputs) -> Tensor:
 
 @register_policy_loss("regular", zero_without_advantage=True)
 def clipped_surrogate(inputs: LossInputs, config: AlgorithmConfig) -> LossTerms:
-    """Schulman et al. 2017, "Proximal Policy Optimization Algorithms"."""
+    """PPO's clipped loss. Schulman et al. 2017, "Proximal Policy Optimization Algorithms"."""
     return _clip(_ratio(inputs.logprobs, inputs.old_logprobs), inputs.advantages, config)
 
 
 @register_policy_loss("dual_clip", zero_without_advantage=True)
 def dual_clip(inputs: LossInputs, config: AlgorithmConfig) -> LossTerms:
-    """Ye et al. 2020, "Mastering Complex Control in MOBA Games with Deep Reinforcement Learning"."""
+    """PPO's clipped loss, with a ceiling where the advantage is negative.
+
+    Ye et al. 2020, "Mastering Complex Control in MOBA Games with Deep Reinforcement Learning".
+    """
     terms, ceiling = clipped_surrogate(inputs, config), -config.clip_ratio_c * inputs.advantages
     capped = (inputs.advantages < 0) & (terms.loss > ceiling)
     assert terms.clipped is not None
@@ -55,20 +58,23 @@ def _mean_log_ratios(batch: LossInputs, lengths: Tensor, config: AlgorithmConfig
 
 @register_policy_loss("gspo", zero_without_advantage=True, figures=_mean_log_ratios, scope="sequence")
 def gspo(inputs: LossInputs, config: AlgorithmConfig) -> LossTerms:
-    """The sequence's ratio, with each token's own gradient. Zheng et al. 2025, "Group Sequence Policy Optimization"."""
+    """Clips the sequence's ratio, with each token's own gradient.
+
+    Zheng et al. 2025, "Group Sequence Policy Optimization".
+    """
     ratio = _ratio(inputs.logprobs - inputs.logprobs.detach(), -_figures(inputs))
     return _clip(ratio, inputs.advantages, config)
 
 
 @register_policy_loss("cispo", zero_without_advantage=True)
 def cispo(inputs: LossInputs, config: AlgorithmConfig) -> LossTerms:
-    """A capped token keeps its gradient. MiniMax 2025, "MiniMax-M1"."""
+    """Weighs each logprob by its capped ratio. A capped token keeps its gradient. MiniMax 2025, "MiniMax-M1"."""
     return _capped_weight(inputs, inputs.old_logprobs, config.cispo_cap)
 
 
 @register_policy_loss("aipo", zero_without_advantage=True, holds_sampler_ratio=True)
 def aipo(inputs: LossInputs, config: AlgorithmConfig) -> LossTerms:
-    """The same, with the ratio to the sampler. Wu et al. 2025, "LlamaRL"."""
+    """As `cispo`, with the ratio to the sampler. Wu et al. 2025, "LlamaRL"."""
     return _capped_weight(inputs, inputs.sampler_logprobs, config.aipo_cap)
 
 
@@ -79,7 +85,7 @@ def importance_sampling(inputs: LossInputs, config: AlgorithmConfig) -> LossTerm
 
 @register_policy_loss("cross_entropy", zero_without_advantage=True)
 def cross_entropy(inputs: LossInputs, config: AlgorithmConfig) -> LossTerms:
-    """A token's weight is its advantage, which `sft` sets to 1."""
+    """The weighted negative log-likelihood. A token's weight is its advantage, which `sft` sets to 1."""
     return LossTerms(-inputs.advantages * inputs.logprobs)
 
 
@@ -105,7 +111,10 @@ def _some_within_bounds(batch: LossInputs, lengths: Tensor, config: AlgorithmCon
 
 @register_policy_loss("clip_cov", figures=_some_within_bounds)
 def clip_cov(inputs: LossInputs, config: AlgorithmConfig) -> LossTerms:
-    """Cui et al. 2025, "The Entropy Mechanism of Reinforcement Learning for Reasoning Language Models"."""
+    """PPO's clipped loss, less a few tokens whose logprob and advantage covary strongly.
+
+    Cui et al. 2025, "The Entropy Mechanism of Reinforcement Learning for Reasoning Language Models".
+    """
     terms, left_out = clipped_surrogate(inputs, config), _figures(inputs).bool()
     assert terms.clipped is not None
     return LossTerms(terms.loss * ~left_out, terms.clipped | left_out)
@@ -119,7 +128,7 @@ def _highest_covariances(batch: LossInputs, lengths: Tensor, config: AlgorithmCo
 
 @register_policy_loss("kl_cov", figures=_highest_covariances)
 def kl_cov(inputs: LossInputs, config: AlgorithmConfig) -> LossTerms:
-    """From the same paper as `clip_cov`."""
+    """Adds a KL penalty on the tokens whose logprob and advantage covary most. From the same paper as `clip_cov`."""
     penalty = _figures(inputs) * config.kl_cov.ppo_kl_coef * (inputs.logprobs - inputs.old_logprobs).abs()
     return LossTerms(penalty - _ratio(inputs.logprobs, inputs.old_logprobs) * inputs.advantages)
 
@@ -140,12 +149,15 @@ def _pair_losses_and_slopes(batch: LossInputs, lengths: Tensor, config: Algorith
 
 @register_policy_loss("dpo", figures=_pair_losses_and_slopes, scope="pair")
 def dpo(inputs: LossInputs, config: AlgorithmConfig) -> LossTerms:
-    """Rafailov et al. 2023, "Direct Preference Optimization". Over a pair's tokens, it sums to the pair's loss."""
+    """The preference loss of a chosen and a rejected reply.
+
+    Rafailov et al. 2023, "Direct Preference Optimization". Over a pair's tokens, it sums to the pair's loss.
+    """
     shares, slopes = _figures(inputs).T
     return LossTerms(shares + slopes * (inputs.logprobs - inputs.logprobs.detach()))
 
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, targets: Tensor, clip: float) -> Tensor:
-    """The critic's: a value gains nothing from moving further than `clip` in one batch."""
+    """The critic's squared error, clipped: a value gains nothing from moving further than `clip` in one batch."""
     near = old_values + (values - old_values).clamp(-clip, clip)
     return torch.maximum((values - targets).square(), (near - targets).square()) / 2

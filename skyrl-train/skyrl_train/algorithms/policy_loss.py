@@ -1,9 +1,10 @@
-"""What a policy loss is: one term for each sampled token."""
+"""Defines a policy loss as one term for each sampled token, and each token's share of the mini-batch's loss."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import torch
 from jaxtyping import Bool, Float, Int64
 from torch import Tensor
 
@@ -14,7 +15,10 @@ from skyrl_train.config import AlgorithmConfig
 
 @dataclass(frozen=True)
 class LossInputs:
-    """Some of a mini-batch's sampled tokens, in no set order. A token's term must depend on that token alone."""
+    """What a loss gets: some of a mini-batch's sampled tokens, in no set order.
+
+    A token's term must depend on that token alone.
+    """
 
     logprobs: Float[Tensor, " tokens"]  # the policy's; the only input with a gradient
     old_logprobs: Float[Tensor, " tokens"]  # the policy's before this batch's updates
@@ -44,7 +48,7 @@ class PolicyLoss:
     holds_sampler_ratio: bool
 
     def function(self, inputs: LossInputs, config: AlgorithmConfig) -> LossTerms:
-        """With the config's corrections by token, which cost no pass of their own here."""
+        """Computes the loss with the config's corrections by token, which cost no pass of their own here."""
         terms, correction = self.uncorrected(inputs, config), config.off_policy_correction
         well_formed = isinstance(terms, LossTerms) and terms.loss.shape == inputs.logprobs.shape  # the caller tells
         if not well_formed or not corrects(correction):
@@ -64,7 +68,9 @@ def register_policy_loss[Function: LossFunction](
     scope: Scope = "batch",
     holds_sampler_ratio: bool = False,
 ) -> Callable[[Function], Function]:
-    """With `zero_without_advantage`, the learner does not run sequences whose advantage is zero. With
+    """Registers a policy loss under `name`.
+
+    With `zero_without_advantage`, the learner does not run sequences whose advantage is zero. With
     `holds_sampler_ratio`, the loss makes up for stale samples itself, and is not corrected for them again.
 
     A loss that needs more than its own token gives `figures`. That function gets the whole mini-batch in order,
@@ -80,3 +86,21 @@ def register_policy_loss[Function: LossFunction](
         return function
 
     return register
+
+
+def token_weights(
+    lengths: Int64[Tensor, " sequences"], reduction: str, fixed_length: float | None = None
+) -> Float[Tensor, " sequences"]:
+    """The weight of one token of each sequence.
+
+    It is computed for the whole mini-batch, so the loss is a plain weighted sum that no split can change.
+    """
+    if reduction == "token_mean":
+        return torch.ones(len(lengths)) / lengths.sum().clamp(min=1)
+    sequences = lengths.count_nonzero().clamp(min=1)
+    if reduction == "sequence_mean":
+        return 1 / (lengths.clamp(min=1) * sequences)
+    if reduction == "pair_mean":
+        return torch.full((len(lengths),), 2 / len(lengths))
+    assert reduction == "seq_mean_token_sum_norm" and fixed_length is not None
+    return torch.ones(len(lengths)) / (sequences * fixed_length)

@@ -13,7 +13,10 @@ class Registry[Entry]:
         self._definitions: dict[str, tuple[str, str]] = {}
 
     def add(self, name: str, entry: Entry, function: Callable[..., Any]) -> None:
-        """The same function may come again, as it does when a notebook's cell is run twice."""
+        """Registers an entry under `name`.
+
+        The same function may come again, as it does when a notebook's cell is run twice.
+        """
         definition = function.__module__, getattr(function, "__qualname__", "")
         if self._definitions.setdefault(name, definition) != definition:
             raise ConfigError(f"'{name}' is already registered for {self._key}")

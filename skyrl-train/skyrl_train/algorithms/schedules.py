@@ -6,7 +6,7 @@ from skyrl_train.config.trainer import OptimizerConfig
 
 
 def learning_rate(config: OptimizerConfig, step: int, last_step: int) -> float:
-    """Steps count from 1, and none is wasted on a rate of zero."""
+    """The learning rate at a step. Steps count from 1, and none is wasted on a rate of zero."""
     if step <= config.num_warmup_steps:
         return config.lr * step / config.num_warmup_steps
     done = (step - 1 - config.num_warmup_steps) / (max(last_step, step) - config.num_warmup_steps)

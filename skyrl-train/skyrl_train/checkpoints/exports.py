@@ -1,4 +1,4 @@
-"""Writing a model that transformers loads, a tensor at a time."""
+"""Exports a model that transformers loads, a tensor at a time, or its adapter alone for peft."""
 
 import copy
 import json
@@ -12,17 +12,19 @@ from torch import Tensor
 from transformers import GenerationConfig
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from skyrl_train.checkpoints.streaming import Shapes, write_tensors
-from skyrl_train.checkpoints.tensors import TrainingState, as_os_error
+from skyrl_train.checkpoints.tensors import Shapes, TrainingState, as_os_error, write_tensors
+from skyrl_train.models.distributed import Ranks
 from skyrl_train.models.loading import skeleton
-from skyrl_train.models.ranks import Ranks
 from skyrl_train.models.stored_weights import file_names, file_tensors
 
 FILE_BYTES = 5 * 10**9
 
 
 def export_model(folder: Path, path: str, config: Any, weights: Mapping[str, Tensor], ranks: Ranks) -> None:
-    """`path` and `config` are the base model's. Each read of `weights` may be a collective."""
+    """Writes a model that transformers loads.
+
+    `path` and `config` are the base model's. Each read of `weights` may be a collective.
+    """
     model = skeleton(config)
     groups = _by_file({name: weight.shape for name, weight in model.named_parameters()})  # a tied head is not there
     index: dict[str, str] = {}
@@ -41,7 +43,7 @@ def export_model(folder: Path, path: str, config: Any, weights: Mapping[str, Ten
 
 
 def export_adapter(folder: Path, adapter: Any, state: TrainingState, ranks: Ranks) -> None:
-    """`adapter` is peft's wrapper, which may be around a skeleton."""
+    """Writes the LoRA adapter alone, in peft's format. `adapter` is peft's wrapper, which may be around a skeleton."""
     weights = {f"base_model.model.{name}": state.read(name, "weight").cpu() for name in state.shapes}
     with ranks.together(), as_os_error():
         if ranks.rank == 0:

@@ -12,10 +12,11 @@ import filelock
 
 from skyrl_train import storage
 from skyrl_train.config import SkyRLConfig
-from skyrl_train.config.engines import EngineKeys
-from skyrl_train.config.files import read_file, stored_settings, to_toml
-from skyrl_train.config.keys import flatten
-from skyrl_train.config.layers import from_mapping
+from skyrl_train.config.files import stored_settings, to_toml
+from skyrl_train.config.generator import EngineKeys
+from skyrl_train.config.layers import read_file
+from skyrl_train.config.schema import from_mapping
+from skyrl_train.config.trees import flatten
 from skyrl_train.error import CheckpointError
 
 # Changing one of these gives the same run, longer or on other hardware, so they do not name its folder.
@@ -33,7 +34,7 @@ LOCK_SECONDS = 1.0  # a monitor takes the lock for an instant, to see whether th
 
 
 def folder_of(config: SkyRLConfig, command: str) -> Path:
-    """An evaluation goes beside what its folder holds, never over it."""
+    """The folder that a command writes in. An evaluation goes beside what its folder holds, never over it."""
     digest = hashlib.sha256(json.dumps(_defining(config, command), sort_keys=True).encode()).hexdigest()[:8]
     if config.trainer.output_dir is None:
         name = config.trainer.run_name or f"{command}-{Path(str(config.trainer.policy.model.path)).name}"
@@ -62,7 +63,7 @@ def holds_another(folder: Path, config: SkyRLConfig, command: str) -> bool:
 
 @contextlib.contextmanager
 def claim(folder: Path, command: str) -> Iterator[None]:
-    """Holds the folder's lock."""
+    """Claims a folder for a command, and holds its lock within the block."""
     if (maker := made_by(folder)) not in (None, command):
         raise CheckpointError(f"{folder} holds a run of {maker}; {ELSEWHERE}")
     for name in ("config.toml", "metrics.jsonl", "samples.jsonl", "report.html"):
@@ -74,7 +75,7 @@ def claim(folder: Path, command: str) -> Iterator[None]:
         try:
             lock.acquire()
         except filelock.Timeout:
-            raise CheckpointError(f"another process is running in {folder}; wait for it, or {ELSEWHERE}") from None
+            raise _in_use(folder) from None
     try:
         yield
     finally:
@@ -91,12 +92,24 @@ def is_running(folder: Path) -> bool:
         return isinstance(error, filelock.Timeout)
 
 
+def refuse_if_running(folder: Path) -> None:
+    if is_running(folder):
+        raise _in_use(folder)
+
+
 def write_config(config: SkyRLConfig, command: str, folder: Path) -> None:
     storage.write_file(folder / "config.toml", to_toml(config, command))
 
 
+def _in_use(folder: Path) -> CheckpointError:
+    return CheckpointError(f"another process is running in {folder}; wait for it, or {ELSEWHERE}")
+
+
 def _defining(config: SkyRLConfig, command: str) -> dict[str, Any]:
-    """Settings at their defaults are left out, so that a release with new keys finds the same folder."""
+    """The settings that tell one run from another.
+
+    Those at their defaults are left out, so that a release with new keys finds the same folder.
+    """
     ignored = re.compile(r"trainer\.output_dir") if command == "eval" else HOUSEKEEPING
     settings, defaults = flatten(stored_settings(config)), flatten(stored_settings(SkyRLConfig()))
     changed = {key: value for key, value in settings.items() if value != defaults.get(key)}

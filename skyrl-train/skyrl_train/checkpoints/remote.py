@@ -2,8 +2,10 @@
 
 import contextlib
 import hashlib
+import logging
 import posixpath
 import re
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Annotated
@@ -15,9 +17,14 @@ from skyrl_train import storage
 from skyrl_train.checkpoints.versioned import MOVE_AWAY, parse_versioned
 from skyrl_train.error import CheckpointError, ConfigError
 
+logger = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
 MANIFEST, RECORD = "manifest.json", "record"
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+
+RECORD_FILES = ("config.toml", "metrics.jsonl", "samples.jsonl", "wandb.json", "mlflow.json")
+LEAST_SECONDS, LEAST_BYTES_A_SECOND = 300.0, 2e6  # an upload that is slower counts as stuck
 
 
 def _inside(name: str) -> str:
@@ -33,7 +40,10 @@ class _Manifest(BaseModel):
 
 
 class RemoteCheckpoints:
-    """A store has no renaming, so a copy counts once it has its manifest, which is written last and removed first."""
+    """Uploads, lists and downloads a run's checkpoints in an object store.
+
+    A store has no renaming, so a copy counts once it has its manifest, which is written last and removed first.
+    """
 
     def __init__(self, url: str) -> None:
         self.url, scheme = re.sub(r"://[^/@]+@", "://", url.rstrip("/")), url.partition(":")[0]
@@ -44,7 +54,7 @@ class RemoteCheckpoints:
             raise ConfigError(f"trainer.remote_ckpt_path: cannot open {scheme}://; {mend}") from error
 
     def steps(self) -> list[int]:
-        """Of the whole copies, oldest first."""
+        """The steps that have a whole copy, oldest first."""
         with self._reporting("read"):
             return [step for step in self._begun() if self._store.exists(self._path(step, MANIFEST))]
 
@@ -71,7 +81,7 @@ class RemoteCheckpoints:
             self._write(self._path(step, MANIFEST), manifest.model_dump_json(indent=2).encode())
 
     def verify(self, step: int) -> None:
-        """Reads the whole copy back."""
+        """Reads the whole copy back, and raises if a file is damaged."""
         for name, digest in self._manifest(step).files.items():
             with self._reporting("read"), self._store.open(self._path(step, name), "rb") as copy:
                 found = hashlib.file_digest(copy, "sha256").hexdigest()
@@ -91,7 +101,7 @@ class RemoteCheckpoints:
                 storage.write_file(run / name, self.read(step, f"{RECORD}/{name}").decode(errors="replace"))
 
     def prune(self, keep: int) -> None:
-        """Also removes the broken-off uploads that are older than a whole one."""
+        """Removes all but the newest `keep` copies, and the broken-off uploads that are older than a whole one."""
         whole = self.steps()
         kept = whole[-keep:] if keep > 0 else whole
         with self._reporting("write to"):
@@ -122,7 +132,10 @@ class RemoteCheckpoints:
         self._store.pipe_file(path, data)
 
     def _make_parent(self, path: str) -> None:
-        """An object store has no folders, and would take this for a request to make the bucket."""
+        """Makes a file's folder, if the store has folders.
+
+        An object store has no folders, and would take this for a request to make the bucket.
+        """
         if not self._store.async_impl:
             self._store.makedirs(posixpath.dirname(path), exist_ok=True)
 
@@ -137,3 +150,53 @@ class RemoteCheckpoints:
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Uploads:
+    """Uploads checkpoints in the background, one at a time.
+
+    A save waits for the upload before it, so no checkpoint is removed while it is read.
+    """
+
+    def __init__(self, remote: RemoteCheckpoints, run: Path, keep: int) -> None:
+        self.remote, self._run, self._keep = remote, run, keep
+        self._thread: threading.Thread | None = None
+        self._seconds = 0.0
+        self._failure: str | None = None  # of the newest
+
+    def start(self, step: int, checkpoint: Path, *, prune: bool = False) -> None:
+        record = {name: (self._run / name).read_bytes() for name in RECORD_FILES if (self._run / name).is_file()}
+        size = sum(path.stat().st_size for path in checkpoint.rglob("*"))
+        self._seconds, self._failure = LEAST_SECONDS + size / LEAST_BYTES_A_SECOND, None
+        self._thread = threading.Thread(target=self._upload, args=(step, checkpoint, record, prune), daemon=True)
+        self._thread.start()
+
+    def wait(self) -> None:
+        if self._thread is not None:
+            self._thread.join(self._seconds)
+            if self._thread.is_alive():
+                self._failure = f"an upload to {self.remote.url} is not done after {self._seconds:.0f} s"
+                logger.warning("%s", self._failure)
+            self._thread = None
+
+    def finish(self) -> None:
+        if self._thread is not None and self._thread.is_alive():
+            logger.info("waiting for the upload to %s", self.remote.url)
+        self.wait()
+        if self._failure is not None:
+            raise CheckpointError(
+                f"the last checkpoint is only in {self._run}: {self._failure}. The same command uploads it"
+            )
+
+    def _upload(self, step: int, checkpoint: Path, record: dict[str, bytes], prune: bool) -> None:
+        try:
+            self.remote.upload(step, checkpoint, record)
+        except CheckpointError as error:
+            if threading.current_thread() is self._thread:
+                self._failure = str(error)
+            logger.warning("step %d was saved here and not uploaded: %s", step, error)
+            return
+        try:
+            self.remote.prune(self._keep if prune else -1)
+        except CheckpointError as error:
+            logger.warning("older checkpoints stay: %s", error)

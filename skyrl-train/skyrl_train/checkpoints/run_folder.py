@@ -1,4 +1,4 @@
-"""Deciding where in its folder a training run goes on."""
+"""Opens a training run's folder, and decides whether the run starts anew or resumes, and from where."""
 
 import contextlib
 import hashlib
@@ -11,13 +11,12 @@ from typing import Any
 
 from skyrl_train import storage
 from skyrl_train.checkpoints.folders import ELSEWHERE, HOUSEKEEPING, claim, folder_of
-from skyrl_train.checkpoints.remote import RemoteCheckpoints
+from skyrl_train.checkpoints.remote import RemoteCheckpoints, Uploads
 from skyrl_train.checkpoints.store import STATE_FILE, Checkpoints, RunState, parse_state, read_state, step_of
-from skyrl_train.checkpoints.uploads import Uploads
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.files import stored_settings
-from skyrl_train.config.keys import flatten
-from skyrl_train.config.layers import from_mapping
+from skyrl_train.config.schema import from_mapping
+from skyrl_train.config.trees import flatten
 from skyrl_train.error import CheckpointError
 
 logger = logging.getLogger(__name__)
@@ -48,7 +47,10 @@ class RunFolder:
 
 @contextlib.contextmanager
 def open_run_folder(config: SkyRLConfig, command: str, fingerprint: str, size: int = 0) -> Iterator[RunFolder]:
-    """Holds the folder's lock. All that it changes there is to fetch a newer remote checkpoint, of `size` bytes."""
+    """Opens the run's folder, finds where the run starts, and holds the folder's lock.
+
+    All that it changes there is to fetch a newer remote checkpoint, of `size` bytes.
+    """
     path, url, keep = folder_of(config, command), config.trainer.remote_ckpt_path, config.trainer.max_ckpts_to_keep
     uploads = None if url is None else Uploads(RemoteCheckpoints(url), path, keep)
     checkpoints = Checkpoints(path / "checkpoints", keep, size, uploads)
@@ -93,7 +95,7 @@ def _catch_up(config: SkyRLConfig, checkpoints: Checkpoints, uploads: Uploads, f
 
 @contextlib.contextmanager
 def _uploading(checkpoints: Checkpoints) -> Iterator[None]:
-    """However the run ends, its last checkpoint is uploaded; and so is one that an earlier run left."""
+    """Uploads the run's last checkpoint however the block ends, and also one that an earlier run left."""
     if (uploads := checkpoints.uploads) is None:
         yield
         return
@@ -155,12 +157,15 @@ def _branch_off(stored: RunState, fresh: RunState, checkpoint: Path) -> RunState
 
 
 def _settings_of(state: RunState) -> dict[str, Any]:
-    """With the defaults of keys that were added since it was stored."""
+    """A stored run's settings, with the defaults of keys that were added since."""
     return {key: value for key, value in flatten(stored_settings(from_mapping(state.settings))).items() if value != {}}
 
 
 def _claim_exports(exports: Path, run: Path) -> None:
-    """Scripts often share one export path, and a later run's exports would replace an earlier one's."""
+    """Marks the export folder as this run's, or refuses another run's.
+
+    Scripts often share one export path, and a later run's exports would replace an earlier one's.
+    """
     marker, owner = exports / ".run", hashlib.sha256(bytes(run.resolve())).hexdigest()
     with storage.reporting(exports):
         exports.mkdir(parents=True, exist_ok=True)

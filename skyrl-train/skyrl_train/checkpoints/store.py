@@ -1,4 +1,4 @@
-"""The `global_step_N` folders of a run."""
+"""Writes, lists and finds checkpoints. Each is whole or absent."""
 
 import re
 from collections.abc import Callable
@@ -9,10 +9,13 @@ from pydantic import BaseModel, ConfigDict
 
 from skyrl_train import storage
 from skyrl_train.checkpoints.versioned import parse_versioned
+from skyrl_train.config import SkyRLConfig
+from skyrl_train.config.schema import from_mapping
+from skyrl_train.config.trees import merge, plain
 from skyrl_train.error import CheckpointError
 
 if TYPE_CHECKING:
-    from skyrl_train.checkpoints.uploads import Uploads
+    from skyrl_train.checkpoints.remote import Uploads
 
 FORMAT_VERSION = 1
 STATE_FILE = "state.json"
@@ -46,14 +49,17 @@ def parse_state(data: bytes, checkpoint: str) -> RunState:
 
 
 class Checkpoints:
-    """A checkpoint gets its name only once it is whole, so the names are the index and there is no "latest" marker."""
+    """Saves and lists the checkpoints in one folder.
+
+    A checkpoint gets its name only once it is whole, so the names are the index and there is no "latest" marker.
+    """
 
     def __init__(self, folder: Path, keep: int = -1, size: int = 0, uploads: "Uploads | None" = None) -> None:
         """`size` is a checkpoint's, in bytes."""
         self.folder, self._keep, self._size, self.uploads = folder, keep, size, uploads
 
     def all(self) -> list[Path]:
-        """Oldest first."""
+        """The checkpoints' folders, oldest first."""
         found = [path for path in self.folder.glob("global_step_*") if re.fullmatch(r"global_step_\d+", path.name)]
         return sorted(found, key=step_of)
 
@@ -81,7 +87,10 @@ class Checkpoints:
             )
 
     def _make_room(self) -> None:
-        """When space is short, a checkpoint goes early if its remote copy reads back whole."""
+        """Makes sure that the disk has room for a new checkpoint.
+
+        When space is short, a checkpoint goes early if its remote copy reads back whole.
+        """
         remote = self.uploads and self.uploads.remote
         for old in self.all():
             if remote and storage.free_bytes(self.folder) < self._size and step_of(old) in remote.steps():
@@ -92,3 +101,30 @@ class Checkpoints:
 
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.rpartition("_")[2])
+
+
+def find_checkpoints(path: Path) -> list[Path]:
+    """Finds the checkpoints of a run folder or of its `checkpoints/`, oldest first, or the one given."""
+    path = path.expanduser()
+    found = (
+        [path] if (path / STATE_FILE).is_file() else Checkpoints(path / "checkpoints").all() or Checkpoints(path).all()
+    )
+    if not found:
+        raise CheckpointError(f"{path} is neither a checkpoint nor a run folder that holds one")
+    return found
+
+
+def with_model_of(checkpoint: Path, config: SkyRLConfig) -> SkyRLConfig:
+    """The config with the checkpoint's adapter, and unless it names its own, its base model and chat template."""
+    if (checkpoint / "policy" / TINKER_FILE).exists():
+        raise CheckpointError(
+            f"the weights of {checkpoint} are on a Tinker server. Use the run's export/ as a model; "
+            "trainer.hf_save_interval exports single steps"
+        )
+    stored, settings = from_mapping(read_state(checkpoint).settings), plain(config)
+    model = stored.trainer.policy.model.model_dump() | {
+        "path": config.trainer.policy.model.path or stored.trainer.policy.model.path
+    }
+    template = config.generator.chat_template or stored.generator.chat_template
+    merge(settings, {"trainer": {"policy": {"model": model}}, "generator": {"chat_template": template}})
+    return from_mapping(settings)

@@ -5,7 +5,9 @@ The files hold whole tensors under their names in transformers, so they do not d
 
 import contextlib
 import hashlib
-from collections.abc import Iterable, Iterator
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -13,10 +15,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from skyrl_train.checkpoints.streaming import Shapes, write_tensors
 from skyrl_train.checkpoints.versioned import MOVE_AWAY
 from skyrl_train.error import CheckpointError
-from skyrl_train.models.ranks import ALONE, Ranks
+from skyrl_train.models.distributed import ALONE, Ranks
+
+type Shapes = Mapping[str, Sequence[int]]
 
 WEIGHTS_FILE, OPTIMIZER_FILE = "model.safetensors", "optimizer.safetensors"
 
@@ -24,29 +27,71 @@ type Part = Literal["weight", "exp_avg", "exp_avg_sq"]
 MOMENTS: tuple[Part, ...] = ("exp_avg", "exp_avg_sq")
 
 
+def write_tensors(
+    path: Path, shapes: Shapes, tensors: Iterable[Tensor], ranks: Ranks, metadata: Mapping[str, str] | None = None
+) -> None:
+    """Writes a safetensors file, one tensor at a time.
+
+    Rank 0 writes `tensors` as float32, in the order of `shapes`. Making each may be a collective.
+    """
+    remaining = iter(tensors)
+    with ranks.together(), _drained(remaining):
+        if ranks.rank == 0:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as file:
+                file.write(_header(shapes, metadata))
+                for (name, shape), tensor in zip(shapes.items(), remaining, strict=True):
+                    assert tensor.shape == tuple(shape), f"{name} is {tuple(tensor.shape)}, not {tuple(shape)}"
+                    file.write(tensor.detach().to("cpu", torch.float32).contiguous().view(-1).numpy().data)
+
+
+@contextlib.contextmanager
+def _drained(tensors: Iterator[Tensor]) -> Iterator[None]:
+    """Uses up the iterator when the block ends.
+
+    So a rank that does not write, or no longer can, still takes its part in making the tensors.
+    """
+    try:
+        yield
+    finally:
+        for _ in tensors:
+            pass
+
+
+def _header(shapes: Shapes, metadata: Mapping[str, str] | None) -> bytes:
+    entries: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
+    offset = 0
+    for name, shape in shapes.items():
+        end = offset + 4 * math.prod(shape)
+        entries[name], offset = {"dtype": "F32", "shape": list(shape), "data_offsets": [offset, end]}, end
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
 class TrainingState(Protocol):
     """What a learner must offer to be saved and loaded. Every rank gets the same calls."""
 
     @property
     def shapes(self) -> Shapes:
-        """Of the whole trained parameters. A tied head is left out."""
+        """The shapes of the whole trained parameters. A tied head is left out."""
 
     @property
     def steps(self) -> int:
-        """AdamW's count. At 0 it has no moments."""
+        """AdamW's count of steps. At 0 it has no moments."""
 
     @property
     def frozen(self) -> str:
         """The `frozen_digest` of the weights that are not trained. It may be a collective."""
 
     def read(self, name: str, part: Part) -> Tensor:
-        """Whole, at least on rank 0. It may be a collective."""
+        """Reads a weight or a moment, which is whole at least on rank 0. It may be a collective."""
 
     def write(self, name: str, part: Part, whole: Tensor) -> None:
         """Copies this rank's share from a tensor that is mapped from the file. It must not be a collective."""
 
     def restart_optimizer(self, steps: int) -> None:
-        """Sets the count, and zeroes the moments, which are written next unless it is 0."""
+        """Sets AdamW's count of steps, and zeroes the moments, which are written next unless it is 0."""
 
 
 def save_training_state(folder: Path, state: TrainingState, ranks: Ranks = ALONE) -> None:
@@ -64,7 +109,9 @@ def save_training_state(folder: Path, state: TrainingState, ranks: Ranks = ALONE
 def load_training_state(
     folder: Path, state: TrainingState, base: str, ranks: Ranks = ALONE, *, optimizer: bool = True
 ) -> None:
-    """Both files are checked before anything changes. The learning rate and the other settings are not stored.
+    """Loads a checkpoint's weights and optimizer state into `state`.
+
+    Both files are checked before anything changes. The learning rate and the other settings are not stored.
 
     `base` is the path of the model, for errors.
     """
@@ -87,7 +134,10 @@ def load_training_state(
 
 
 def frozen_digest(weights: Iterable[Tensor]) -> str:
-    """Of a few hundred numbers from each weight that the checkpoint leaves out. Any fine-tuning moves some of them."""
+    """A digest that identifies the weights which a checkpoint leaves out.
+
+    It takes a few hundred numbers from each. Any fine-tuning moves some of them.
+    """
     digest = hashlib.sha256()
     for weight in weights:
         digest.update(weight.flatten()[:: weight.numel() // 256 | 1].float().cpu().numpy().tobytes())
@@ -96,7 +146,7 @@ def frozen_digest(weights: Iterable[Tensor]) -> str:
 
 @contextlib.contextmanager
 def as_os_error() -> Iterator[None]:
-    """safetensors reports a full disk as an error of its own."""
+    """Turns safetensors' errors into `OSError`, since it reports a full disk as an error of its own."""
     try:
         yield
     except SafetensorError as error:

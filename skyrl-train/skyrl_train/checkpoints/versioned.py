@@ -10,7 +10,10 @@ MOVE_AWAY = "Move this checkpoint out of its folder to go on from an earlier one
 
 
 def parse_versioned[Stored: BaseModel](kind: type[Stored], data: bytes, name: str, mend: str = MOVE_AWAY) -> Stored:
-    """The default of `kind.format_version` is the version that we read. `mend` is the advice for a damaged file."""
+    """Parses a stored JSON file, and refuses another version of its format.
+
+    The default of `kind.format_version` is the version that we read. `mend` is the advice for a damaged file.
+    """
     known = kind.model_fields["format_version"].default
     try:
         stored = json.loads(data)

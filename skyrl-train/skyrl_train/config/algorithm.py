@@ -6,6 +6,9 @@ from pydantic import Field, model_validator
 
 from skyrl_train.config.presets import PRESETS, PresetName
 from skyrl_train.config.section import (
+    DPO,
+    RL,
+    SFT,
     Count,
     NonNegative,
     Number,
@@ -95,63 +98,65 @@ class CorrectionConfig(Section):
 
 
 class AlgorithmConfig(Section):
-    preset: PresetName = "grpo"
+    preset: Annotated[PresetName, RL] = "grpo"
     """Sets the keys of a named algorithm. A key that you give beside it or after it wins."""
 
-    advantage_estimator: Text = "grpo"
+    advantage_estimator: Annotated[Text, RL] = "grpo"
     """`grpo`, `rloo`, `opo`, `reinforce`, `reinforce++`, `gae`, or one that a plug-in registers."""
-    grpo_norm_by_std: bool = True
+    grpo_norm_by_std: Annotated[bool, RL] = True
     """Whether `grpo` divides by the group's standard deviation."""
-    gamma: Share = 1.0
+    gamma: Annotated[Share, RL] = 1.0
     """The discount for each sampled token, in `reinforce`, `reinforce++` and `gae`."""
-    lambd: Share = 1.0
+    lambd: Annotated[Share, RL] = 1.0
     """GAE's λ."""
-    value_clip: Positive = 0.2
+    value_clip: Annotated[Positive, RL] = 0.2
     """How far from the batch's first estimate the critic's loss lets a value move."""
-    advantage_batch_normalize: bool = False
+    advantage_batch_normalize: Annotated[bool, RL] = False
     """Standardise the advantages over all the batch's tokens."""
 
-    policy_loss_type: Text = "regular"
+    policy_loss_type: Annotated[Text, RL] = "regular"
     """`regular`, `dual_clip`, `gspo`, `cispo`, `aipo`, `importance_sampling`, `cross_entropy`, `sapo`, `clip_cov`,
     `kl_cov`, or one that a plug-in registers."""
-    eps_clip_low: Share = 0.2
+    eps_clip_low: Annotated[Share, RL] = 0.2
     """The ratio is clipped at 1 minus this. It can only bind with several updates a batch."""
-    eps_clip_high: NonNegative = 0.2
+    eps_clip_high: Annotated[NonNegative, RL] = 0.2
     """The ratio is clipped at 1 plus this."""
-    clip_ratio_c: Annotated[Number, Field(gt=1)] = 3.0
+    clip_ratio_c: Annotated[Number, Field(gt=1), RL] = 3.0
     """Where `dual_clip` caps the ratio of a token with a negative advantage."""
-    cispo_cap: Annotated[Number, Field(ge=1)] = 5.0
+    cispo_cap: Annotated[Number, Field(ge=1), RL] = 5.0
     """Where `cispo` caps its weight."""
-    aipo_cap: Annotated[Number, Field(ge=1)] = 8.0
+    aipo_cap: Annotated[Number, Field(ge=1), RL] = 8.0
     """Where `aipo` caps its weight."""
-    sapo: SapoConfig = SapoConfig()
-    clip_cov: ClipCovConfig = ClipCovConfig()
-    kl_cov: KlCovConfig = KlCovConfig()
-    dpo_beta: Positive = 0.1
+    sapo: Annotated[SapoConfig, RL] = SapoConfig()
+    clip_cov: Annotated[ClipCovConfig, RL] = ClipCovConfig()
+    kl_cov: Annotated[KlCovConfig, RL] = KlCovConfig()
+    dpo_beta: Annotated[Positive, DPO] = 0.1
     """For `dpo`: how strongly the policy is held to the reference."""
-    loss_reduction: Literal["token_mean", "sequence_mean", "seq_mean_token_sum_norm"] = "token_mean"
+    loss_reduction: Annotated[Literal["token_mean", "sequence_mean", "seq_mean_token_sum_norm"], RL | SFT] = (
+        "token_mean"
+    )
     """What weighs the same: each token, each sequence's mean, or each sequence's sum."""
-    max_seq_len: Count | None = None
+    max_seq_len: Annotated[Count | None, RL | SFT] = None
     """What `seq_mean_token_sum_norm` divides a sum by. Unset: `max_generate_length`."""
 
-    use_kl_loss: bool = False
+    use_kl_loss: Annotated[bool, RL] = False
     """Add the KL from the reference to the loss."""
-    use_kl_in_reward: bool = False
+    use_kl_in_reward: Annotated[bool, RL] = False
     """Or take it from each token's reward."""
-    kl_loss_coef: NonNegative = 0.001
+    kl_loss_coef: Annotated[NonNegative, RL] = 0.001
     """The KL's weight in either place; with an adaptive controller, its first weight. At 0 the KL is only logged."""
-    kl_estimator_type: Literal["k1", "k2", "k3", "abs"] = "k3"
+    kl_estimator_type: Annotated[Literal["k1", "k2", "k3", "abs"], RL] = "k3"
     """How the KL is estimated from a sampled token."""
-    kl_ctrl: KlControlConfig = KlControlConfig()
-    use_entropy_loss: bool = False
+    kl_ctrl: Annotated[KlControlConfig, RL] = KlControlConfig()
+    use_entropy_loss: Annotated[bool, RL] = False
     """Reward the entropy of the policy's whole distribution."""
-    entropy_loss_coef: Positive = 0.01
+    entropy_loss_coef: Annotated[Positive, RL] = 0.01
     """The entropy's weight."""
 
-    dynamic_sampling: DynamicSamplingConfig = DynamicSamplingConfig()
-    overlong_buffer: OverlongBufferConfig = OverlongBufferConfig()
-    off_policy_correction: CorrectionConfig = CorrectionConfig()
-    params: dict[str, Any] = {}
+    dynamic_sampling: Annotated[DynamicSamplingConfig, RL] = DynamicSamplingConfig()
+    overlong_buffer: Annotated[OverlongBufferConfig, RL] = OverlongBufferConfig()
+    off_policy_correction: Annotated[CorrectionConfig, RL] = CorrectionConfig()
+    params: Annotated[dict[str, Any], RL] = {}
     """Settings for your own estimator or loss."""
 
     @model_validator(mode="after")

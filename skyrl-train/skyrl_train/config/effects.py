@@ -1,19 +1,19 @@
-"""Which keys take effect when. A key that is set and cannot is refused by name."""
+"""Refuses, by name, a key that is set and cannot take effect."""
 
+import functools
 import logging
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any, Literal
 
-from skyrl_train.config.asynchrony import AsyncKeys, idle_async_keys
-from skyrl_train.config.engines import EngineKeys, idle_engine_keys
-from skyrl_train.config.generator import SHARED_WITH_EVALUATION
-from skyrl_train.config.keys import fields
-from skyrl_train.config.parallel import idle_parallel_keys
-from skyrl_train.config.placement import idle_placement_keys
+from skyrl_train.config.generator import SHARED_WITH_EVALUATION, EngineKeys, idle_engine_keys
+from skyrl_train.config.placement import idle_parallel_keys, idle_placement_keys
 from skyrl_train.config.presets import PRESETS
 from skyrl_train.config.schema import SkyRLConfig, in_process
+from skyrl_train.config.section import EVERY_RUN, Commands, keys_of
+from skyrl_train.config.trainer import idle_async_keys
 from skyrl_train.config.trees import look_up
 from skyrl_train.error import ConfigError
 
@@ -22,40 +22,6 @@ logger = logging.getLogger(__name__)
 type Command = Literal["rl", "sft", "dpo", "eval", "synthesize"]
 type Server = Literal["inference", "trainer"]
 
-_ALL = (
-    r"data\.columns|generator\.chat_template"
-    r"|trainer\.(policy\.model\.path|output_dir|run_name|plugins|seed|max_prompt_length|device|dtype)"
-)
-_TRAINING = (
-    r"data\.(train|val)_data|trainer\.(policy\..*|epochs|max_training_steps|train_batch_size|gradient_checkpointing"
-    r"|max_tokens_per_micro_batch|eval_(before_train|interval|batch_size)|.*ckpt.*|resume_.*|hf_save_interval"
-    r"|export_path|logger|project_name|strategy|tinker\..*|stall_seconds|gpu_memory_gb|check_memory"
-    r"|placement\.(?!ref_|critic_|colocate_all|num_env_workers).*)"
-)
-_PLAYING = (
-    r"environment\..*|generator\.(backend|generator_class|max_.*|retokenize_chat_history|.*_timeout|lockstep"
-    rf"|model_dtype|kv_cache_tokens|({'|'.join(EngineKeys.model_fields)})(\..*)?)"
-    r"|trainer\.placement\.start_timeout"
-)
-READ_BY: dict[Command, str] = {
-    "rl": rf"{_ALL}|{_TRAINING}|{_PLAYING}|generator\.(?!endpoint).*"
-    r"|trainer\.(algorithm\.(?!dpo_).*|(ref|critic|logprob_gap|placement)\..*)"
-    r"|trainer\.(policy_mini_batch_size|update_epochs_per_batch)"
-    rf"|trainer\.({'|'.join(AsyncKeys.model_fields)})(\..*)?",
-    "sft": rf"{_ALL}|{_TRAINING}|trainer\.algorithm\.(loss_reduction|max_seq_len)",
-    "dpo": rf"{_ALL}|{_TRAINING}|trainer\.(algorithm\.dpo_beta|ref\..*|placement\.(ref_.*|colocate_all))",
-    "eval": rf"{_ALL}|{_PLAYING}|data\.val_data|trainer\.eval_(batch_size|checkpoints)"
-    rf"|generator\.(endpoint\..*|eval_.*|sampling_params\.({'|'.join(SHARED_WITH_EVALUATION)}))",
-    "synthesize": rf"{_ALL}|{_PLAYING}|data\.(train_data|min_reward|max_per_prompt)|trainer\.train_batch_size"
-    r"|generator\.(endpoint\..*|sampling_params\..*|n_samples_per_prompt|apply_overlong_filtering)",
-}
-
-_READ_BY_SERVERS: dict[Server, str] = {
-    "inference": r"trainer\.(policy\.model\.path|device|dtype)"
-    r"|generator\.(backend|chat_template|model_dtype|max_num_seqs|kv_cache_tokens|max_sequence_length)",
-    "trainer": r"trainer\.((policy|ref|critic)\..*|strategy|plugins|seed|device|dtype|max_tokens_per_micro_batch"
-    r"|gradient_checkpointing|placement\.call_timeout)|generator\.(backend|chat_template)",
-}
 # The keys under trainer.algorithm that each built-in estimator and loss reads. A plug-in may read any.
 _ESTIMATOR_KEYS = {
     **dict.fromkeys(("rloo", "opo"), ()),
@@ -75,25 +41,47 @@ _LOSS_KEYS = {
 }
 
 
+@functools.cache
+def readers() -> dict[str, Commands]:
+    """The commands that read each key, from the marks on its own field and on the sections around it."""
+    found = {}
+    for key, fields in keys_of(SkyRLConfig):
+        marks = [mark for field in fields for mark in field.metadata if isinstance(mark, Commands)]
+        found[key] = functools.reduce(operator.and_, marks)
+    for name in SHARED_WITH_EVALUATION:  # these are the defaults of evaluation's own
+        found[f"generator.sampling_params.{name}"] |= found[f"generator.eval_sampling_params.{name}"]
+    return found
+
+
+def is_read_by(command: Command | Server, key: str) -> bool:
+    return Commands[command.upper()] in readers()[key]
+
+
 def refuse_foreign_overrides(command: Command, keys: Collection[str]) -> None:
-    """A file may serve several commands. A key on the command line is meant for this one."""
+    """Refuses an override that this command does not read.
+
+    A file may serve several commands. A key on the command line is meant for this one.
+    """
     for key in _named(keys):
-        if not re.fullmatch(READ_BY[command], key):
-            readers = ", ".join(name for name, read in READ_BY.items() if re.fullmatch(read, key))
+        if not is_read_by(command, key):
+            others = ", ".join(str(each.name).lower() for each in readers()[key] & EVERY_RUN)
             twin = key.replace("generator.", "generator.eval_")
-            hint = f"; set {twin}" if command == "eval" and twin != key and twin in dict(fields()) else ""
-            raise ConfigError(f"{key} would have no effect: it is read by {readers}, not by {command}{hint}")
+            hint = f"; set {twin}" if command == "eval" and twin != key and twin in readers() else ""
+            raise ConfigError(f"{key} would have no effect: it is read by {others}, not by {command}{hint}")
 
 
 def note_foreign_overrides(server: Server, keys: Collection[str]) -> None:
-    """They are not refused, since a server may be started with the same words as its run."""
-    if foreign := [key for key in _named(keys) if not re.fullmatch(_READ_BY_SERVERS[server], key)]:
+    """Warns of overrides that this server does not read.
+
+    They are not refused, since a server may be started with the same words as its run.
+    """
+    if foreign := [key for key in _named(keys) if not is_read_by(server, key)]:
         logger.warning("passing over %s: %s does not read them", ", ".join(foreign), server)
 
 
 def check_effects(config: SkyRLConfig, command: Command, *, refuse: bool = True) -> None:
     changed, idle = _changed_keys(config), defaultdict[str, list[str]](list)
-    if foreign := [key for key in changed if not re.fullmatch(READ_BY[command], key)]:
+    if foreign := [key for key in changed if not is_read_by(command, key)]:
         logger.warning("passing over %s: %s does not read them", ", ".join(foreign), command)
     if command in ("rl", "sft", "dpo") and not config.data.val_data:
         unheard = [key for key in changed if ".eval_" in key and key not in foreign]
@@ -114,12 +102,15 @@ def check_effects(config: SkyRLConfig, command: Command, *, refuse: bool = True)
 
 
 def _named(keys: Collection[str]) -> list[str]:
-    """A key inside a table, such as `data.columns.prompt`, names the table."""
-    return [key for key, _ in fields() if any(given == key or given.startswith(f"{key}.") for given in keys)]
+    """The config keys that these overrides name.
+
+    A key inside a table, such as `data.columns.prompt`, names the table.
+    """
+    return [key for key in readers() if any(given == key or given.startswith(f"{key}.") for given in keys)]
 
 
 def _changed_keys(config: SkyRLConfig) -> list[str]:
-    """Those that hold neither their default nor a value that another key gave them."""
+    """The keys that hold neither their default nor a value that another key gave them."""
     values, defaults = config.model_dump(), SkyRLConfig.model_validate({"generator": {}}).model_dump()
     implied: dict[str, Any] = {
         **PRESETS[config.trainer.algorithm.preset],
@@ -128,7 +119,7 @@ def _changed_keys(config: SkyRLConfig) -> list[str]:
             for name in SHARED_WITH_EVALUATION
         },
     }
-    return [key for key, _ in fields() if look_up(values, key) not in (look_up(defaults, key), implied.get(key, ...))]
+    return [key for key in readers() if look_up(values, key) not in (look_up(defaults, key), implied.get(key, ...))]
 
 
 def _idle_keys(config: SkyRLConfig, command: Command) -> Iterator[tuple[str, str]]:

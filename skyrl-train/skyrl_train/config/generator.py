@@ -1,13 +1,81 @@
-"""The `generator` section."""
+"""Defines the `generator` section: sampling, the engines, and how weights reach them."""
 
-from typing import Annotated, Any
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from skyrl_train.config.engines import EngineKeys
-from skyrl_train.config.section import Count, Dtype, Integer, NonNegative, Number, Positive, Section, Text, Texts
+from skyrl_train.config.section import (
+    EVAL,
+    EVERY_RUN,
+    INFERENCE,
+    RL,
+    SAMPLING,
+    SYNTHESIZE,
+    TRAINER,
+    Count,
+    Dtype,
+    Integer,
+    NonNegative,
+    Number,
+    Positive,
+    Section,
+    Share,
+    Text,
+    Texts,
+)
+
+type SyncMethod = Literal["memory", "broadcast", "ipc", "disk", "adapter", "delta"]
 
 SHARED_WITH_EVALUATION = ("max_generate_length", "stop", "stop_token_ids")
+
+
+class EngineKeys(Section):
+    backend: Annotated[Literal["native", "sglang", "vllm", "openai"], SAMPLING | INFERENCE | TRAINER] = "native"
+    """`openai`, for `eval` and `synthesize`, asks `endpoint` for the model that `trainer.policy.model.path` names."""
+    num_inference_engines: Annotated[Count, SAMPLING] = 1
+    """Engines to launch."""
+    inference_engine_tensor_parallel_size: Annotated[Count, SAMPLING] = 1
+    """GPUs of each SGLang or vLLM engine."""
+    remote_inference_engine_urls: Annotated[Texts, SAMPLING] = ()
+    """Engines that are running already, to use instead of launching any."""
+    engine_python: Annotated[Text | None, SAMPLING] = None
+    """The Python of the environment that has SGLang or vLLM. Unset: this one."""
+    gpu_memory_utilization: Annotated[Share, SAMPLING] = 0.8
+    """The share of its GPUs' memory that an SGLang or vLLM engine takes. One that takes turns with a learner
+    [gets less](gpu.md#will-it-fit) if the learner needs the room."""
+    engine_init_kwargs: Annotated[dict[str, Any], SAMPLING] = {}
+    """More options for SGLang's or vLLM's server."""
+    engine_timeout: Annotated[Positive, SAMPLING] = 120.0
+    """Seconds for an engine's server to show that it is alive. Then its requests go to the others."""
+    weight_sync_backend: Annotated[
+        Literal["auto", "memory", "broadcast", "ipc", "disk", "adapter", "delta"], SAMPLING
+    ] = "auto"
+    """How new weights reach the engines."""
+    weight_sync_bucket_mb: Annotated[Positive, SAMPLING] = 256.0
+    """MiB of weights that are gathered and sent at once. A larger tensor goes alone."""
+    weight_sync_snapshot_interval: Annotated[Count, SAMPLING] = 50
+    """Every so many syncs by `delta`, one has the whole weights, and a lost engine can come back."""
+    weight_sync_check: Annotated[bool, SAMPLING] = True
+    """[Compare digests](engines.md#checking-a-sync) of the learner's and the engines' weights after the first syncs."""
+    weight_sync_timeout: Annotated[Positive, SAMPLING] = 600.0
+    """Seconds for each of an engine's steps in a sync."""
+
+
+def idle_engine_keys(keys: EngineKeys) -> Iterator[tuple[str, str]]:
+    prefix = r"generator\."
+    of_the_server = "inference_engine_tensor_parallel_size|gpu_memory_utilization|engine_init_kwargs|engine_python"
+    if keys.backend not in ("sglang", "vllm"):
+        yield rf"{prefix}({of_the_server})", "generator.backend is neither sglang nor vllm"
+    if keys.backend == "openai":
+        yield rf"{prefix}(.*inference_engine.*|engine_timeout|weight_sync_.*)", "an endpoint runs its own model"
+    if keys.remote_inference_engine_urls:
+        launching = "num_inference_engines|gpu_memory_utilization|engine_init_kwargs|engine_python"
+        yield rf"{prefix}({launching})", "generator.remote_inference_engine_urls names engines that run already"
+    if keys.weight_sync_backend != "delta":
+        yield rf"{prefix}weight_sync_snapshot_interval", "generator.weight_sync_backend is not delta"
+    if keys.weight_sync_backend in ("memory", "adapter"):
+        yield rf"{prefix}weight_sync_bucket_mb", f"a sync by {keys.weight_sync_backend} has no buckets"
 
 
 class SamplingConfig(Section):
@@ -35,47 +103,47 @@ class EndpointConfig(Section):
 
 
 class GeneratorConfig(EngineKeys):
-    sampling_params: SamplingConfig = SamplingConfig()
-    eval_sampling_params: SamplingConfig = SamplingConfig()
+    sampling_params: Annotated[SamplingConfig, RL | SYNTHESIZE] = SamplingConfig()
+    eval_sampling_params: Annotated[SamplingConfig, RL | EVAL] = SamplingConfig()
     """The same keys, for evaluation. Greedy by default, with the length and stops of `sampling_params`."""
-    endpoint: EndpointConfig = EndpointConfig()
+    endpoint: Annotated[EndpointConfig, EVAL | SYNTHESIZE] = EndpointConfig()
 
-    generator_class: Text | None = None
+    generator_class: Annotated[Text | None, SAMPLING] = None
     """Your own `GeneratorInterface`, as `module:Class` or `file.py:Class`."""
-    n_samples_per_prompt: Count = 8
+    n_samples_per_prompt: Annotated[Count, RL | SYNTHESIZE] = 8
     """Episodes in a group."""
-    eval_n_samples_per_prompt: Count = 1
+    eval_n_samples_per_prompt: Annotated[Count, RL | EVAL] = 1
     """Episodes for each evaluation prompt."""
-    max_turns: Count | None = None
+    max_turns: Annotated[Count | None, SAMPLING] = None
     """Ends an episode, and reaches the environment as `extras["max_turns"]`. Unset: the environment decides."""
-    max_input_length: Count | None = None
+    max_input_length: Annotated[Count | None, SAMPLING] = None
     """An episode ends once its context has more tokens."""
-    max_sequence_length: Count | None = None
+    max_sequence_length: Annotated[Count | None, SAMPLING | INFERENCE] = None
     """An episode is cut here and carries no loss. Unset: what the model and the KV cache can hold."""
-    chat_template: Text | None = None
+    chat_template: Annotated[Text | None, EVERY_RUN | INFERENCE | TRAINER] = None
     """A Jinja file that takes the place of the tokenizer's template, in the export too."""
-    retokenize_chat_history: bool = False
+    retokenize_chat_history: Annotated[bool, SAMPLING] = False
     """Render the history anew each turn, for templates that drop earlier thinking."""
-    step_wise_trajectories: bool = False
+    step_wise_trajectories: Annotated[bool, RL] = False
     """Each turn counts as a sequence of its own in the loss, with its episode's advantage."""
-    apply_overlong_filtering: bool = False
+    apply_overlong_filtering: Annotated[bool, RL | SYNTHESIZE] = False
     """An episode with a reply that was cut off carries no loss, and `synthesize` leaves it out."""
-    zero_reward_on_non_stop: bool = False
+    zero_reward_on_non_stop: Annotated[bool, RL] = False
     """An episode with a reply that was cut off trains with a reward of 0."""
-    env_timeout: Positive = 300.0
+    env_timeout: Annotated[Positive, SAMPLING] = 300.0
     """Seconds for each call to an environment."""
-    sample_timeout: Positive = 3600.0
+    sample_timeout: Annotated[Positive, SAMPLING] = 3600.0
     """Seconds for each reply, waiting included."""
-    batch_timeout: Positive = 21600.0
+    batch_timeout: Annotated[Positive, SAMPLING] = 21600.0
     """Seconds for a whole batch of episodes. It is what bounds a generator of your own."""
-    lockstep: bool | None = None
+    lockstep: Annotated[bool | None, SAMPLING] = None
     """Start the turns of a batch in waves, so that timing cannot change the result. Unset: in a synchronous run
     on a CPU."""
-    model_dtype: Dtype = "auto"
+    model_dtype: Annotated[Dtype, SAMPLING | INFERENCE] = "auto"
     """The engine's weights and KV cache. `auto`: as `trainer.dtype`."""
-    max_num_seqs: Count = 256
+    max_num_seqs: Annotated[Count, SAMPLING | INFERENCE] = 256
     """Replies decoded at once."""
-    kv_cache_tokens: Annotated[Integer, Field(ge=2)] | None = None
+    kv_cache_tokens: Annotated[Annotated[Integer, Field(ge=2)] | None, SAMPLING | INFERENCE] = None
     """The size of the KV cache. Unset: 2 GiB on a CPU, a fifth of a GPU's memory or as much of that as the
     learners leave."""
 

@@ -39,7 +39,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def with_preset(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings, and under them their preset's."""
+    """The settings, laid over those of their preset."""
     given, tree = plain(given), dict[str, Any]()
     for key, value in _keys_of(given).items():
         merge(tree, nest(key.split("."), value))
@@ -48,7 +48,10 @@ def with_preset(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def make_way_for_preset(tree: dict[str, Any], layer: Mapping[str, Any]) -> None:
-    """Later wins: a layer that names a preset undoes what earlier ones said of its keys, and of the last preset's."""
+    """Clears the keys that a layer's preset will set.
+
+    Later wins: a layer that names a preset undoes what earlier ones said of its keys, and of the last preset's.
+    """
     if look_up(layer, PRESET_KEY) not in (None, look_up(tree, PRESET_KEY)):
         for key in (*_keys_of(tree), *_keys_of(layer)):
             section, _, name = key.rpartition(".")

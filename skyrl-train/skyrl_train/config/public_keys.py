@@ -98,7 +98,7 @@ RULES = (
 
 
 def translate(layer: Mapping[str, Any]) -> dict[str, Any]:
-    """The layer in our keys. Where it has a key under both names, ours wins."""
+    """Translates a layer from public SkyRL's keys to ours. Where it has a key under both names, ours wins."""
     translated: dict[str, Any] = {}
     ours: dict[str, Any] = {}
     passed_over = defaultdict(list)

@@ -1,14 +1,21 @@
-"""The `trainer` section."""
+"""Defines the `trainer` section."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from skyrl_train.config.algorithm import AlgorithmConfig
-from skyrl_train.config.asynchrony import AsyncKeys
-from skyrl_train.config.parallel import Parallelism
-from skyrl_train.config.placement import PlacementConfig
+from skyrl_train.config.placement import Parallelism, PlacementConfig
 from skyrl_train.config.section import (
+    DPO,
+    EVAL,
+    EVERY_RUN,
+    INFERENCE,
+    RL,
+    SYNTHESIZE,
+    TRAINER,
+    TRAINING,
     Beta,
     Count,
     Dtype,
@@ -24,6 +31,59 @@ from skyrl_train.config.section import (
 )
 
 
+class AsynchronyConfig(Section):
+    mode: Literal["adaptive", "fixed", "april"] = "adaptive"
+    """How far sampling [runs ahead](async.md): as far as the measured staleness allows, always `max_staleness` batches,
+    or by `oversampling`."""
+    target: Annotated[Positive, Field(le=1)] = 0.15
+    """The staleness score that `adaptive` aims at."""
+    ceiling: Annotated[Positive, Field(le=1)] = 0.2
+    """Above this score its steps are synchronous."""
+    oversampling: Positive = 1.0
+    """`april` starts this many batches' worth of groups more than a step needs."""
+    round_seconds: Positive | None = None
+    """A step that has waited this long trains on the groups that have ended. Unset: it waits for a full batch."""
+
+    @model_validator(mode="after")
+    def _ceiling_is_higher(self) -> Self:
+        if self.target >= self.ceiling:
+            raise ValueError(f"target ({self.target:g}) must be under ceiling ({self.ceiling:g})")
+        return self
+
+
+class AsyncKeys(Section):
+    max_staleness: Annotated[Whole, RL] = 0
+    """A trained token is at most this many versions old. 0: synchronous."""
+    asynchrony: Annotated[AsynchronyConfig, RL] = AsynchronyConfig()
+    curriculum: Annotated[bool, RL] = False
+    """Each epoch takes its prompts from the easiest to the hardest, by their pass rates so far."""
+    episode_retries: Annotated[Whole | None, RL] = None
+    """How often an episode that raises or times out is played again. Unset: once, or never in a synchronous run."""
+    max_failure_rate: Annotated[Positive, Field(le=1), RL] = 0.5
+    """The run stops once this share of its recent episodes could not be scored."""
+    stall_seconds: Annotated[Positive, TRAINING] = 600.0
+    """After so long at one thing, the run warns and names what it waits for."""
+
+    @model_validator(mode="after")
+    def _oversampling_fits(self) -> Self:
+        if self.asynchrony.mode == "april" and 0 < self.max_staleness < self.asynchrony.oversampling:
+            raise ValueError(
+                f"asynchrony.oversampling ({self.asynchrony.oversampling:g}) is over max_staleness "
+                f"({self.max_staleness}), so the spare groups would be too old to train on"
+            )
+        return self
+
+
+def idle_async_keys(keys: AsyncKeys) -> Iterator[tuple[str, str]]:
+    if not keys.max_staleness:
+        yield r"trainer\.(asynchrony\..*|algorithm\.off_policy_correction\.when_stale)", "trainer.max_staleness is 0"
+        return
+    if keys.asynchrony.mode != "adaptive":
+        yield r"trainer\.asynchrony\.(target|ceiling)", "trainer.asynchrony.mode is not adaptive"
+    if keys.asynchrony.mode != "april":
+        yield r"trainer\.asynchrony\.oversampling", "trainer.asynchrony.mode is not april"
+
+
 class LoraConfig(Section):
     rank: Whole = 0
     """Train low-rank adapters of this rank. 0: train every weight."""
@@ -36,7 +96,7 @@ class LoraConfig(Section):
 class ModelConfig(Section):
     path: Text | None = None
     """A Hugging Face model name, or a folder."""
-    lora: LoraConfig = LoraConfig()
+    lora: Annotated[LoraConfig, TRAINING | TRAINER] = LoraConfig()
 
 
 class OptimizerConfig(Section):
@@ -58,8 +118,8 @@ class OptimizerConfig(Section):
 
 class PolicyConfig(Parallelism):
     model: ModelConfig = ModelConfig()
-    optimizer_config: OptimizerConfig = OptimizerConfig()
-    moe_aux_loss_coef: NonNegative = 0.0
+    optimizer_config: Annotated[OptimizerConfig, TRAINING | TRAINER] = OptimizerConfig()
+    moe_aux_loss_coef: Annotated[NonNegative, TRAINING | TRAINER] = 0.0
     """The weight of an MoE's load-balancing loss."""
 
 
@@ -99,82 +159,82 @@ class TinkerConfig(Section):
 
 
 class TrainerConfig(AsyncKeys):
-    policy: PolicyConfig = PolicyConfig()
-    ref: RefConfig = RefConfig()
-    critic: CriticConfig = CriticConfig()
-    algorithm: AlgorithmConfig = AlgorithmConfig()
-    logprob_gap: LogprobGapConfig = LogprobGapConfig()
-    placement: PlacementConfig = PlacementConfig()
-    tinker: TinkerConfig = TinkerConfig()
+    policy: Annotated[PolicyConfig, EVERY_RUN | INFERENCE | TRAINER] = PolicyConfig()
+    ref: Annotated[RefConfig, RL | DPO | TRAINER] = RefConfig()
+    critic: Annotated[CriticConfig, RL | TRAINER] = CriticConfig()
+    algorithm: Annotated[AlgorithmConfig, TRAINING] = AlgorithmConfig()
+    logprob_gap: Annotated[LogprobGapConfig, RL] = LogprobGapConfig()
+    placement: Annotated[PlacementConfig, EVERY_RUN | TRAINER] = PlacementConfig()
+    tinker: Annotated[TinkerConfig, TRAINING] = TinkerConfig()
 
-    strategy: Literal["fsdp2", "megatron", "tinker"] | None = None
+    strategy: Annotated[Literal["fsdp2", "megatron", "tinker"] | None, TRAINING | TRAINER] = None
     """What [shards the learners](scaling.md), or a [Tinker server](tx.md#training-with-skyrl-train) that trains and
     samples. Unset: `fsdp2` on several ranks."""
 
-    output_dir: Text | None = None
+    output_dir: Annotated[Text | None, EVERY_RUN] = None
     """The run folder. Unset: a folder under `outputs/` that is named after the settings."""
-    plugins: Texts = ()
+    plugins: Annotated[Texts, EVERY_RUN | TRAINER] = ()
     """Files or modules to import first, which register estimators, losses or environments."""
-    seed: Integer = 0
+    seed: Annotated[Integer, EVERY_RUN | TRAINER] = 0
     """Decides the order of the rows and every sample."""
-    epochs: Count | None = None
+    epochs: Annotated[Count | None, TRAINING] = None
     """Passes over the data. Unset: one, or as many as `max_training_steps` takes."""
-    max_training_steps: Count | None = None
+    max_training_steps: Annotated[Count | None, TRAINING] = None
     """The run ends after this many batches."""
-    train_batch_size: Count = 8
+    train_batch_size: Annotated[Count, TRAINING | SYNTHESIZE] = 8
     """Prompts a step. An epoch's last batch may be smaller."""
-    policy_mini_batch_size: Count | None = None
+    policy_mini_batch_size: Annotated[Count | None, RL] = None
     """Prompts an update. Unset: the whole batch."""
-    update_epochs_per_batch: Count = 1
+    update_epochs_per_batch: Annotated[Count, RL] = 1
     """Passes over each batch."""
-    max_tokens_per_micro_batch: Count | None = None
+    max_tokens_per_micro_batch: Annotated[Count | None, TRAINING | TRAINER] = None
     """Distinct tokens a forward pass. It sets memory, not the gradient. Unset: 1,536 on a CPU and 8,192 on a GPU,
     or half of that more than the longest sequence; fewer on a GPU that has no room for them."""
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: Annotated[bool, TRAINING | TRAINER] = False
     """Recompute activations in the backward pass, for less memory and more time. A sequence of over 3,072 tokens
     on a CPU or 16,384 on a GPU always is, unless `max_tokens_per_micro_batch` holds it."""
-    max_prompt_length: Count | None = None
+    max_prompt_length: Annotated[Count | None, EVERY_RUN] = None
     """Rows whose prompt has more tokens are left out, with a warning. For `sft` and `dpo` the replies count too."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], EVERY_RUN | INFERENCE | TRAINER] = "auto"
     """`auto` takes a GPU if there is one."""
-    dtype: Dtype = "auto"
+    dtype: Annotated[Dtype, EVERY_RUN | INFERENCE | TRAINER] = "auto"
     """The learner's compute type; its weights are always float32. `auto`: bfloat16 on a GPU that has it."""
-    gpu_memory_gb: Positive | None = None
+    gpu_memory_gb: Annotated[Positive | None, TRAINING] = None
     """The memory of one GPU, in units of 10^9 bytes, that the run [plans for](gpu.md#will-it-fit). With it, `--dry-run`
     plans a GPU run on any machine. Unset: what the GPU has."""
-    check_memory: bool = True
+    check_memory: Annotated[bool, TRAINING] = True
     """Shrink the micro-batch and the engines to fit on the GPUs, and refuse a run that by our estimate cannot."""
 
-    eval_before_train: bool = True
+    eval_before_train: Annotated[bool, TRAINING] = True
     """Evaluate at step 0."""
-    eval_interval: Integer = 10
+    eval_interval: Annotated[Integer, TRAINING] = 10
     """Steps between evaluations. 0 or less: none but the one after the last step."""
-    eval_batch_size: Count = 256
+    eval_batch_size: Annotated[Count, TRAINING | EVAL] = 256
     """Prompts evaluated at once."""
-    eval_checkpoints: Text | None = None
+    eval_checkpoints: Annotated[Text | None, EVAL] = None
     """For `eval`: a run folder, to score each of its checkpoints, or one checkpoint."""
-    ckpt_interval: Integer = 10
+    ckpt_interval: Annotated[Integer, TRAINING] = 10
     """Steps between checkpoints. 0 or less: none but those after the last step and on Ctrl-C."""
-    max_ckpts_to_keep: Integer = 2
+    max_ckpts_to_keep: Annotated[Integer, TRAINING] = 2
     """Older checkpoints are removed once a newer one is whole. -1 keeps all."""
-    resume_mode: Literal["latest", "none", "from_path"] = "latest"
+    resume_mode: Annotated[Literal["latest", "none", "from_path"], TRAINING] = "latest"
     """`none` refuses a folder that holds checkpoints; `from_path` starts from `resume_path`."""
-    resume_path: Text | None = None
+    resume_path: Annotated[Text | None, TRAINING] = None
     """A `global_step_N` folder, of this run or another."""
-    remote_ckpt_path: Annotated[str, Field(pattern=r"^\w+://.+")] | None = None
+    remote_ckpt_path: Annotated[Annotated[str, Field(pattern=r"^\w+://.+")] | None, TRAINING] = None
     """Checkpoints are copied there too, such as to `s3://bucket/run`, and a run resumes from there."""
-    hf_save_interval: Integer = -1
+    hf_save_interval: Annotated[Integer, TRAINING] = -1
     """Steps between exports to `<export_path>/global_step_N/policy`. 0 or less: none."""
-    export_path: Text | None = None
+    export_path: Annotated[Text | None, TRAINING] = None
     """Where those go, and the last step's too. Unset: `exports/` in the run folder."""
 
-    logger: Annotated[tuple[Literal["console", "wandb", "tensorboard", "mlflow"], ...], BeforeValidator(listed)] = (
-        "console",
-    )
+    logger: Annotated[
+        tuple[Literal["console", "wandb", "tensorboard", "mlflow"], ...], BeforeValidator(listed), TRAINING
+    ] = ("console",)
     """Trackers to send the metrics to. The console and the run folder always get them."""
-    project_name: Text = "skyrl"
+    project_name: Annotated[Text, TRAINING] = "skyrl"
     """The Weights & Biases project, or the MLflow experiment."""
-    run_name: Text | None = None
+    run_name: Annotated[Text | None, EVERY_RUN] = None
     """The run's name in trackers and in the name of its default folder."""
 
     @property

@@ -25,7 +25,10 @@ class Conversation(NamedTuple):
 
 
 class Conversations(Rows):
-    """A row gives one conversation, or with `pairs` two: the chosen and the rejected."""
+    """The rows of an `sft` or `dpo` run.
+
+    A row gives one conversation, or with `pairs` two: the chosen and the rejected.
+    """
 
     def __init__(self, names: Iterable[str], columns: Mapping[str, str], *, pairs: bool) -> None:
         self._pairs = pairs
@@ -45,7 +48,10 @@ class Conversations(Rows):
             raise DataError(f"{row.origin}: {error}") from None
 
     def fit(self, chat: ChatFormat, max_prompt_length: int | None, room: int) -> None:
-        """Also refuses tool calls that the template leaves out, which would be learnt as empty replies."""
+        """Checks the rows' lengths as `Rows.fit` does, and their tool calls.
+
+        It refuses calls that the template leaves out, which would be learnt as empty replies.
+        """
         super().fit(chat, max_prompt_length, room)
         calling = ((row, each) for row in self for each in self.texts(row) if any(m.get("tool_calls") for m in each))
         for row, messages in itertools.islice(calling, 1):
@@ -60,7 +66,7 @@ class Conversations(Rows):
         return [conversation.messages for conversation in self.of(row)]
 
     def _read(self, name: str, columns: Mapping[str, str]) -> Sequence[Row]:
-        """The gym's reader wants a prompt, so this finds which column is to play that part."""
+        """Reads one source's rows. The gym's reader wants a prompt, so this finds which column is to serve as that."""
         wanted = [*columns.values(), *_PROMPTS, "messages", "chosen"]
         _, record = next(iter(read_records(name, wanted)), ("", {}))
         has = {fold(column): column for column in record} | dict(columns)

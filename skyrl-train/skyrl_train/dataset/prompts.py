@@ -1,4 +1,4 @@
-"""Prompts, each with the environment that plays it."""
+"""Prompts, each with the environment that runs its episodes."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,7 @@ def short_name(env_class: str) -> str:
 
 
 class Prompts(Rows):
-    """Every row that it gives has an `env_class`."""
+    """The rows that episodes start from. Every row that it gives has an `env_class`."""
 
     def __init__(self, sources: Sequence[Sequence[Row]], config: SkyRLConfig, *, own_generator: bool = False) -> None:
         self._config = config

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 class Rows(Sequence[Row]):
-    """Making it reads every row once, and has the subclass check it."""
+    """The rows of several sources, as one sequence. Making it reads every row once, and has the subclass check it."""
 
     def __init__(self, sources: Sequence[Sequence[Row]]) -> None:
         self._sources = sources
@@ -31,7 +31,7 @@ class Rows(Sequence[Row]):
 
     @property
     def fingerprint(self) -> str:
-        """Changes with the rows' content and number, not with where they are stored."""
+        """Identifies the data. It changes with the rows' content and number, not with where they are stored."""
         return f"{self._digest}-{len(self)}"
 
     def __len__(self) -> int:
@@ -76,7 +76,10 @@ class Rows(Sequence[Row]):
 
 
 class _Lengths:
-    """Tokenizing a million rows takes minutes. A token is at least a byte, so most are known to fit without."""
+    """Finds the rows that are too long, while tokenizing as few as it can.
+
+    Tokenizing a million rows takes minutes. A token is at least a byte, so most are known to fit without that.
+    """
 
     def __init__(self, chat: ChatFormat, limit: int) -> None:
         self._chat, self._limit = chat, limit

@@ -78,7 +78,7 @@ def inference(settings: Settings = None, host: Host = "127.0.0.1", port: Port = 
     from skyrl_train.entrypoints.terminal import as_command
 
     with as_command():
-        from skyrl_train.entrypoints.inference_server import run_inference
+        from skyrl_train.entrypoints.servers import run_inference
 
         run_inference(_config("inference", settings), host, port)
 
@@ -89,7 +89,7 @@ def trainer(settings: Settings = None, host: Host = "127.0.0.1", port: Port = 80
     from skyrl_train.entrypoints.terminal import as_command
 
     with as_command():
-        from skyrl_train.entrypoints.trainer_server import run_trainer
+        from skyrl_train.entrypoints.servers import run_trainer
 
         run_trainer(_config("trainer", settings), host, port)
 
@@ -133,7 +133,7 @@ def export(
 
 def _config(command: "Command | Server", settings: list[str] | None) -> "SkyRLConfig":
     from skyrl_train.config.effects import note_foreign_overrides, refuse_foreign_overrides
-    from skyrl_train.config.layers import load_with_overrides
+    from skyrl_train.config.schema import load_with_overrides
 
     config, overridden = load_with_overrides(settings or ())
     if command == "inference" or command == "trainer":
@@ -147,18 +147,18 @@ def _run(command: "Command", settings: list[str] | None, dry_run: bool = False, 
     from skyrl_train.entrypoints.terminal import as_command
 
     with as_command():
-        from skyrl_train.assembly.plan import plan_conversations, plan_episodes, with_servers
-        from skyrl_train.entrypoints import api, summaries
+        from skyrl_train.entrypoints import api, terminal
+        from skyrl_train.setup.plan import plan_conversations, plan_episodes, with_servers
 
         config = _config(command, settings)
         config = with_servers(config) if orchestrates else config
         if command == "eval":
-            summaries.print_evaluation(api.evaluate(config))
+            terminal.print_evaluation(api.evaluate(config))
         elif command == "synthesize":
-            summaries.print_synthesis(api.synthesize(config))
+            terminal.print_synthesis(api.synthesize(config))
         else:
             plan = plan_episodes(command, config) if command == "rl" else plan_conversations(command, config)
             if dry_run:
                 api.dry_run(plan)
             else:
-                summaries.print_training(api.run_plan(plan))
+                terminal.print_training(api.run_plan(plan))

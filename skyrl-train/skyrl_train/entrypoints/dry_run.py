@@ -1,33 +1,34 @@
-"""What a training run would be, without loading a weight or writing a file."""
+"""Shows what a training run would be, without loading a weight or writing a file."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from skyrl_train.assembly.checks import check_against_model
-from skyrl_train.assembly.memory import MemoryPlan, Workload, plan_memory
-from skyrl_train.assembly.memory_check import why_it_does_not_fit, with_micro_batch_that_fits, workload_of
-from skyrl_train.assembly.placed_parts import check_placement
-from skyrl_train.assembly.plan import Plan
-from skyrl_train.assembly.sizes import checkpoint_bytes
 from skyrl_train.checkpoints.folders import folder_of
 from skyrl_train.config.files import to_toml
 from skyrl_train.error import ConfigError
+from skyrl_train.setup.memory import MemoryPlan, Workload, checkpoint_bytes, plan_memory
+from skyrl_train.setup.memory_check import why_it_does_not_fit, with_micro_batch_that_fits, workload_of
+from skyrl_train.setup.plan import Plan
+from skyrl_train.setup.run import plan_run
 
 
 def print_plan(plan: Plan[Any]) -> None:
-    """Prints TOML that can be fed back, with the rest as comments. Then it raises if the run does not fit."""
-    parts = check_against_model(plan, planning=True)
+    """Prints the config as TOML that can be fed back, with the rest of the plan as comments.
+
+    Then it raises if the run does not fit.
+    """
+    context, layout = plan_run(plan)
     print(to_toml(plan.config, plan.command))
     if plan.config.trainer.strategy == "tinker":
         print("# the model is on the Tinker server, which was not asked")
         return
-    layout, work = check_placement(parts, plan.command), with_micro_batch_that_fits(workload_of(plan, parts))
+    work = with_micro_batch_that_fits(workload_of(plan, context))
     memory, tokens = plan_memory(work), work.config.trainer.max_tokens_per_micro_batch
     lines = [
         f"run folder: {folder_of(plan.config, plan.command)}",
         f"rows: {len(plan.training)} to train on, {len(plan.validation)} to evaluate on",
-        *([] if layout is None else [f"on Ray: {layout.describe(gpus=parts.device.type == 'cuda')}"]),
-        f"a checkpoint takes {checkpoint_bytes(parts, plan.command) / 1e9:.3g} GB",
+        *([] if layout is None else [f"on Ray: {layout.describe(gpus=context.device.type == 'cuda')}"]),
+        f"a checkpoint takes {checkpoint_bytes(plan.config, context.models) / 1e9:.3g} GB",
         *([] if work.config is plan.config else [f"a micro-batch has at most {tokens} tokens, so that it fits"]),
         *_memory_lines(work, memory),
     ]

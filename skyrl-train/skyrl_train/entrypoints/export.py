@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from skyrl_train import storage
-from skyrl_train.checkpoints.lookup import find_checkpoints, with_model_of
-from skyrl_train.config.layers import from_mapping
+from skyrl_train.checkpoints.store import find_checkpoints, with_model_of
+from skyrl_train.config.schema import from_mapping
 from skyrl_train.error import CheckpointError
 
 
@@ -18,11 +18,12 @@ def export_checkpoint(checkpoint: Path, folder: Path, *, adapter: bool, base_mod
     if adapter and not config.trainer.policy.model.lora.rank:
         raise CheckpointError(f"{checkpoint} has no adapter: it was trained without LoRA")
 
-    from skyrl_train.assembly.parts import Parts  # torch takes seconds to import
+    from skyrl_train.setup.context import open_context  # torch takes seconds to import
+    from skyrl_train.setup.learners import build_plain
 
-    parts = Parts(config)
-    learner = parts.learner(None)
+    context = open_context(config)
+    learner = build_plain(context, "policy", trains=False)
     learner.load(checkpoint / "policy")
     with storage.write_folder(folder) as partial:
         (learner.export_adapter if adapter else learner.export)(partial)
-        parts.chat.tokenizer.save_pretrained(partial)
+        context.chat.tokenizer.save_pretrained(partial)

@@ -9,15 +9,14 @@ from typing import Any
 from skyrl_gym import spec
 from skyrl_gym.data import Row, read_rows
 from skyrl_gym.error import DataError
-from skyrl_train.assembly.plan import Plan, Settings, checked_config, default_generator, required
 from skyrl_train.config import SkyRLConfig, load_config
 from skyrl_train.dataset.prompts import Prompts, unused_env_configs
 from skyrl_train.dataset.rows import Rows
 from skyrl_train.entrypoints.api import dry_run, run_plan
 from skyrl_train.entrypoints.result import RunResult
-from skyrl_train.entrypoints.summaries import print_training
-from skyrl_train.entrypoints.terminal import as_command
+from skyrl_train.entrypoints.terminal import as_command, print_training
 from skyrl_train.generators.base import GeneratorInterface
+from skyrl_train.setup.plan import Plan, Settings, checked_config, default_generator, required
 
 __all__ = ["BasePPOExp"]
 
@@ -25,19 +24,25 @@ logger = logging.getLogger("skyrl_train.entrypoints.main_base")  # __name__ may 
 
 
 class BasePPOExp:
-    """`train`, with methods to override. Launch scripts set many idle keys, so here those only get a notice."""
+    """Runs `train` as a class with methods to override, as in public SkyRL.
+
+    Launch scripts set many keys that have no effect, so here those only get a notice.
+    """
 
     def __init__(self, cfg: Settings) -> None:
         self.cfg = checked_config("rl", cfg, refuse=False)
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        from skyrl_train.assembly.parts import Parts
+        from skyrl_train.setup.context import open_context
 
-        return Parts(self.cfg).chat.tokenizer
+        return open_context(self.cfg).chat.tokenizer
 
     def get_train_dataset(self) -> Sequence[Any]:
-        """Each item is a `Row`, a dict of columns, or a tuple `(prompt, env_class, extras, uid)`."""
+        """The rows to train on.
+
+        Each item is a `Row`, a dict of columns, or a tuple `(prompt, env_class, extras, uid)`.
+        """
         return Rows([read_rows(name, self.cfg.data.columns) for name in required(self.cfg, "train_data")])
 
     def get_eval_dataset(self) -> Sequence[Any] | None:

@@ -8,7 +8,7 @@ from rich.console import Console, Group
 from rich.live import Live
 
 from skyrl_train.checkpoints.folders import is_running, made_by
-from skyrl_train.config.files import read_file
+from skyrl_train.config.layers import read_file
 from skyrl_train.error import CheckpointError
 from skyrl_train.tracking.monitor import dashboard
 from skyrl_train.tracking.record import Record
@@ -18,7 +18,7 @@ REFRESH_SECONDS = 2.0
 
 
 def watch(folders: Sequence[Path], *, once: bool, samples: int, html: Path | None) -> None:
-    """In a terminal it follows the runs until the last one ends."""
+    """Shows the runs, or writes their report to `html`. In a terminal it follows the runs until the last one ends."""
     for folder in folders:
         if made_by(folder) is None:
             raise CheckpointError(f"{folder} is not a run folder: it has no config.toml that a run wrote")

@@ -12,5 +12,5 @@ class RunResult:
 
     @property
     def step(self) -> int:
-        """The last one."""
+        """The last step that was logged."""
         return self.metrics[-1]["step"] if self.metrics else 0

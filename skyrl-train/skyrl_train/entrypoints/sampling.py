@@ -2,20 +2,18 @@
 
 import contextlib
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from skyrl_gym.rollout import ChatFormat
-from skyrl_train.assembly.plan import Plan
-from skyrl_train.blocking import run_blocking
+from skyrl_train.cancellation import run_blocking
 from skyrl_train.checkpoints.folders import ELSEWHERE, claim, folder_of, holds_another, write_config
-from skyrl_train.checkpoints.lookup import find_checkpoints, with_model_of
-from skyrl_train.checkpoints.store import read_state
+from skyrl_train.checkpoints.store import find_checkpoints, read_state, with_model_of
 from skyrl_train.compute import compute
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.placement import PlacementConfig
 from skyrl_train.config.schema import in_process
-from skyrl_train.controller.groups import GroupSource
 from skyrl_train.dataset.prompts import Prompts
 from skyrl_train.entrypoints.result import RunResult
 from skyrl_train.error import CheckpointError, Error
@@ -24,6 +22,8 @@ from skyrl_train.evaluation.synthesis import Progress, Synthesizer
 from skyrl_train.generators.base import GeneratorInterface
 from skyrl_train.inference_engines.base import InferenceEngine
 from skyrl_train.inference_engines.endpoint import Endpoint, MessageCodec
+from skyrl_train.rollout.groups import GroupSource
+from skyrl_train.setup.plan import Plan
 from skyrl_train.tracking.tracker import Tracker, track
 
 if TYPE_CHECKING:
@@ -33,42 +33,49 @@ logger = logging.getLogger(__name__)
 
 
 class _LocalModel:
-    """Making it checks all that it can. `start` builds or launches the engines."""
+    """A model to sample from without training.
+
+    Making it checks all that it can. `start` builds or launches the engines.
+    """
 
     def __init__(self, plan: Plan[Prompts], config: SkyRLConfig, prompts: Prompts) -> None:
-        from skyrl_train.assembly.engine_choices import check_engines  # an endpoint needs no torch
-        from skyrl_train.assembly.parts import Parts
+        from skyrl_train.setup.context import open_context  # an endpoint needs no torch
+        from skyrl_train.setup.engines import check_engines, check_launch
 
-        self._plan, self._parts = plan, Parts(_unplaced(config))
-        check_engines(self._parts, trains=False)
-        prompts.fit(self._parts.chat, config.trainer.max_prompt_length, self._parts.prompt_room)
-        self.chat = self._parts.chat
+        self._plan, self._context = plan, open_context(_unplaced(config))
+        check_engines(self._context, trains=False)
+        check_launch(self._context.config)
+        prompts.fit(self._context.chat, config.trainer.max_prompt_length, self._context.prompt_room)
+        self.chat = self._context.chat
         self._learner: Any = None
 
     def start(self, folder: Path, held: contextlib.ExitStack) -> GeneratorInterface:
-        from skyrl_train.assembly.engines import Engines
-        from skyrl_train.placement.local import LocalLauncher
+        from skyrl_train.placement.launcher import LocalLauncher
+        from skyrl_train.setup.engines import Engines, build_memory_sync, build_native_engine
         from skyrl_train.weight_sync.sender import Sender
 
-        parts, config = self._parts, self._parts.config
+        context, config = self._context, self._context.config
         self._engine: InferenceEngine
         self._sync: WeightSync
         if in_process(config):
-            self._engine, self._has_model = parts.engine(), False
-            self._sync = parts.weight_sync(self, self._engine)
+            self._engine, self._has_model = build_native_engine(context), False
+            self._sync = build_memory_sync(context, self, self._engine)
         else:
             launcher = held.enter_context(LocalLauncher(config, folder / "logs"))
-            engines = held.enter_context(contextlib.closing(Engines(parts, launcher)))
+            engines = held.enter_context(contextlib.closing(Engines(context, launcher)))
             self._engine, self._sync = engines.engine(), engines.weight_sync(Sender(self, True), folder / ".weights")
+            context = replace(context, engine_limit=engines.limit)
             # A server that ran before us may hold any weights.
             self._has_model = engines.method != "adapter" and not config.generator.remote_inference_engine_urls
-        return parts.generator(self._plan.make_generator, self._engine)
+        return self._plan.make_generator(context.rollout_config, context.chat.tokenizer, self._engine)
 
     async def load(self, checkpoint: Path | None, version: int) -> None:
+        from skyrl_train.setup.learners import build_plain
+
         if checkpoint is None and self._has_model:
             return
         await self._engine.sleep()
-        self._learner = await compute(self._parts.learner, None)
+        self._learner = await compute(build_plain, self._context, "policy", trains=False)
         if checkpoint is not None:
             await compute(self._learner.load, checkpoint / "policy")
         await self._sync.publish(version)
@@ -98,14 +105,17 @@ class _EndpointModel:
         return self._generator
 
     async def load(self, checkpoint: Path | None, version: int) -> None:
-        """The endpoint has its model."""
+        """Does nothing, since the endpoint has its model."""
 
     async def close(self) -> None:
-        await self._endpoint.close()
+        """Does nothing, since it holds nothing."""
 
 
 def _unplaced(config: SkyRLConfig) -> SkyRLConfig:
-    """A file that also serves `rl` may place learners and let engines run ahead of them, and here there are none."""
+    """The config without its placement and its staleness.
+
+    A file that also serves `rl` may place learners and let engines run ahead of them, and here there are none.
+    """
     placement = PlacementConfig(start_timeout=config.trainer.placement.start_timeout)
     trainer = config.trainer.model_copy(update={"placement": placement, "max_staleness": 0})
     return config.model_copy(update={"trainer": trainer})

@@ -1,14 +1,17 @@
-"""How a command behaves as a process: its messages, its exit status, Ctrl-C and SIGTERM."""
+"""Makes a command behave as a process: its messages, its summary, its exit status, Ctrl-C and SIGTERM."""
 
 import contextlib
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 
-from skyrl_train.blocking import Terminated, on_sigterm, raise_terminated
+from skyrl_train.cancellation import Terminated, on_sigterm, raise_terminated
 from skyrl_train.compute import tune_allocator
+from skyrl_train.entrypoints.result import RunResult
 from skyrl_train.error import Error
+from skyrl_train.evaluation.synthesis import DATA_FILE
 from skyrl_train.tracking.text import printable
 
 INTERRUPTED, TERMINATED = 130, 143  # what a shell reports for SIGINT and SIGTERM
@@ -22,7 +25,10 @@ class _ToTerminal(logging.Handler):
 
 @contextlib.contextmanager
 def as_command() -> Iterator[None]:
-    """A mistake that the user can mend becomes one message and status 1. Anything else is our bug, and shows it."""
+    """Runs a block as a command, with its logging, signals and exit status.
+
+    A mistake that the user can mend becomes one message and status 1. Anything else is our bug, and shows it.
+    """
     tune_allocator()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
@@ -40,3 +46,40 @@ def as_command() -> Iterator[None]:
         print(word, file=sys.stderr, flush=True)
         sys.stdout.flush()
         os._exit(status)  # after a second Ctrl-C the compute thread may be minutes from done
+
+
+def print_training(result: RunResult) -> None:
+    for name, key in (("score", "eval/all/avg_score"), ("held-out loss", "eval/all/loss")):
+        scores = {line["step"]: line[key] for line in result.metrics if line.get(key) is not None}
+        if 0 in scores:
+            print(f"{name} before training: {scores[0]:.3f}")
+        if result.step in scores:
+            print(f"{name} after {result.step} steps: {scores[result.step]:.3f}")
+    print(f"model:  {result.folder / 'export'}")
+    print(f"report: {result.folder / 'report.html'}")
+
+
+def print_evaluation(result: RunResult) -> None:
+    for line in result.metrics:
+        sources = [found[1] for key in line if (found := re.fullmatch(r"eval/(.+)/failed", key))]
+        for source in sources if len(sources) > 2 else sources[:1]:
+            scores = {key.rpartition("/")[2]: value for key, value in line.items() if key.startswith(f"eval/{source}/")}
+            words = [f"step {line['step']}"] if line["step"] else []
+            words.append(printable(source) + (f": score {scores['avg_score']:.3f}" if "avg_score" in scores else ""))
+            if "avg_score_low" in scores:
+                words.append(f"(95%: {scores['avg_score_low']:.3f} to {scores['avg_score_high']:.3f})")
+            words += [f"pass@{key[8:]} {value:.3f}" for key, value in scores.items() if key.startswith("pass_at_")]
+            print("  ".join([*words, f"failed {scores['failed']}"]))
+    print(f"dumps:  {result.folder / 'dumped_evals'}")
+    print(f"report: {result.folder / 'report.html'}")
+
+
+def print_synthesis(result: RunResult) -> None:
+    kept = sum(line["synthesize/kept"] for line in result.metrics)
+    counts = (value for line in result.metrics for key, value in line.items() if re.fullmatch("episodes/.+/count", key))
+    failed = sum(line["rollout/failed"] for line in result.metrics)
+    print(f"kept {kept} of {sum(counts)} episodes; {failed} could not be scored")
+    if not kept:
+        print("none was good enough: lower data.min_reward, or raise generator.n_samples_per_prompt")
+    print(f"data:   {result.folder / DATA_FILE}")
+    print(f"report: {result.folder / 'report.html'}")

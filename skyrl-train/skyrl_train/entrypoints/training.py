@@ -1,24 +1,30 @@
-"""`rl`, `sft` and `dpo`: from a plan to a method, and through the loop."""
+"""Runs `rl`, `sft` and `dpo`: sets the run up, builds its method, and hands that to the loop."""
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any
 
-from skyrl_train.assembly.checks import check_fit, open_parts
-from skyrl_train.assembly.maker import Maker
-from skyrl_train.assembly.methods import reinforcement, supervised
-from skyrl_train.assembly.placed_parts import PlacedParts
-from skyrl_train.assembly.plan import Plan
-from skyrl_train.assembly.sizes import checkpoint_bytes
-from skyrl_train.assembly.tinker_parts import TinkerParts
-from skyrl_train.blocking import run_blocking
-from skyrl_train.checkpoints.folders import write_config
+from skyrl_train.cancellation import run_blocking
+from skyrl_train.checkpoints.folders import folder_of, write_config
 from skyrl_train.checkpoints.run_folder import open_run_folder
+from skyrl_train.dataset.prompts import Prompts
 from skyrl_train.entrypoints.result import RunResult
 from skyrl_train.error import LearnerLost
+from skyrl_train.evaluation.evaluator import Evaluator
 from skyrl_train.methods.base import Method
+from skyrl_train.methods.logprob_check import LogprobGapCheck
+from skyrl_train.methods.policy_update import PolicyUpdate
+from skyrl_train.methods.rl import Reinforcement
+from skyrl_train.methods.supervised import Supervised
+from skyrl_train.rollout.groups import GroupSource
+from skyrl_train.setup.context import RunContext
+from skyrl_train.setup.memory import checkpoint_bytes
+from skyrl_train.setup.plan import Plan
+from skyrl_train.setup.run import Learners, Sampling, check_run, settle_run, start_learners, start_sampling
 from skyrl_train.tracking.tracker import track
 from skyrl_train.trainer import Trainer
 
@@ -28,28 +34,31 @@ WATCH_SECONDS = 1.0
 
 
 def run_training(plan: Plan[Any]) -> RunResult:
-    config, parts = plan.config, open_parts(plan)
-    with contextlib.ExitStack() as held:
-        tinker = None
-        if config.trainer.strategy == "tinker":
-            tinker = held.enter_context(contextlib.closing(TinkerParts(parts)))
-            parts.limit_context(tinker.context)
-        check_fit(plan, parts)
-        size = checkpoint_bytes(parts, plan.command)
+    config, (models, layout) = plan.config, check_run(plan)
+    with contextlib.ExitStack() as hardware, contextlib.ExitStack() as held:
+        context, resources = settle_run(plan, models, layout, folder_of(config, plan.command), hardware)
+        size = checkpoint_bytes(config, models)
         run = held.enter_context(open_run_folder(config, plan.command, plan.training.fingerprint, size))
-        maker: Maker = tinker or PlacedParts(plan, parts, run.path, held)
-        method: Method[Any] = (
-            reinforcement(plan, parts, maker, run.path) if plan.command == "rl" else supervised(plan, parts, maker)
-        )
+        held.enter_context(hardware)  # so that it is given back before the folder's last upload
+        wait_for_learners = start_learners(context, resources, run.path, held)
+        method: Method[Any]
+        if plan.command == "rl":
+            wait_for_sampling = start_sampling(plan, context, resources, run.path, held)
+            learners = wait_for_learners()
+            method = build_rl(plan, context, learners, wait_for_sampling(learners.by_role["policy"]), run.path)
+        else:
+            learners = wait_for_learners()
+            policy, reference = learners.by_role["policy"], learners.by_role.get("ref")
+            method = Supervised(config.trainer, policy, reference, context.chat, plan.training, plan.validation)
         write_config(config, plan.command, run.path)
         logger.info("run folder: %s", run.path)
         if run.resumes is not None:
             logger.info("going on from %s", run.resumes)
         with track(config, run.path, run.state.step if run.resumes else None) as tracker:
             sizes = {"rows": len(plan.training), "held_out": len(plan.validation)}
-            trainer = Trainer(config.trainer, method, run, tracker, maker.peak_memory_gb, **sizes)
+            trainer = Trainer(config.trainer, method, run, tracker, learners.peak_memory_gb, **sizes)
             try:
-                run_blocking(_while_whole(trainer.run(), maker.check))
+                run_blocking(_while_whole(trainer.run(), learners.check))
             except (KeyboardInterrupt, LearnerLost):
                 if saved := run.checkpoints.all():
                     logger.info("saved up to %s; the same command goes on from there", saved[-1])
@@ -57,8 +66,26 @@ def run_training(plan: Plan[Any]) -> RunResult:
     return RunResult(run.path, tracker.record.metrics)
 
 
+def build_rl(
+    plan: Plan[Prompts], context: RunContext, learners: Learners, sampling: Sampling, folder: Path
+) -> Reinforcement:
+    config, trainer, generator, models = plan.config, plan.config.trainer, plan.config.generator, learners.by_role
+    retries = min(trainer.max_staleness, 1) if trainer.episode_retries is None else trainer.episode_retries
+    source = functools.partial(GroupSource, sampling.generator, context.chat, timeout=generator.batch_timeout)
+    training = source(plan.training, generator.sampling_params, generator.n_samples_per_prompt, retries=retries)
+    held_out = source(plan.validation, generator.eval_sampling_params, generator.eval_n_samples_per_prompt)
+    evaluator = Evaluator(held_out, trainer.eval_batch_size, trainer.seed, folder)
+    gap_check = LogprobGapCheck(trainer.logprob_gap, float32=context.exact)
+    update = PolicyUpdate(config, models["policy"], models.get("ref"), models.get("critic"), gap_check)
+    cost = models["policy"].cost
+    return Reinforcement(config, sampling.engine, sampling.weight_sync, training, evaluator, update, cost)
+
+
 async def _while_whole(work: Awaitable[None], check: Callable[[], None]) -> None:
-    """A lost rank ends the run at once, even in the middle of a long rollout."""
+    """Awaits the work while it watches the learners.
+
+    A lost rank ends the run at once, even in the middle of a long rollout.
+    """
     running = asyncio.current_task()
     assert running is not None
 

@@ -1,1 +1,1 @@
-"""Scoring a policy on held-out prompts."""
+"""Scoring a policy on held-out prompts, and keeping its good episodes as data."""

@@ -14,11 +14,11 @@ from skyrl_train import storage
 from skyrl_train.checkpoints.folders import ELSEWHERE
 from skyrl_train.checkpoints.versioned import parse_versioned
 from skyrl_train.config import SkyRLConfig
-from skyrl_train.controller.groups import Group, GroupSource, describe_failures, first_reply, is_cut_off
-from skyrl_train.controller.statistics import pick_samples, rollout_metrics
 from skyrl_train.dataset.prompts import short_name
 from skyrl_train.error import CheckpointError, TrainingError
 from skyrl_train.generators.base import BatchMetadata
+from skyrl_train.rollout.groups import Group, GroupSource, describe_failures, first_reply, is_cut_off
+from skyrl_train.rollout.metrics import pick_samples, rollout_metrics
 from skyrl_train.tracking.record import Entry
 from skyrl_train.tracking.tracker import Tracker
 
@@ -29,7 +29,10 @@ DATA_FILE, PROGRESS_FILE = "data.jsonl", "progress.json"
 
 
 class Progress(BaseModel):
-    """Written after each batch's lines are on disk. Bytes past `size` are of a batch that did not finish."""
+    """How far `synthesize` has come, so that it can resume.
+
+    It is written after each batch's lines are on disk. Bytes past `size` are of a batch that did not finish.
+    """
 
     format_version: int = FORMAT_VERSION
     fingerprint: str  # of the rows
@@ -77,7 +80,7 @@ class Synthesizer:
             storage.write_file(self.folder / PROGRESS_FILE, progress.model_dump_json())
 
     def _records(self, group: Group) -> list[dict[str, Any]]:
-        """The best first, and no conversation twice."""
+        """A group's good episodes as rows for `sft`: the best first, and no conversation twice."""
         data, records = self.config.data, dict[str, dict[str, Any]]()
         for episode in sorted(group.scored, key=lambda episode: -(episode.reward or 0)):
             good = episode.success if data.min_reward is None else (episode.reward or 0) >= data.min_reward
@@ -105,7 +108,10 @@ class Synthesizer:
 
 
 def _watch_failures(groups: list[Group], step: int) -> None:
-    """An outage stops the run before its rows count as done. One bad row must not, or no rerun could pass it."""
+    """Warns of failed episodes, and stops the run on an outage.
+
+    An outage stops the run before its rows count as done. One bad row must not, or no rerun could pass it.
+    """
     failures = [trajectory.failure for group in groups for trajectory in group.trajectories]
     if all(failure and (step == 1 or len(groups) > 1 or failure.kind == "sampler") for failure in failures):
         raise TrainingError(f"nothing could be scored at step {step}: {describe_failures(groups)}")

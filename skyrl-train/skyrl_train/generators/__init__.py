@@ -1,1 +1,1 @@
-"""Prompts in, trajectories out."""
+"""Generators, which turn prompts into trajectories."""

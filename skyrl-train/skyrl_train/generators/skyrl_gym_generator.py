@@ -1,4 +1,4 @@
-"""The generator that plays skyrl-gym episodes."""
+"""The generator that runs skyrl-gym episodes."""
 
 import asyncio
 from collections.abc import Mapping
@@ -9,14 +9,16 @@ from skyrl_gym.rollout import ChatFormat, EpisodeLimits, Sampler, Trajectory, ru
 from skyrl_train.config.generator import GeneratorConfig
 from skyrl_train.dataset.prompts import short_name
 from skyrl_train.generators.base import GeneratorInput, GeneratorInterface
-from skyrl_train.generators.lockstep import Lockstep
-from skyrl_train.generators.occupancy import Metered, Occupancy
+from skyrl_train.generators.samplers import Lockstep, Metered, Occupancy
 
 __all__ = ["SkyRLGymGenerator"]
 
 
 class SkyRLGymGenerator(GeneratorInterface):
-    """The arguments have public SkyRL's names. `model_name` is only kept, for subclasses."""
+    """Runs a skyrl-gym episode for each prompt.
+
+    The arguments have public SkyRL's names. `model_name` is only kept, for subclasses.
+    """
 
     def __init__(
         self,

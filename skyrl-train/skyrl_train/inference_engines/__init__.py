@@ -1,1 +1,1 @@
-"""What samples from the policy."""
+"""Inference engines, which sample from the policy."""

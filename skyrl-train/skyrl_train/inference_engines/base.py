@@ -13,12 +13,12 @@ class InferenceEngine(Sampler, Protocol):
 
     @property
     def computed_tokens(self) -> int:
-        """Through the model, since the engine started."""
+        """The tokens that have gone through the model since the engine started."""
         ...
 
     @property
     def end_ids(self) -> tuple[int, ...]:
-        """That end the model's turn."""
+        """The token ids that end the model's turn."""
         ...
 
     async def sleep(self) -> None:

@@ -12,14 +12,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import httpx
-
 from skyrl_gym.envs.base_text_env import ConversationType
+from skyrl_gym.http import HttpClient, NoAnswer, TooLong
 from skyrl_gym.rollout import Sample, SamplingParams
 from skyrl_train.config.generator import EndpointConfig
 from skyrl_train.error import Error
 
-RETRY_SECONDS = (0.5, 2.0, 8.0)
+ATTEMPTS = 4
 MAX_REPLY_BYTES = 2**26
 
 
@@ -43,11 +42,8 @@ class Endpoint:
         self._url = str(config.url).rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self._key, self._model = os.environ.get(config.api_key_env, "").strip(), model
         self._turns, self._length_key = asyncio.Semaphore(config.max_concurrency), "max_tokens"
-        self._client = httpx.AsyncClient(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=httpx.Timeout(None, connect=30),  # generator.sample_timeout bounds the whole
-            limits=httpx.Limits(max_connections=config.max_concurrency),
-        )
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        self._http = HttpClient(MAX_REPLY_BYTES, ATTEMPTS, headers, proxies=True)
 
     async def sample(self, prompt_ids: Sequence[int], params: SamplingParams) -> Sample:
         messages = [_as_api_message(json.loads(line)) for line in MessageCodec().decode(prompt_ids).split("\n")[:-1]]
@@ -66,46 +62,34 @@ class Endpoint:
             raise Error(self._describe(f"did not answer with a chat completion: {body[:200]!r}")) from None
         return Sample(ids, [math.nan] * len(ids), [0] * len(ids), "length" if cut_off and not ends else "stop")
 
-    async def close(self) -> None:
-        await self._client.aclose()
-
     async def _post(self, request: dict[str, Any], max_tokens: int) -> bytes:
-        for wait in (*RETRY_SECONDS, None):
-            try:
-                status, body, asked_wait = await self._post_once(request | {self._length_key: max_tokens})
-            except httpx.HTTPError as error:
-                status, body, asked_wait = 0, b"", 0.0
-                problem = f"cannot be reached: {error or type(error).__name__}"
-            else:
-                problem = f"answered {status}: {body[:300].decode(errors='replace')}"
-            if status == 200:
-                return body
-            if status == 400 and b"max_completion_tokens" in body:  # OpenAI's reasoning models take only this name
-                self._length_key = "max_completion_tokens"
-            elif wait is None or not (status in (0, 408, 429) or status >= 500):
-                break
-            else:
-                await asyncio.sleep(max(wait, asked_wait))
-        raise Error(self._describe(problem))
-
-    async def _post_once(self, request: dict[str, Any]) -> tuple[int, bytes, float]:
-        async with self._turns, self._client.stream("POST", self._url, json=request) as response:
-            body = bytearray()
-            async for part in response.aiter_bytes():
-                body += part
-                if len(body) > MAX_REPLY_BYTES:
-                    raise Error(self._describe("answered with more than 64 MiB"))
-            asked = response.headers.get("retry-after", "")
-            return response.status_code, bytes(body), min(float(asked), 60) if asked.isdecimal() else 0.0
+        try:
+            async with self._turns:  # generator.sample_timeout bounds the whole
+                asked = request | {(length_key := self._length_key): max_tokens}
+                response = await self._http.call_async("POST", self._url, timeout=None, json=asked)
+        except NoAnswer as error:
+            raise Error(self._describe(f"cannot be reached: {error}")) from None
+        except TooLong:
+            raise Error(self._describe("answered with more than 64 MiB")) from None
+        if response.status == 400 and length_key == "max_tokens" and b"max_completion_tokens" in response.content:
+            self._length_key = "max_completion_tokens"  # OpenAI's reasoning models take only this name
+            return await self._post(request, max_tokens)
+        if response.status != 200:
+            said = response.content[:300].decode(errors="replace")
+            raise Error(self._describe(f"answered {response.status}: {said}"))
+        return response.content
 
     def _describe(self, problem: str) -> str:
-        """Messages end up in dumps and reports, so no credential may be in them."""
+        """Words an error about the endpoint. Messages end up in dumps and reports, so no credential may be in them."""
         text = f"{re.sub(r'//[^/]*@', '//', self._url)} {problem}"
         return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
 
 
 def _as_api_message(message: dict[str, Any]) -> dict[str, Any]:
-    """An API takes a `tool` message only in answer to a call that it parsed itself."""
+    """Turns a message into one that an API accepts.
+
+    An API takes a `tool` message only in answer to a call that it parsed itself.
+    """
     if message["role"] == "tool" and "tool_call_id" not in message:
         return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
     return message

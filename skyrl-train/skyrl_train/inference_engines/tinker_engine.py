@@ -39,7 +39,7 @@ class TinkerEngine:
             self._snapshot, self._version = await asyncio.wait_for(saving, self._service.timeout), version
 
     async def sleep(self) -> None:
-        """Its memory is the server's."""
+        """Does nothing, since its memory is the server's."""
 
     async def reset_prefix_cache(self) -> None:
-        """Its cache is the server's."""
+        """Does nothing, since its cache is the server's."""

@@ -1,1 +1,1 @@
-"""What holds the weights and computes their gradient."""
+"""Learners, which hold a model's weights and compute their gradient."""

@@ -1,24 +1,26 @@
-"""The `Learner` interface, and what goes in and out of it."""
+"""Defines the `Learner` interface, and what goes in and out of it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from pathlib import Path as Folder
+from pathlib import Path
 from typing import Protocol
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from skyrl_train.config import AlgorithmConfig
-from skyrl_train.packing.tree import Path
+from skyrl_train.models.tree_attention import Kernel
+from skyrl_train.packing import TokenSequence
 
 type PerTarget = Float[Tensor, " targets"]
 
 
 @dataclass(frozen=True)
 class Example:
-    """One sequence as a loss sees it. The tensors have an entry for each target, path after path."""
+    """One training example as a loss sees it. The tensors have an entry for each target, in the order of `paths`."""
 
-    paths: Sequence[Path]
+    paths: Sequence[TokenSequence]
     advantages: PerTarget
     sampler_logprobs: PerTarget | None = None  # None: as the old ones
     old_logprobs: PerTarget | None = None  # None: the weights have not moved since sampling
@@ -31,7 +33,7 @@ class Example:
         return len(self.advantages)
 
     def by_path(self) -> list["Example"]:
-        """An example for each path."""
+        """Splits it into an example for each of its token sequences."""
         sizes = [len(path.targets) for path in self.paths]
         tensors = {field.name: getattr(self, field.name) for field in fields(self)[1:]}
         parts = {name: tensor.split(sizes) for name, tensor in tensors.items() if tensor is not None}
@@ -51,8 +53,8 @@ class Objective:
 
 
 @dataclass(frozen=True)
-class Pass:
-    """What a pass over some examples found."""
+class ForwardOutput:
+    """The output of a pass over some examples: their scores, their loss and the work that it took."""
 
     scores: list[PerTarget | None]  # logprobs, or a critic's values; None for an example with no gradient to give
     computed: int  # tokens through the model
@@ -62,18 +64,51 @@ class Pass:
     clipped: int = 0  # targets
 
 
+@dataclass(frozen=True)
+class Execution:
+    """How a model is run. None of it changes the result, beyond rounding."""
+
+    token_budget: int | None = None
+    dtype: torch.dtype = torch.float32
+    gradient_checkpointing: bool = False
+    attention: Kernel | None = None  # None: the best that works
+
+    def budget(self, device: torch.device, longest: int) -> int:
+        """The most tokens in a micro-batch.
+
+        The longest sequence must fit anyway, and without room beside it, sequences that share its prefix would have to
+        repeat that prefix.
+        """
+        return self.token_budget or max(_usual_nodes(device), longest + _usual_nodes(device) // 2)
+
+    def recomputes(self, device: torch.device, nodes: int) -> bool:
+        """Whether the backward pass works out a tree's activations again. For a very long sequence it always does."""
+        return self.gradient_checkpointing or nodes > self.kept_nodes(device)
+
+    def kept_nodes(self, device: torch.device) -> int:
+        """The size of the largest tree whose activations are kept, unless gradient checkpointing is asked for."""
+        return max(self.token_budget or 0, 2 * _usual_nodes(device))
+
+
+def _usual_nodes(device: torch.device) -> int:
+    return 1536 if device.type == "cpu" else 8192
+
+
 class Scorer(Protocol):
-    def forward(self, examples: Sequence[Example], temperature: float) -> Pass:
+    def forward(self, examples: Sequence[Example], temperature: float) -> ForwardOutput:
         """Scores every example, without a gradient."""
         ...
 
 
 class Trainable(Scorer, Protocol):
-    """Takes whole mini-batches. Packing and micro-batches are its own business, and never change the result."""
+    """A model that can be trained, saved and loaded.
+
+    It takes whole mini-batches. Packing and micro-batches are its own business, and never change the result.
+    """
 
     updates: int  # optimizer steps, since it was made
 
-    def forward_backward(self, examples: Sequence[Example], objective: Objective) -> Pass:
+    def forward_backward(self, examples: Sequence[Example], objective: Objective) -> ForwardOutput:
         """Adds the gradient of the mini-batch's loss to the one held."""
         ...
 
@@ -84,20 +119,23 @@ class Trainable(Scorer, Protocol):
         """
         ...
 
-    def save(self, folder: Folder) -> None:
+    def save(self, folder: Path) -> None:
         """Writes the trained weights and the optimizer's state."""
         ...
 
-    def load(self, folder: Folder) -> None: ...
+    def load(self, folder: Path) -> None: ...
 
 
 class Learner(Trainable, Protocol):
-    """The policy's."""
+    """The policy's learner: a `Trainable` that also gives its weights to the engines, and exports them."""
 
     def weights(self) -> Mapping[str, Tensor]:
-        """By their names in transformers, with any adapter merged. They are live, so an engine copies them."""
+        """The weights by their names in transformers, with any adapter merged.
+
+        They are live, so an engine copies them.
+        """
         ...
 
-    def export(self, folder: Folder) -> None:
+    def export(self, folder: Path) -> None:
         """Writes a model that transformers loads."""
         ...

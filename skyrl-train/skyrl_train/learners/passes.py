@@ -1,4 +1,4 @@
-"""A pass over a mini-batch, whatever runs the model: its trees are dealt to the replicas, and their findings summed."""
+"""Runs a pass over a mini-batch for any learner: divides its trees among the replicas, and sums their outputs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -7,14 +7,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from skyrl_train.learners.base import Example, Objective, Pass
-from skyrl_train.learners.mini_batch_loss import MiniBatchLoss, ValueLoss
-from skyrl_train.learners.policy_losses import PolicyLosses
+from skyrl_train.learners.base import Example, ForwardOutput, Objective
+from skyrl_train.learners.losses import MiniBatchLoss, PolicyLosses, ValueLoss
 from skyrl_train.models.cost import Cost
-from skyrl_train.models.ranks import ALONE, Ranks
+from skyrl_train.models.distributed import ALONE, Ranks
 from skyrl_train.models.router_loss import RouterLoss
-from skyrl_train.packing.balance import balance
-from skyrl_train.packing.tree import FILLER, Tree
+from skyrl_train.packing import FILLER, Tree, balance
 
 
 @dataclass(frozen=True)
@@ -24,13 +22,13 @@ class Replicas:
     ranks: Ranks = ALONE  # of all replicas
     index: int = 0
     count: int = 1
-    reports: bool = True  # False on a rank that finds just what another rank of its replica does
+    reports: bool = True  # False on a rank whose outputs repeat those of another rank of its replica
     whole_trees: bool = True  # False if a tree's targets are divided among a replica's ranks
 
 
 @dataclass
-class Found:
-    """One rank's findings. Summed over the ranks that report, they are the mini-batch's."""
+class RankOutputs:
+    """One rank's outputs from a pass. Summed over the ranks that report, they are the mini-batch's."""
 
     scores: Tensor  # an entry for each target of the mini-batch
     loads: Tensor | None = None  # [layers, experts], if the runner must add each layer's `expert_loads` to it
@@ -44,74 +42,85 @@ class Found:
 
 
 class Score(Protocol):
-    def __call__(self, trees: Sequence[Tree], temperature: float, found: Found, /) -> None:
+    def __call__(self, trees: Sequence[Tree], temperature: float, outputs: RankOutputs, /) -> None:
         """Runs this replica's trees without a gradient."""
 
 
-type Train[Losses] = Callable[[Sequence[Tree], Losses, Found], None]
+type Train[Losses] = Callable[[Sequence[Tree], Losses, RankOutputs], None]
 """Runs this replica's trees and adds their gradient. Over trees and replicas, gradients are summed, never averaged."""
 
 
 @dataclass(frozen=True)
 class Passes:
-    """Every rank makes the same calls with the same mini-batch, and gets the same result."""
+    """Runs the scoring and training passes over a mini-batch.
+
+    Every rank makes the same calls with the same mini-batch, and gets the same result.
+    """
 
     score: Score
     cost: Cost
-    budget: Callable[[int], int]  # nodes in a tree, given the longest path
+    budget: Callable[[int], int]  # nodes in a tree, given the longest sequence
     replicas: Replicas = field(default_factory=Replicas)
     backward_passes: int = 2  # the inputs' gradient, and unless the weights are frozen under an adapter, theirs
     router_coef: float = 0.0
     routers: tuple[int, int] = (0, 0)  # layers and experts
 
-    def forward(self, examples: Sequence[Example], temperature: float) -> Pass:
-        found, trees = self._score(examples, temperature)
-        return Pass([*found.scores.split([*map(len, examples)])], *self._work(trees), found.entropy)
+    def forward(self, examples: Sequence[Example], temperature: float) -> ForwardOutput:
+        outputs, trees = self._score(examples, temperature)
+        return ForwardOutput([*outputs.scores.split([*map(len, examples)])], *self._work(trees), outputs.entropy)
 
-    def train_policy(self, examples: Sequence[Example], objective: Objective, train: Train[PolicyLosses]) -> Pass:
+    def train_policy(
+        self, examples: Sequence[Example], objective: Objective, train: Train[PolicyLosses]
+    ) -> ForwardOutput:
         loss = MiniBatchLoss(examples, objective, may_skip=not self.router_coef)
         own, trees = self._deal(loss.examples)
         losses, ahead = self._look_ahead(loss, trees, objective.temperature)
-        found = _nothing(loss.examples)
-        train(own, losses, found)
+        outputs = _nothing(loss.examples)
+        train(own, losses, outputs)
         with self.replicas.ranks.together():
             losses.raise_failure()
-        clipped, scored = self._sum(found, loss.clipped), iter(found.scores.split(loss.lengths.tolist()))
+        clipped, scored = self._sum(outputs, loss.clipped), iter(outputs.scores.split(loss.lengths.tolist()))
         scores = [next(scored) if needed else None for needed in loss.needed]
-        return Pass(scores, *self._work(ahead, trees), found.entropy, found.loss, clipped)
+        return ForwardOutput(scores, *self._work(ahead, trees), outputs.entropy, outputs.loss, clipped)
 
-    def train_critic(self, examples: Sequence[Example], objective: Objective, train: Train[ValueLoss]) -> Pass:
-        (own, trees), found = self._deal(examples), _nothing(examples)
-        train(own, ValueLoss(examples, objective), found)
-        self._sum(found)
-        return Pass([*found.scores.split([*map(len, examples)])], *self._work([], trees), loss=found.loss)
+    def train_critic(self, examples: Sequence[Example], objective: Objective, train: Train[ValueLoss]) -> ForwardOutput:
+        (own, trees), outputs = self._deal(examples), _nothing(examples)
+        train(own, ValueLoss(examples, objective), outputs)
+        self._sum(outputs)
+        return ForwardOutput([*outputs.scores.split([*map(len, examples)])], *self._work([], trees), loss=outputs.loss)
 
     def _look_ahead(
         self, loss: MiniBatchLoss, trees: Sequence[Tree], temperature: float
     ) -> tuple[PolicyLosses, list[Tree]]:
-        """A pass without a gradient over the examples whose loss needs more than one tree can tell."""
+        """Prepares the policy loss, by first scoring the examples whose loss needs more than one tree can tell.
+
+        That pass has no gradient.
+        """
         wanted = torch.full((len(loss.examples),), bool(self.router_coef) or loss.needs_figures)
         if loss.needs_figures and self.replicas.whole_trees and not self.router_coef and trees:
             wanted = _split_scopes(loss, trees)
         examples = [loss.examples[at] for at in wanted.nonzero()]
-        found, ahead = self._score(examples, temperature, count_loads=bool(self.router_coef))
+        outputs, ahead = self._score(examples, temperature, count_loads=bool(self.router_coef))
         tokens = sum(int(tree.uses.sum()) for tree in ahead)
-        router = None if found.loads is None else RouterLoss(self.router_coef, found.loads, tokens)
-        return PolicyLosses(loss, temperature, wanted.repeat_interleave(loss.lengths), found.scores, router), ahead
+        router = None if outputs.loads is None else RouterLoss(self.router_coef, outputs.loads, tokens)
+        return PolicyLosses(loss, temperature, wanted.repeat_interleave(loss.lengths), outputs.scores, router), ahead
 
     def _score(
         self, examples: Sequence[Example], temperature: float, *, count_loads: bool = False
-    ) -> tuple[Found, list[Tree]]:
-        (own, trees), found = self._deal(examples), _nothing(examples)
+    ) -> tuple[RankOutputs, list[Tree]]:
+        (own, trees), outputs = self._deal(examples), _nothing(examples)
         if trees:
-            found.loads = torch.zeros(self.routers, dtype=torch.int64) if count_loads else None
+            outputs.loads = torch.zeros(self.routers, dtype=torch.int64) if count_loads else None
             with torch.no_grad():
-                self.score(own, temperature, found)
-            self._sum(found)
-        return found, trees
+                self.score(own, temperature, outputs)
+            self._sum(outputs)
+        return outputs, trees
 
     def _deal(self, examples: Sequence[Example]) -> tuple[list[Tree], list[Tree]]:
-        """This replica's trees, and those of all without the fillers."""
+        """Packs the examples into trees.
+
+        Returns this replica's trees, and those of all replicas without the fillers.
+        """
         paths = [path for example in examples for path in example.paths]
         budget = self.budget(max((len(path.ids) for path in paths), default=0))
         shares = balance(paths, budget, self.replicas.count, self._cost)
@@ -120,13 +129,13 @@ class Passes:
     def _cost(self, tree: Tree) -> int:
         return self.cost.forward(len(tree), tree.predictions, tree.pairs)
 
-    def _sum(self, found: Found, clipped: int = 0) -> int:
-        """Makes `found` the whole mini-batch's, and returns the sum of `clipped`."""
-        totals = torch.tensor([found.entropy, found.loss, clipped], dtype=torch.float64)
-        for part in (found.scores, found.loads, totals):
+    def _sum(self, outputs: RankOutputs, clipped: int = 0) -> int:
+        """Makes `outputs` the whole mini-batch's, and returns the sum of `clipped`."""
+        totals = torch.tensor([outputs.entropy, outputs.loss, clipped], dtype=torch.float64)
+        for part in (outputs.scores, outputs.loads, totals):
             if part is not None:
                 self.replicas.ranks.sum(part if self.replicas.reports else part.zero_())
-        found.entropy, found.loss = totals[:2].tolist()
+        outputs.entropy, outputs.loss = totals[:2].tolist()
         return int(totals[2])
 
     def _work(self, scored: Sequence[Tree], trained: Sequence[Tree] = ()) -> tuple[int, int]:
@@ -135,8 +144,8 @@ class Passes:
         return sum(map(len, [*scored, *trained])), flops[0] + flops[1] * (1 + self.backward_passes)
 
 
-def _nothing(examples: Sequence[Example]) -> Found:
-    return Found(torch.zeros(sum(map(len, examples))))
+def _nothing(examples: Sequence[Example]) -> RankOutputs:
+    return RankOutputs(torch.zeros(sum(map(len, examples))))
 
 
 def _split_scopes(loss: MiniBatchLoss, trees: Sequence[Tree]) -> Tensor:

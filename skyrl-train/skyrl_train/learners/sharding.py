@@ -1,14 +1,42 @@
-"""Where a model's weights and a tree's nodes are. This class has all in one process; `fsdp/` spreads them."""
+"""Says where a model's weights and a tree's nodes are. Here all is in one process; `fsdp/` spreads them over ranks."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
+import numpy as np
 import torch
+from jaxtyping import Int64
 from torch import Tensor
 
 from skyrl_train.learners.passes import Replicas
-from skyrl_train.learners.tree_piece import Piece
 from skyrl_train.models.tree_attention import Kernel, TreeLayout
-from skyrl_train.packing.tree import Tree
+from skyrl_train.packing import Tree
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """One rank's part of a tree, as tensors for the model.
+
+    A rank embeds and scores its `own` nodes. Its attention and MLPs get `seen`, more under tensor parallelism.
+    """
+
+    layout: TreeLayout
+    targets: Int64[Tensor, " edges"]  # in host memory
+    ids: Int64[Tensor, " own"]
+    positions: Int64[Tensor, " seen"]
+    uses: Int64[Tensor, " seen"]  # 0 for another rank's node
+    predictors: Int64[Tensor, " rows"]  # the own nodes that an edge leaves
+    rows: Int64[Tensor, " edges"]
+    labels: Int64[Tensor, " edges"]
+
+    @classmethod
+    def of(cls, tree: Tree, layout: TreeLayout, own: slice, seen: slice) -> "MicroBatch":
+        edges = slice(*np.searchsorted(tree.edge_nodes, [own.start, own.stop]))
+        predictors, rows = np.unique(tree.edge_nodes[edges] - own.start, return_inverse=True)
+        uses = np.pad(tree.uses[own], (own.start - seen.start, seen.stop - own.stop))
+        arrays = (tree.ids[own], tree.positions[seen], uses, predictors, rows, tree.edge_labels[edges])
+        tensors = [torch.from_numpy(array).to(layout.device) for array in arrays]
+        return cls(layout, torch.from_numpy(tree.edge_targets[edges]), *tensors)
 
 
 class Sharding:
@@ -17,13 +45,13 @@ class Sharding:
     def __init__(self, device: torch.device) -> None:
         self.device = device  # that computes
 
-    def piece(self, tree: Tree, kernel: Kernel) -> Piece:
+    def micro_batch(self, tree: Tree, kernel: Kernel) -> MicroBatch:
         """This rank's part of a tree."""
         nodes = slice(0, len(tree))
-        return Piece.of(tree, TreeLayout(tree.runs, self.device, kernel), nodes, nodes)
+        return MicroBatch.of(tree, TreeLayout(tree.runs, self.device, kernel), nodes, nodes)
 
     def run[Result](self, forward: Callable[[], Result]) -> Result:
-        """Any use of the weights, the head's included, happens in here."""
+        """Runs a forward pass. Any use of the weights, the head's included, happens in here."""
         return forward()
 
     def end_pass(self) -> None:
@@ -34,7 +62,7 @@ class Sharding:
         return tensor.detach()
 
     def shape(self, name: str, parameter: Tensor) -> torch.Size:
-        """Of the whole parameter."""
+        """The shape of the whole parameter."""
         return parameter.shape
 
     def whole(self, name: str, local: Tensor) -> Tensor:
@@ -45,5 +73,5 @@ class Sharding:
         return whole
 
     def finish_gradients(self, gradients: Mapping[str, Tensor]) -> Tensor:
-        """Completes this rank's shares of them, and returns the norm of the whole."""
+        """Completes this rank's shares of the gradients, and returns the norm of the whole."""
         return torch.nn.utils.get_total_norm(gradients.values())

@@ -16,12 +16,12 @@ from skyrl_train.checkpoints.store import TINKER_FILE
 from skyrl_train.checkpoints.tensors import as_os_error
 from skyrl_train.config.trainer import OptimizerConfig
 from skyrl_train.error import CheckpointError
-from skyrl_train.learners.base import Example, Objective, Pass
-from skyrl_train.learners.mini_batch_loss import MiniBatchLoss
+from skyrl_train.learners.base import Example, ForwardOutput, Objective
+from skyrl_train.learners.losses import MiniBatchLoss
 from skyrl_train.models.cost import Cost
 from skyrl_train.models.loading import load_policy
 from skyrl_train.models.tinker_service import TinkerService
-from skyrl_train.packing.tree import Path as TokenPath
+from skyrl_train.packing import TokenSequence
 
 FORMAT_VERSION = 1
 EXPORT_SECONDS = 3600  # that the server keeps a download, should we fail to delete it
@@ -38,25 +38,31 @@ class TinkerLearner:
             )
             self.client: Any = making.result(service.timeout)
 
-    def forward(self, examples: Sequence[Example], temperature: float) -> Pass:
-        """The server has no temperature, so a config with any but 1 is refused at the start."""
+    def forward(self, examples: Sequence[Example], temperature: float) -> ForwardOutput:
+        """Scores every example on the server.
+
+        The server has no temperature, so a config with any but 1 is refused at the start.
+        """
         paths = _paths(examples)
         logprobs = self._run(self.client.forward, paths, torch.zeros(sum(map(len, examples))))
-        return Pass([*logprobs.split([*map(len, examples)])], *self._work(paths, passes=1), entropy=None)
+        return ForwardOutput([*logprobs.split([*map(len, examples)])], *self._work(paths, passes=1), entropy=None)
 
-    def forward_backward(self, examples: Sequence[Example], objective: Objective) -> Pass:
-        """The server's loss is linear in the logprobs. With our loss's derivative as weights, it has our gradient."""
+    def forward_backward(self, examples: Sequence[Example], objective: Objective) -> ForwardOutput:
+        """Adds the gradient of our loss on the server.
+
+        The server's loss is linear in the logprobs. With our loss's derivative as weights, it has our gradient.
+        """
         loss = MiniBatchLoss(examples, objective)
         paths, zeros = _paths(loss.examples), torch.zeros(sum(map(len, loss.examples)))
         if not paths:
-            return Pass([None] * len(examples), 0, 0, entropy=None)
+            return ForwardOutput([None] * len(examples), 0, 0, entropy=None)
         logprobs = self._run(self.client.forward, paths, zeros).requires_grad_()
         figures = loss.figures(logprobs.detach()) if loss.needs_figures else None
         total = loss.over(torch.arange(len(logprobs)), figures)(logprobs, zeros, slice(None))
         self._run(self.client.forward_backward, paths, -torch.autograd.grad(total, logprobs)[0])
         self._has_gradient, scored = True, iter(logprobs.detach().split(loss.lengths.tolist()))
         scores = [next(scored) if needed else None for needed in loss.needed]
-        return Pass(scores, *self._work(paths * 2, passes=1.5), None, total.item(), loss.clipped)
+        return ForwardOutput(scores, *self._work(paths * 2, passes=1.5), None, total.item(), loss.clipped)
 
     def optim_step(self, lr: float) -> float | None:
         if not self._has_gradient:
@@ -76,7 +82,7 @@ class TinkerLearner:
         return (metrics or {}).get("grad_norm:mean")
 
     def weights(self) -> Mapping[str, Tensor]:
-        """None are here. The engine has the server copy them."""
+        """Gives no weights, since none are here. The engine has the server copy them."""
         return {}
 
     def save(self, folder: Path) -> None:
@@ -119,8 +125,8 @@ class TinkerLearner:
                     file.writelines(reply.raise_for_status().iter_bytes())
             rest.delete_checkpoint_from_tinker_path(path).result(timeout)
 
-    def _run(self, call: Any, paths: Sequence[TokenPath], weights: Tensor) -> Tensor:
-        """The targets' logprobs, path after path."""
+    def _run(self, call: Any, paths: Sequence[TokenSequence], weights: Tensor) -> Tensor:
+        """Makes a pass on the server, and returns the targets' logprobs, sequence after sequence."""
         sdk, data = self._service.sdk, []
         for path, own in zip(paths, weights.split([len(path.targets) for path in paths]), strict=True):
             ids, spread = np.array(path.ids[: path.targets[-1] + 1], np.int64), np.zeros(path.targets[-1], np.float32)
@@ -135,10 +141,10 @@ class TinkerLearner:
         )
         return torch.from_numpy(np.concatenate([*scores]))
 
-    def _work(self, paths: Sequence[TokenPath], passes: float) -> tuple[int, int]:
+    def _work(self, paths: Sequence[TokenSequence], passes: float) -> tuple[int, int]:
         tokens = sum(path.targets[-1] for path in paths)
         return tokens, int(passes * self.cost.forward(tokens, tokens))
 
 
-def _paths(examples: Sequence[Example]) -> list[TokenPath]:
+def _paths(examples: Sequence[Example]) -> list[TokenSequence]:
     return [path for example in examples for path in example.paths if len(path.targets)]

@@ -1,4 +1,4 @@
-"""One batch's updates of the policy, and of its critic."""
+"""Turns one batch's rewards into advantages, and updates the policy and its critic."""
 
 import itertools
 import json
@@ -19,16 +19,16 @@ from skyrl_train.algorithms.policy_loss import POLICY_LOSSES
 from skyrl_train.algorithms.schedules import learning_rate
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.algorithm import CorrectionConfig
-from skyrl_train.controller.examples import Episode
-from skyrl_train.controller.logprob_gap import GapAlarm
-from skyrl_train.error import CheckpointError, TrainingError
+from skyrl_train.config.trainer import TrainerConfig
+from skyrl_train.error import CheckpointError, ConfigError, TrainingError
 from skyrl_train.learners.base import Example, Learner, Objective, Scorer, Trainable
-from skyrl_train.methods.correction import correction_of
-from skyrl_train.methods.sampler_check import SamplerCheck
-from skyrl_train.methods.stepper import Stepper
-from skyrl_train.methods.tally import Tally
+from skyrl_train.methods.base import OptimizerStep, StepMetrics
+from skyrl_train.methods.examples import ScoredEpisode
+from skyrl_train.methods.logprob_check import LogprobGapCheck, SamplerCheck
 
 logger = logging.getLogger(__name__)
+
+_KEY = "trainer.algorithm.off_policy_correction"
 
 
 @dataclass
@@ -37,32 +37,35 @@ class PolicyUpdate:
     learner: Learner
     reference: Scorer | None
     critic: Trainable | None
-    gap_alarm: GapAlarm
+    gap_check: LogprobGapCheck
 
     def __post_init__(self) -> None:
         self._algorithm = self.config.trainer.algorithm
         self._temperature = self.config.generator.sampling_params.temperature
         self._kl_coef = self._algorithm.kl_loss_coef if self._algorithm.uses_kl else 0.0
-        self._policy_stepper, self._critic_stepper = Stepper("policy"), Stepper("critic")
+        self._policy_step, self._critic_step = OptimizerStep("policy"), OptimizerStep("critic")
         self._correction = correction_of(self.config.trainer)
         self._asynchronous = self.config.trainer.max_staleness > 0
         # There the loss weighs its own tokens, which saves every step a pass.
         self._corrects_in_loss = self._asynchronous and not by_sequence(self._correction)
 
     def __call__(
-        self, groups: Sequence[Sequence[Episode]], step: int, last_step: int, spare: Example | None = None
+        self, groups: Sequence[Sequence[ScoredEpisode]], step: int, last_step: int, spare: Example | None = None
     ) -> dict[str, float]:
-        """`spare` has tokens of the current version, in case the groups have few."""
-        trainer, tally, episodes = self.config.trainer, Tally(), [*itertools.chain(*groups)]
+        """Trains on one batch, and returns its metrics.
+
+        `spare` has tokens of the current version, in case the groups have few.
+        """
+        trainer, step_metrics, episodes = self.config.trainer, StepMetrics(), [*itertools.chain(*groups)]
         if not any(episode.trained for episode in episodes):
             logger.warning("step %d has no episode to train on: each failed, was masked or was dropped", step)
-            return tally.totals()
+            return step_metrics.totals()
         size = trainer.policy_mini_batch_size or len(groups)
-        check = SamplerCheck(self.gap_alarm, self.learner, self._temperature, self._asynchronous, spare)
-        examples = self._score([episode.example for episode in episodes], tally, several=len(groups) > size)
+        check = SamplerCheck(self.gap_check, self.learner, self._temperature, self._asynchronous, spare)
+        examples = self._score([episode.example for episode in episodes], step_metrics, several=len(groups) > size)
         if examples[0].old_logprobs is not None:
-            check(episodes, _joined(examples, "old_logprobs"), slice(None), tally)
-        examples = self._with_advantages(examples, groups, tally)
+            check(episodes, _joined(examples, "old_logprobs"), slice(None), step_metrics)
+        examples = self._with_advantages(examples, groups, step_metrics)
 
         mini_batches, remaining = [], iter(examples)
         for part in itertools.batched(groups, size):
@@ -72,20 +75,22 @@ class PolicyUpdate:
             if trained:
                 mini_batches.append([sequence for example in trained for sequence in self._sequences(example)])
         for mini_batch in mini_batches * trainer.update_epochs_per_batch:
-            scores, scored = self._backward(mini_batch, tally)
+            scores, scored = self._backward(mini_batch, step_metrics)
             if mini_batch[0].old_logprobs is None:
-                check([episode for episode in episodes if episode.trained], scores, scored, tally)
-            tally.note("policy/lr", lr := learning_rate(trainer.policy.optimizer_config, step, last_step))
-            self._policy_stepper.step(self.learner, lr, tally)
+                check([episode for episode in episodes if episode.trained], scores, scored, step_metrics)
+            step_metrics.note("policy/lr", lr := learning_rate(trainer.policy.optimizer_config, step, last_step))
+            self._policy_step.step(self.learner, lr, step_metrics)
             if self.critic is not None:
-                tally.note("critic/loss", tally.count(self.critic.forward_backward(mini_batch, self._objective())).loss)
+                step_metrics.note(
+                    "critic/loss", step_metrics.count(self.critic.forward_backward(mini_batch, self._objective())).loss
+                )
                 lr = learning_rate(trainer.critic.optimizer_config, step, last_step)
-                self._critic_stepper.step(self.critic, lr, tally)
+                self._critic_step.step(self.critic, lr, step_metrics)
         if self.reference is not None:
-            tally.note("policy/kl_coef", self._kl_coef)
-            kl = tally.totals()["policy/ref_kl"]
+            step_metrics.note("policy/kl_coef", self._kl_coef)
+            kl = step_metrics.totals()["policy/ref_kl"]
             self._kl_coef = adapt_coefficient(self._kl_coef, kl, len(episodes), self._algorithm.kl_ctrl)
-        return tally.totals()
+        return step_metrics.totals()
 
     def save(self, folder: Path) -> None:
         self.learner.save(folder / "policy")
@@ -106,7 +111,7 @@ class PolicyUpdate:
             except (ValueError, KeyError, TypeError) as error:
                 raise CheckpointError(f"{folder / 'kl.json'} is damaged") from error
 
-    def _score(self, examples: list[Example], tally: Tally, *, several: bool) -> list[Example]:
+    def _score(self, examples: list[Example], step_metrics: StepMetrics, *, several: bool) -> list[Example]:
         """Adds what the policy, the reference and the critic make of each token before any update.
 
         With one update a batch, its own pass gives the old logprobs, so they need none of their own.
@@ -125,20 +130,22 @@ class PolicyUpdate:
         corrects_first = corrects(self._correction) and not self._corrects_in_loss
         kl_of_stale = self._asynchronous and self._algorithm.use_kl_in_reward  # the sampler's logprobs will not do
         if several or unknown or self.config.trainer.update_epochs_per_batch > 1 or corrects_first or kl_of_stale:
-            old = tally.count(self.learner.forward(examples, self._temperature)).scores
+            old = step_metrics.count(self.learner.forward(examples, self._temperature)).scores
             examples = _with(examples, old_logprobs=old, **({"sampler_logprobs": old} if unknown else {}))
         if self.reference is not None:
             examples = _with(
-                examples, ref_logprobs=tally.count(self.reference.forward(examples, self._temperature)).scores
+                examples, ref_logprobs=step_metrics.count(self.reference.forward(examples, self._temperature)).scores
             )
-            tally.note("policy/ref_kl", torch.cat([self._kl(example) for example in examples]).mean().item())
+            step_metrics.note("policy/ref_kl", torch.cat([self._kl(example) for example in examples]).mean().item())
         if self.critic is not None:
-            examples = _with(examples, old_values=tally.count(self.critic.forward(examples, self._temperature)).scores)
-            tally.note("critic/value", _joined(examples, "old_values").mean().item())
+            examples = _with(
+                examples, old_values=step_metrics.count(self.critic.forward(examples, self._temperature)).scores
+            )
+            step_metrics.note("critic/value", _joined(examples, "old_values").mean().item())
         return examples
 
     def _with_advantages(
-        self, examples: list[Example], groups: Sequence[Sequence[Episode]], tally: Tally
+        self, examples: list[Example], groups: Sequence[Sequence[ScoredEpisode]], step_metrics: StepMetrics
     ) -> list[Example]:
         algorithm, episodes = self._algorithm, [*itertools.chain(*groups)]
         rewards = torch.tensor([episode.reward for episode in episodes], dtype=torch.float64)
@@ -147,7 +154,7 @@ class PolicyUpdate:
             penalties = [self._kl_coef * self._kl(example).double() for example in examples]
             rewards -= torch.stack([penalty.sum() for penalty in penalties])
             token_rewards = [earned - penalty for earned, penalty in zip(token_rewards, penalties, strict=True)]
-        tally.note("reward/avg_shaped_reward", rewards.mean().item())
+        step_metrics.note("reward/avg_shaped_reward", rewards.mean().item())
         values = [example.old_values.double() for example in examples if example.old_values is not None]
         batch = Episodes(rewards, token_rewards, values)
         advantages = ESTIMATORS[algorithm.advantage_estimator](batch, [*map(len, groups)], algorithm)
@@ -164,24 +171,26 @@ class PolicyUpdate:
         pairs = [(_joined([each], "old_logprobs"), _joined([each], "sampler_logprobs")) for each in sequences]
         return _with(sequences, corrections=[correction_weights(*pair, correction) for pair in pairs])
 
-    def _backward(self, examples: list[Example], tally: Tally) -> tuple[Tensor, Tensor]:
-        """The logprobs of the tokens that were run, and which those were."""
-        result = tally.count(self.learner.forward_backward(examples, self._objective()))
-        tally.note("policy/loss", result.loss)
-        tally.note("policy/clip_fraction", result.clipped / sum(map(len, examples)))
+    def _backward(self, examples: list[Example], step_metrics: StepMetrics) -> tuple[Tensor, Tensor]:
+        """Adds a mini-batch's gradient. Returns the logprobs of the tokens that were run, and which those were."""
+        result = step_metrics.count(self.learner.forward_backward(examples, self._objective()))
+        step_metrics.note("policy/loss", result.loss)
+        step_metrics.note("policy/clip_fraction", result.clipped / sum(map(len, examples)))
         if examples[0].corrections is not None:
-            tally.note("policy/correction_weight", fmean(_joined(examples, "corrections").tolist()))
+            step_metrics.note("policy/correction_weight", fmean(_joined(examples, "corrections").tolist()))
         if not result.computed:  # no advantage anywhere, and the sampler must still be checked
-            result = tally.count(self.learner.forward(examples[:1], self._temperature))
+            result = step_metrics.count(self.learner.forward(examples[:1], self._temperature))
         was_run = [scores is not None for scores in result.scores] + [False] * (len(examples) - len(result.scores))
         ran = [*itertools.compress(examples, was_run)]
         sampled, current = _joined(ran, "sampler_logprobs"), torch.cat([s for s in result.scores if s is not None])
         if self._corrects_in_loss and corrects(self._correction):
             old = current if ran[0].old_logprobs is None else _joined(ran, "old_logprobs")
-            tally.note("policy/correction_weight", token_corrections(old, sampled, self._correction).mean().item())
+            step_metrics.note(
+                "policy/correction_weight", token_corrections(old, sampled, self._correction).mean().item()
+            )
         surprise = -current.sum().item()  # estimates the entropy
-        tally.note("policy/entropy", (surprise if result.entropy is None else result.entropy) / len(current))
-        tally.note("policy/kl", kl_estimate(sampled, current, "k3").mean().item())
+        step_metrics.note("policy/entropy", (surprise if result.entropy is None else result.entropy) / len(current))
+        step_metrics.note("policy/kl", kl_estimate(sampled, current, "k3").mean().item())
         return current, torch.tensor(was_run).repeat_interleave(torch.tensor([*map(len, examples)]))
 
     def _kl(self, example: Example) -> Tensor:
@@ -209,3 +218,16 @@ def _with(examples: Sequence[Example], **columns: Sequence[Any]) -> list[Example
 
 def _joined(examples: Sequence[Example], column: str) -> Tensor:
     return torch.cat([getattr(example, column) for example in examples])
+
+
+def correction_of(config: TrainerConfig) -> CorrectionConfig:
+    chosen, loss = config.algorithm.off_policy_correction, config.algorithm.policy_loss_type
+    if not config.max_staleness:
+        return chosen
+    if POLICY_LOSSES[loss].holds_sampler_ratio:
+        if chosen.tis_ratio_type is not None:
+            raise ConfigError(f"{_KEY}.tis_ratio_type would correct twice, as the loss '{loss}' holds that ratio")
+        return chosen
+    if chosen.when_stale and not corrects(chosen):
+        return chosen.model_copy(update={"tis_ratio_type": "token"})
+    return chosen

@@ -15,13 +15,11 @@ from skyrl_train.algorithms.losses import preference_margins
 from skyrl_train.algorithms.schedules import learning_rate
 from skyrl_train.compute import compute
 from skyrl_train.config.trainer import TrainerConfig
-from skyrl_train.controller.demonstrations import to_example
 from skyrl_train.dataset.conversations import Conversations
 from skyrl_train.dataset.order import Cursor
-from skyrl_train.learners.base import Example, Learner, Objective, Pass, Scorer
-from skyrl_train.methods.base import Batch
-from skyrl_train.methods.stepper import Stepper
-from skyrl_train.methods.tally import Tally
+from skyrl_train.learners.base import Example, ForwardOutput, Learner, Objective, Scorer
+from skyrl_train.methods.base import Batch, OptimizerStep, StepMetrics
+from skyrl_train.methods.examples import to_example
 from skyrl_train.tracking.record import Entry
 
 
@@ -33,7 +31,7 @@ class Supervised:
     chat: ChatFormat
     training: Conversations
     validation: Conversations
-    _stepper: Stepper = field(default_factory=lambda: Stepper("policy"), init=False)
+    _optimizer_step: OptimizerStep = field(default_factory=lambda: OptimizerStep("policy"), init=False)
 
     @property
     def updates(self) -> int:
@@ -51,8 +49,8 @@ class Supervised:
         return Batch(examples, cursor, Entry({"tokens/trained": sum(map(len, examples))}))
 
     def update(self, batch: Batch[Example], step: int, last_step: int) -> dict[str, float]:
-        tally, algorithm = Tally(), self.config.algorithm
-        examples = self._with_reference(batch.items, tally)
+        step_metrics, algorithm = StepMetrics(), self.config.algorithm
+        examples = self._with_reference(batch.items, step_metrics)
         if self.reference is None:
             result = self.learner.forward_backward(
                 examples, Objective("cross_entropy", algorithm.own_reduction, algorithm)
@@ -60,23 +58,25 @@ class Supervised:
         else:
             result = self.learner.forward_backward(examples, Objective("dpo", "pair_mean", algorithm))
             margins = self._margins(examples, result)
-            tally.update({"dpo/accuracy": (margins > 0).float().mean().item(), "dpo/margin": margins.mean().item()})
+            step_metrics.update(
+                {"dpo/accuracy": (margins > 0).float().mean().item(), "dpo/margin": margins.mean().item()}
+            )
         lr = learning_rate(self.config.policy.optimizer_config, step, last_step)
         entropy = result.entropy and result.entropy / sum(map(len, examples))
-        tally.update({"policy/loss": tally.count(result).loss, "policy/entropy": entropy})
-        tally.note("policy/lr", lr)
-        self._stepper.step(self.learner, lr, tally)
-        return tally.totals()
+        step_metrics.update({"policy/loss": step_metrics.count(result).loss, "policy/entropy": entropy})
+        step_metrics.note("policy/lr", lr)
+        self._optimizer_step.step(self.learner, lr, step_metrics)
+        return step_metrics.totals()
 
     async def publish(self, version: int) -> dict[str, float]:
-        """Nothing samples, so nothing needs the weights."""
+        """Does nothing: nothing samples, so nothing needs the weights."""
         return {}
 
     async def close(self) -> None:
-        """Nothing is in flight."""
+        """Does nothing, since nothing is in flight."""
 
     async def evaluate(self, step: int) -> Entry:
-        """The loss is a mean over the tokens, or over the pairs."""
+        """Computes the held-out loss, as a mean over the tokens or over the pairs."""
         parts = itertools.batched(range(len(self.validation)), self.config.eval_batch_size)
         scores = torch.cat([await compute(self._score, self._examples(self.validation, part)) for part in parts])
         if self.reference is None:
@@ -103,19 +103,19 @@ class Supervised:
                 raise DataError(f"{row.origin}: {error}") from error
         return examples
 
-    def _with_reference(self, examples: list[Example], tally: Tally) -> list[Example]:
+    def _with_reference(self, examples: list[Example], step_metrics: StepMetrics) -> list[Example]:
         if self.reference is None:
             return examples
-        scores = tally.count(self.reference.forward(examples, 1.0)).scores
+        scores = step_metrics.count(self.reference.forward(examples, 1.0)).scores
         return [replace(example, ref_logprobs=each) for example, each in zip(examples, scores, strict=True)]
 
     def _score(self, examples: list[Example]) -> Tensor:
         """Each token's logprob, or each pair's margin."""
-        examples = self._with_reference(examples, Tally())
+        examples = self._with_reference(examples, StepMetrics())
         result = self.learner.forward(examples, 1.0)
         return _joined(result.scores) if self.reference is None else self._margins(examples, result)
 
-    def _margins(self, examples: Sequence[Example], result: Pass) -> Tensor:
+    def _margins(self, examples: Sequence[Example], result: ForwardOutput) -> Tensor:
         references, lengths = _joined([each.ref_logprobs for each in examples]), torch.tensor([*map(len, examples)])
         return preference_margins(_joined(result.scores), references, lengths, self.config.algorithm.dpo_beta)
 

@@ -10,15 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from skyrl_train.packing.tree import Run
+from skyrl_train.packing import Segment
 
 logger = logging.getLogger(__name__)
 
 BLOCK = 128
 
 
-def block_mask(runs: Sequence[Run], device: torch.device) -> BlockMask:
-    """Over the nodes and their padding, each node of which sees only itself.
+def block_mask(runs: Sequence[Segment], device: torch.device) -> BlockMask:
+    """Builds FlexAttention's mask for a tree. It covers the nodes and their padding; a padding node sees only itself.
 
     A key is seen from its own place to its subtree's end. So the least and the greatest end in a block of keys tell
     which blocks of queries see all of it or any of it, and no table of nodes by nodes is ever made.
@@ -50,12 +50,17 @@ def attend_by_blocks(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask,
 
 @functools.cache
 def flex_works(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    """It needs Triton, a C compiler, a recent GPU and heads of at least 16, so the sure way to know is to try."""
+    """Whether FlexAttention runs on this device.
+
+    It needs Triton, a C compiler, a recent GPU and heads of at least 16, so the sure way to know is to try.
+    """
     try:
         with torch.enable_grad():
             parts = [torch.zeros(1, 2, 3, head_size, dtype=dtype, device=device, requires_grad=True) for _ in range(3)]
             query, key, value = parts
-            attend_by_blocks(query, key, value, block_mask([Run(0, 3, 3)], device), head_size**-0.5).sum().backward()
+            attend_by_blocks(
+                query, key, value, block_mask([Segment(0, 3, 3)], device), head_size**-0.5
+            ).sum().backward()
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         logger.warning("FlexAttention does not work here, so attention repeats shared prefixes: %s", reason)
@@ -75,5 +80,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: f
 
 @functools.cache
 def _compiled() -> Callable[..., Tensor]:
-    """With `fullgraph` it raises where it would otherwise run uncompiled, which makes a dense mask."""
+    """Compiles the attention, once.
+
+    With `fullgraph` it raises where it would otherwise run uncompiled, which makes a dense mask.
+    """
     return torch.compile(_attend, dynamic=True, fullgraph=True)

@@ -17,7 +17,10 @@ ASK_SECONDS = 20.0
 
 
 def choose_device(name: str) -> torch.device:
-    """`auto` takes the CPU if it must, and says so if the machine has a GPU all the same."""
+    """Turns `trainer.device` into a device.
+
+    `auto` takes the CPU if it must, and says so if the machine has a GPU all the same.
+    """
     if name == "cpu":
         return torch.device("cpu")
     if can_use_gpu():
@@ -31,7 +34,10 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    """On a CPU `auto` is float32: most have no bfloat16 instructions, and emulate them several times slower."""
+    """Turns a dtype setting into the type to compute in.
+
+    On a CPU `auto` is float32: most have no bfloat16 instructions, and emulate them several times slower.
+    """
     if name != "auto":
         return getattr(torch, name)
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -74,7 +80,10 @@ def why_no_gpu() -> str | None:
 
 
 def _too_old() -> str | None:
-    """Such a GPU counts as available, and then fails at its first kernel."""
+    """Why the GPU is too old for this build of torch, or None.
+
+    Such a GPU counts as available, and then fails at its first kernel.
+    """
     built_for = [int(found[1]) for arch in torch.cuda.get_arch_list() if (found := re.match(r"sm_(\d+)", arch))]
     major, minor = torch.cuda.get_device_capability()
     if 10 * major + minor >= min(built_for, default=0):

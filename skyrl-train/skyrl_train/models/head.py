@@ -69,7 +69,9 @@ def _chunks(hidden: Tensor, weight: Tensor, edges: Edges) -> Iterator[_Chunk]:
 
 
 def _logit_gradient(chunk: _Chunk, labels: Tensor, slopes: Tensor, entropy_slopes: Tensor | None) -> Tensor:
-    """By the tempered logits, summed over the edges that leave a row. It overwrites the chunk.
+    """The loss's gradient with respect to the tempered logits.
+
+    It is summed over the edges that leave a row, and overwrites the chunk.
 
     A logprob's gradient is `one_hot(label) - probs`, and an entropy's is `-probs * (logprobs + entropy)`.
     """
@@ -87,7 +89,10 @@ def _logit_gradient(chunk: _Chunk, labels: Tensor, slopes: Tensor, entropy_slope
 
 
 class _HeadLoss(torch.autograd.Function):
-    """Takes the gradient in the forward pass, while a chunk's logits exist. Otherwise they would be computed twice."""
+    """Computes the head and the loss together, a chunk at a time.
+
+    It takes the gradient in the forward pass, while a chunk's logits exist. Otherwise they would be computed twice.
+    """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, edges: Edges, loss: ChunkLoss) -> tuple[Tensor, ...]:

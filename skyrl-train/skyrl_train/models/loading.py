@@ -11,9 +11,8 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
 from skyrl_train.error import ModelError
-from skyrl_train.models.gated_mlp import GatedMlp
+from skyrl_train.models.layers import GatedMlp, RmsNorm
 from skyrl_train.models.matmul import FastLinear
-from skyrl_train.models.rms_norm import RmsNorm
 from skyrl_train.models.tree_attention import TREE_ATTENTION
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3_moe")
@@ -25,7 +24,7 @@ _OWN_KERNELS = ("_attn_implementation", "_experts_implementation")
 
 @dataclass(frozen=True, eq=False)
 class ModelSource:
-    """All of a model but its weights, so cheap to get."""
+    """A model's config, tokenizer and end ids: all but its weights, so it is cheap to get."""
 
     path: str
     config: Any
@@ -34,7 +33,10 @@ class ModelSource:
 
 
 def open_model(path: str, key: str = "trainer.policy.model.path") -> ModelSource:
-    """`key` is the setting that gave the path."""
+    """Reads a model's config and tokenizer, and refuses an unsupported model.
+
+    `key` is the setting that gave the path.
+    """
     path = str(Path(path).expanduser()) if path.startswith("~") else path
     config = _read_config(path, key)
     check_supported(config, path)
@@ -91,7 +93,7 @@ def load_policy(path: str, device: torch.device) -> Any:
 
 
 def build_policy(config: Any, device: torch.device) -> Any:
-    """As `load_policy`, with random weights, or none on the meta device."""
+    """Builds the same model as `load_policy`, but with random weights, or none on the meta device."""
     with device:
         model = AutoModelForCausalLM.from_config(
             copy.deepcopy(config), dtype=torch.float32, attn_implementation=TREE_ATTENTION

@@ -12,7 +12,7 @@ from skyrl_train.error import ConfigError
 
 
 def adapted_layers(model: Any, config: LoraConfig) -> dict[str, nn.Linear]:
-    """An MoE is adapted in its attention alone."""
+    """The linear layers that get an adapter, by name. An MoE is adapted in its attention alone."""
     within = ".self_attn." if model.config.model_type == "qwen3_moe" else ".layers."
     layers = {name: layer for name, layer in model.named_modules() if within in name and isinstance(layer, nn.Linear)}
     kinds = sorted({name.rpartition(".")[2] for name in layers})
@@ -26,7 +26,7 @@ def adapted_layers(model: Any, config: LoraConfig) -> dict[str, nn.Linear]:
 
 
 def add_adapter(model: Any, config: LoraConfig, seed: int) -> Any:
-    """Changes `model` in place, and returns peft's wrapper around it."""
+    """Adds a LoRA adapter to `model` in place, and returns peft's wrapper around it."""
     import peft  # slow to import
 
     kinds = sorted({name.rpartition(".")[2] for name in adapted_layers(model, config)})
@@ -38,8 +38,10 @@ def add_adapter(model: Any, config: LoraConfig, seed: int) -> Any:
 
 
 def add_adapter_to_skeleton(model: Any, config: LoraConfig, seed: int) -> Any:
-    """With the values that one process gives it. peft puts an adapter where its layer's weight is, so each layer
-    has one number in host memory for a while."""
+    """Adds an adapter to a model that has no weights yet, with the values that it would get in one process.
+
+    peft puts an adapter where its layer's weight is, so each layer has one number in host memory for a while.
+    """
     layers = adapted_layers(model, config).values()
     for layer in layers:
         layer.weight = nn.Parameter(torch.zeros(()).expand(layer.weight.shape))
@@ -55,14 +57,20 @@ def base_name(name: str) -> str:
 
 
 def adapter_off(model: Any) -> AbstractContextManager[None]:
-    """peft's `disable_adapter` also freezes the adapter, and FSDP would take that for good on its first pass."""
+    """Turns the adapter off within a block, by scaling it to zero.
+
+    peft's `disable_adapter` also freezes the adapter, and FSDP would take that for good on its first pass.
+    """
     from peft.helpers import rescale_adapter_scale
 
     return rescale_adapter_scale(model, 0.0)
 
 
 class MergedWeights(Mapping[str, Tensor]):
-    """The weights of a model without adapters that computes the same. Each is merged when it is asked for."""
+    """A model's weights with its adapters merged in, so that a plain model computes the same.
+
+    Each is merged when it is asked for.
+    """
 
     def __init__(self, model: Any, read: Callable[[str], Tensor]) -> None:
         """`read` gives a whole parameter of `model` by its name."""

@@ -18,7 +18,9 @@ _AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def bound_kernel_caches() -> None:
-    """Call it before the first product. oneDNN keeps a kernel for each of 1,024 shapes, and our shapes never repeat.
+    """Limits oneDNN's kernel caches, to keep the heap small.
+
+    Call it before the first product. oneDNN keeps a kernel for each of 1,024 shapes, and our shapes never repeat.
 
     Those small, lasting allocations land between freed tensors, and the heap grows by gigabytes. One step needs few.
     """

@@ -22,9 +22,18 @@ def check_router_loss(config: Any, coefficient: float) -> None:
         raise ConfigError(f"trainer.policy.moe_aux_loss_coef is set, and a '{config.model_type}' model has no experts")
 
 
+def routers_of(config: Any, coefficient: float) -> tuple[int, int]:
+    """The layers and the experts whose loads a pass must count: none, if the loss is off."""
+    check_router_loss(config, coefficient)
+    return (config.num_hidden_layers, config.num_experts) if coefficient else (0, 0)
+
+
 @contextlib.contextmanager
 def recorded_routes(model: Any, enabled: bool) -> Iterator[dict[int, tuple[Tensor, Tensor]]]:
-    """By layer of a transformers model: the router's logits, and the experts that it chose."""
+    """Records an MoE's routing within a block.
+
+    For each layer of a transformers model it gives the router's logits, and the experts that it chose.
+    """
     routes: dict[int, tuple[Tensor, Tensor]] = {}
 
     def record(layer: int, router: Any, inputs: Any, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
@@ -40,7 +49,7 @@ def recorded_routes(model: Any, enabled: bool) -> Iterator[dict[int, tuple[Tenso
 def expert_loads(
     chosen: Int64[Tensor, "nodes top_k"], uses: Int64[Tensor, " nodes"], experts: int
 ) -> Int64[Tensor, " experts"]:
-    """The tokens that one layer sent to each expert. A node counts once for each path through it."""
+    """Counts the tokens that one layer sent to each expert. A node counts once for each sequence through it."""
     loads = torch.zeros(experts, dtype=torch.int64, device=chosen.device)
     return loads.index_add_(0, chosen.flatten(), uses.repeat_interleave(chosen.shape[1])).cpu()
 

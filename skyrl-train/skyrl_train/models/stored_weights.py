@@ -32,7 +32,7 @@ def file_tensors(name: str, weight: Tensor) -> Iterator[Tensor]:
 
 
 class StoredWeights:
-    """For a folder, or a name on the hub."""
+    """Reads single weights from a model's safetensors files, in a folder or under a name on the hub."""
 
     def __init__(self, path: str, config: Any) -> None:
         self._path, self._tied = path, config.tie_word_embeddings
@@ -43,7 +43,9 @@ class StoredWeights:
             raise ModelError(f"cannot load the weights of '{path}': {reason}") from error
 
     def read(self, name: str, shape: Sequence[int], experts: slice = slice(None)) -> Tensor:
-        """By its name in transformers, in the stored type. It is mapped from the file, so a slice reads no more.
+        """Reads one weight by its name in transformers, in the stored type.
+
+        It is mapped from the file, so taking a slice reads only that slice.
 
         Experts are copied together instead, so say which are wanted.
         """

@@ -18,7 +18,10 @@ CONNECT_SECONDS = 10
 
 class TinkerService:
     def __init__(self, config: TinkerConfig, base_model: str) -> None:
-        """It makes no request but for the server's health, since the SDK tries a dead server for five minutes."""
+        """Connects to the server.
+
+        It makes no request but for the server's health, since the SDK tries a dead server for five minutes.
+        """
         try:
             import tinker
         except ImportError as error:

@@ -1,16 +1,18 @@
 """Attention in which each node of a prefix tree sees itself and its ancestors."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
 from skyrl_train.models.flex_attention import attend_by_blocks, block_mask, flex_works
-from skyrl_train.models.plain_attention import PlainPacking
-from skyrl_train.packing.tree import Run
+from skyrl_train.packing import Segment
 
 TREE_ATTENTION = "skyrl_tree"
 BACKWARD_KEYS = 256  # at a time: the CPU kernel skips little of what the causal mask hides
@@ -19,19 +21,21 @@ type Kernel = Literal["runs", "flex", "plain"]
 
 
 def choose_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> Kernel:
-    """Call it outside any pass, since it may run one of its own."""
+    """Picks the best attention kernel that works here. Call it outside any pass, since it may run one of its own."""
     if device.type == "cpu":
         return "runs"
     return "flex" if flex_works(device, dtype, head_size) else "plain"
 
 
 class TreeLayout:
-    """Passed to a model's forward as `tree=`, and by transformers on to each layer's attention.
+    """Describes a prefix tree to attention, and runs the chosen kernel over it.
+
+    It is passed to a model's forward as `tree=`, and by transformers on to each layer's attention.
 
     No kernel makes a mask of nodes by nodes.
     """
 
-    def __init__(self, runs: Sequence[Run], device: torch.device, kernel: Kernel | None = None) -> None:
+    def __init__(self, runs: Sequence[Segment], device: torch.device, kernel: Kernel | None = None) -> None:
         self.runs, self.device = runs, device
         self._kernel = kernel or ("runs" if device.type == "cpu" else "plain")
         self._plan: Any = None
@@ -67,7 +71,7 @@ AttentionInterface.register(TREE_ATTENTION, tree_attention)
 
 
 class _AttentionByRuns(torch.autograd.Function):
-    """Needs no mask and copies no key.
+    """Tree attention on a CPU, one run of nodes at a time. It needs no mask and copies no key.
 
     The nodes that see a run are one slice that starts with the run, so each run is one causal attention with more
     queries than keys. A node's parts are joined by their log-sum-exps, as flash attention joins its blocks (Dao et
@@ -75,7 +79,7 @@ class _AttentionByRuns(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, runs: Sequence[Run], scale: float) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, runs: Sequence[Segment], scale: float) -> Tensor:
         _, heads, nodes, dim = query.shape
         out = torch.zeros(1, nodes, heads, dim).transpose(1, 2)
         lse = torch.full((1, nodes, heads), -torch.inf).transpose(1, 2)
@@ -111,3 +115,42 @@ class _AttentionByRuns(torch.autograd.Function):
                 grad_query[seers] += parts[0]
                 grad_key[seen], grad_value[seen] = parts[1].sum(1), parts[2].sum(1)
         return grad_query.flatten(0, 1)[None].to(query.dtype), grad_key, grad_value, None, None
+
+
+class PlainPacking:
+    def __init__(self, runs: Sequence[Segment], device: torch.device) -> None:
+        paths: list[Tensor] = []
+        stem: list[Segment] = []
+        for run in runs:
+            stem = [*(above for above in stem if above.end > run.start), run]
+            if run.stop == run.end:
+                paths.append(torch.cat([torch.arange(start, stop) for start, stop, _ in stem]))
+        nodes = torch.cat(paths)
+        # Depth-first, a node's first copy is the first to pass all before it.
+        firsts = torch.searchsorted(nodes.cummax(0).values, torch.arange(runs[-1].stop))
+        self.lengths = [len(path) for path in paths]
+        self._bounds = torch.tensor([0, *itertools.accumulate(self.lengths)], dtype=torch.int32, device=device)
+        self._nodes, self._firsts = nodes.to(device), firsts.to(device)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        # Not every kernel takes fewer key heads than query heads.
+        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
+        query, key, value = (part[0].transpose(0, 1).index_select(0, self._nodes) for part in (query, key, value))
+        if has_flash(query):
+            sizes = (self._bounds, self._bounds, max(self.lengths), max(self.lengths))
+            out = varlen_attn(query, key, value, *sizes, scale=scale, window_size=(-1, 0))
+            assert isinstance(out, Tensor)
+        else:
+            out = self._one_by_one(query, key, value, scale)
+        return out.index_select(0, self._firsts).transpose(0, 1)[None]
+
+    def _one_by_one(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        paths = zip(*(part.transpose(0, 1)[None].split(self.lengths, 2) for part in (query, key, value)), strict=True)
+        outs = [F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale) for q, k, v in paths]
+        return torch.cat(outs, 2)[0].transpose(0, 1)
+
+
+def has_flash(query: Tensor) -> bool:
+    """Whether flash attention can take this query. Flash attention takes 16-bit numbers, on Ampere or later."""
+    fits = query.is_cuda and query.element_size() == 2 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
+    return fits and torch.cuda.get_device_capability(query.device) >= (8, 0)

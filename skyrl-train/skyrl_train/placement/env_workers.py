@@ -1,4 +1,4 @@
-"""Playing episodes in Ray actors."""
+"""Runs episodes in Ray actors."""
 
 import asyncio
 import atexit
@@ -17,22 +17,57 @@ from ray.exceptions import RayError, RayTaskError
 
 from skyrl_gym import registry
 from skyrl_gym.envs import load_module
+from skyrl_gym.rollout import Sample, SamplingParams
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.error import Error, TrainingError
 from skyrl_train.generators.base import GeneratorInput, GeneratorInterface
 from skyrl_train.inference_engines.remote.router import Router
-from skyrl_train.placement.follower import Follower
 from skyrl_train.placement.ray_launcher import RayLauncher
 from skyrl_train.placement.user_code import UserCode
 
-type MakePlayer = Callable[[SkyRLConfig], tuple[GeneratorInterface, Follower]]
+type BuildGenerator = Callable[[SkyRLConfig], tuple[GeneratorInterface, RouterClient]]
 
 RETRIES = 2  # of the episodes of a worker that died
 
 
+class RouterClient:
+    """An environment worker's sampler.
+
+    It uses the engines that the run's own router names, since only that knows which have the newest weights.
+    """
+
+    def __init__(self, connect: Callable[[Sequence[str]], Router], end_ids: Sequence[int]) -> None:
+        self._connect, self.end_ids = connect, tuple(end_ids)
+        self._router, self._given, self._version = connect([]), list[str](), 0
+        self._counted = 0  # of the router's computed tokens
+
+    def follow(self, urls: list[str], version: int) -> None:
+        """Takes on the engines and the version that the run's router has.
+
+        An engine that this worker alone has lost is tried again at the next version.
+        """
+        if urls != self._given or version > self._version and self._router.urls != urls:
+            self._counted -= self._router.computed_tokens
+            self._router, self._given = self._connect(urls), urls
+            self._router.published(self._version)
+        if version > self._version:
+            self._router.published(version)
+            self._version = version
+
+    async def sample(self, prompt_ids: Sequence[int], params: SamplingParams) -> Sample:
+        return await self._router.sample(prompt_ids, params)
+
+    def take_computed(self) -> int:
+        before, self._counted = self._counted, self._router.computed_tokens
+        return self._counted - before
+
+
 class _Worker:
     def __init__(self, code: UserCode, config: SkyRLConfig, specs: dict[str, bytes], make: bytes) -> None:
-        """The pickles are opened only once the code that they name is here."""
+        """Installs the user's code, and builds the generator.
+
+        The pickles are opened only once the code that they name is here.
+        """
         self._code = code.install()
         if self._code.root:
             atexit.register(shutil.rmtree, self._code.root, ignore_errors=True)
@@ -48,17 +83,20 @@ class _Worker:
         self._generator, self._sampler = cloudpickle.loads(make)(config.model_copy(update={"generator": generator}))
 
     async def generate(self, urls: list[str], version: int, batch: GeneratorInput) -> tuple[Any, int]:
-        """Also the tokens that the engines have computed for it since the last answer."""
+        """Runs a batch. It also returns the tokens that the engines have computed for it since the last answer."""
         self._sampler.follow(urls, version)
         names = [self._code.locate(name) for name in batch["env_classes"]]
         return await self._generator.generate({**batch, "env_classes": names}), self._sampler.take_computed()
 
 
 class EnvWorkers(GeneratorInterface):
-    """Each group goes whole to the worker with the fewest episodes."""
+    """A generator that spreads episodes over Ray actors.
+
+    Each group goes whole to the worker with the fewest episodes.
+    """
 
     def __init__(
-        self, launcher: RayLauncher, bundles: Sequence[int], config: SkyRLConfig, make: MakePlayer, router: Router
+        self, launcher: RayLauncher, bundles: Sequence[int], config: SkyRLConfig, make: BuildGenerator, router: Router
     ) -> None:
         self._router, self._load = router, [0] * len(bundles)
         options = {"max_restarts": -1, "max_task_retries": RETRIES, "max_concurrency": 2**16}
@@ -107,7 +145,10 @@ class EnvWorkers(GeneratorInterface):
 
 
 def _portable_specs() -> dict[str, bytes]:
-    """One that cannot be pickled may still be built in, or come from a plug-in. If not, its episodes say so."""
+    """Pickles the registered environments for the workers.
+
+    One that cannot be pickled may still be built in, or come from a plug-in. If not, its episodes say so.
+    """
     specs = {}
     for name, spec in registry.items():
         with contextlib.suppress(Exception):

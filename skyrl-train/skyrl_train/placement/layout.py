@@ -40,7 +40,7 @@ class Node:
     gpus: float
 
 
-class Layout:
+class ClusterLayout:
     def __init__(self, config: SkyRLConfig, roles: Sequence[Role], *, samples: bool) -> None:
         self._placement, generator = config.trainer.placement, config.generator
         self.bundles: list[Bundle] = []
@@ -66,7 +66,7 @@ class Layout:
         return ", ".join(f"{bundle.name}: {_amount([each])}" for bundle, each in zip(self.bundles, asked, strict=True))
 
     def check_fits(self, nodes: Sequence[Node], *, gpus: bool) -> None:
-        """Refuses only what no packing could place."""
+        """Refuses a run that the cluster cannot hold, but only if no packing could place it."""
         asked, has = self.resources(gpus=gpus), [{"CPU": node.cpus, "GPU": node.gpus} for node in nodes]
         mend = "lower the numbers in trainer.placement, generator.num_inference_engines or placement.cpus_per_worker"
         if any(_total(asked, kind) > _total(has, kind) + 1e-6 for kind in ("CPU", "GPU")):

@@ -19,7 +19,10 @@ _FORWARDED = ("GLOO_", "HF_", "NCCL_", "PYTORCH_", "TORCH_", "TRANSFORMERS_")  #
 
 @contextlib.contextmanager
 def ray_cluster(address: str | None) -> Iterator[None]:
-    """A connection that the program has made already is used, and left open."""
+    """Joins or starts a Ray cluster for the length of a block.
+
+    A connection that the program has made already is used, and left open.
+    """
     if importlib.util.find_spec("ray") is None:
         raise ConfigError("trainer.placement needs Ray; install skyrl-train's extra 'ray'")
     address = address or os.environ.get("RAY_ADDRESS")
@@ -55,7 +58,10 @@ def ray_cluster(address: str | None) -> Iterator[None]:
 
 
 def offline_variables(home: Path) -> dict[str, str]:
-    """Without this file a Ray head asks the clouds' metadata services where it is, even with usage reports off."""
+    """Writes a bootstrap file in `home`, and returns the variables that keep Ray offline.
+
+    Without this file a Ray head asks the clouds' metadata services where it is, even with usage reports off.
+    """
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     return {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0"}
 
@@ -73,7 +79,10 @@ def _variables(values: dict[str, str]) -> Iterator[None]:
 
 
 def _check_uv_project() -> None:
-    """Under `uv run`, Ray sends the working folder to the nodes and repeats the `uv run` there."""
+    """Refuses a working folder that would reach the nodes without skyrl-gym.
+
+    Under `uv run`, Ray sends the working folder to the nodes and repeats the `uv run` there.
+    """
     gym = Path(skyrl_gym.__file__).parents[1]
     under_uv = "UV_RUN_RECURSION_DEPTH" in os.environ and os.environ.get("RAY_ENABLE_UV_RUN_RUNTIME_ENV") != "0"
     if under_uv and (gym / "pyproject.toml").exists() and not gym.is_relative_to(Path.cwd()):

@@ -1,7 +1,9 @@
 """Reserving a run's bundles on Ray, and starting its programs on them."""
 
 import contextlib
+import os
 import secrets
+import shutil
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -14,12 +16,54 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from skyrl_train.config.trainer import TrainerConfig
 from skyrl_train.error import ConfigError, TrainingError
-from skyrl_train.placement.launcher import Command
-from skyrl_train.placement.layout import Layout, Node, RankGroup
-from skyrl_train.placement.station import Station
+from skyrl_train.placement.launcher import Child, Command, free_port
+from skyrl_train.placement.layout import ClusterLayout, Node, RankGroup
 from skyrl_train.placement.user_code import Installed, UserCode
 
 RESERVE_SECONDS, WATCH_SECONDS, STOP_SECONDS = 20.0, 1.0, 20.0
+
+
+class NodeActor:
+    """Starts and watches the programs of one bundle, on its node.
+
+    Ranks and engines are the same programs as without Ray, in child processes, which end with the actor.
+    """
+
+    def __init__(self, code: UserCode, logs: Path) -> None:
+        self._host, self._logs, self._code = ray.util.get_node_ip_address(), logs, code.install()
+        self._gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
+        self._children: list[Child] = []
+
+    def describe(self) -> tuple[str, int, Installed]:
+        """Its address, a free port there, and where the user's code is."""
+        return self._host, free_port(self._host), self._code
+
+    def gpu_bytes(self) -> int | str:
+        """The memory of its first GPU, or why torch cannot use that."""
+        from skyrl_train.models import hardware  # torch takes seconds to import, and a run on CPUs never asks
+
+        return hardware.gpu_bytes() if hardware.can_use_gpu() else hardware.why_no_gpu() or "torch finds no GPU"
+
+    def start(self, name: str, command: Command, devices: range, threads: int) -> str:
+        environment = {
+            "CUDA_VISIBLE_DEVICES": ",".join(self._gpus[devices.start : devices.stop]),
+            "OMP_NUM_THREADS": str(threads),
+            "PYTHONPATH": os.pathsep.join(filter(None, [*self._code.search_path, os.environ.get("PYTHONPATH")])),
+        }
+        self._children.append(Child(name, command, self._host, self._logs, environment))
+        return self._children[-1].url
+
+    def endings(self) -> dict[str, tuple[int, str]]:
+        """The exit status and the account of each program that has ended, by name."""
+        return {child.name: (child.status or 0, ended) for child in self._children if (ended := child.ended())}
+
+    def stop(self) -> None:
+        for child in self._children:
+            child.interrupt()
+        for child in self._children:
+            child.stop()
+        if self._code.root:
+            shutil.rmtree(self._code.root, ignore_errors=True)
 
 
 @dataclass(frozen=True)
@@ -29,8 +73,8 @@ class Started:
 
 
 class RayLauncher:
-    def __init__(self, config: TrainerConfig, layout: Layout, logs: Path, held: contextlib.ExitStack) -> None:
-        """`held` gives everything back."""
+    def __init__(self, config: TrainerConfig, layout: ClusterLayout, logs: Path, held: contextlib.ExitStack) -> None:
+        """Reserves the run's bundles, and starts their node actors. `held` gives everything back."""
         self._placement, self._layout, self.code = config.placement, layout, UserCode.of_this_process()
         nodes = [Node(*(node["Resources"].get(k, 0) for k in ("CPU", "GPU"))) for node in ray.nodes() if node["Alive"]]
         self.gpus = config.device == "cuda" or config.device == "auto" and any(node.gpus for node in nodes)
@@ -38,12 +82,12 @@ class RayLauncher:
         layout.check_fits(nodes, gpus=self.gpus)
         self._resources = layout.resources(gpus=self.gpus)
         self._reserved = held.enter_context(self._reserve())
-        self._stations = {
-            bundle: self.actor(Station, bundle).remote(self.code, logs.absolute())
+        self._node_actors = {
+            bundle: self.actor(NodeActor, bundle).remote(self.code, logs.absolute())
             for bundle in range(len(layout.bundles))
             if bundle not in layout.env_workers
         }
-        self._names: dict[int, list[str]] = {bundle: [] for bundle in self._stations}
+        self._names: dict[int, list[str]] = {bundle: [] for bundle in self._node_actors}
         self._endings: dict[str, tuple[int, str]] = {}  # in the order in which they were seen
         self._closing = threading.Event()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
@@ -57,18 +101,18 @@ class RayLauncher:
         )
 
     def gpu_bytes(self) -> int | None:
-        """Of the smallest of the run's GPUs. It refuses one that torch cannot use."""
+        """The memory of the smallest of the run's GPUs. It refuses one that torch cannot use."""
         if not self.gpus:
             return None
-        answers = self.wait([station.gpu_bytes.remote() for station in self._stations.values()])
-        for bundle, answer in zip(self._stations, answers, strict=True):
+        answers = self.wait([node_actor.gpu_bytes.remote() for node_actor in self._node_actors.values()])
+        for bundle, answer in zip(self._node_actors, answers, strict=True):
             if isinstance(answer, str):
                 raise ConfigError(f"Ray gave {self._layout.bundles[bundle].name} a GPU, but on that node {answer}")
         return min(answers)
 
     def start_ranks(self, group: RankGroup, command: Callable[[Installed], Command]) -> Started:
-        """Sets the variables that torchrun would. The group has ended once any rank has."""
-        places = self.wait([self._stations[bundle].describe.remote() for bundle in group.bundles])
+        """Starts a group's ranks, with the variables that torchrun would set. The group has ended once any rank has."""
+        places = self.wait([self._node_actors[bundle].describe.remote() for bundle in group.bundles])
         names, urls = [f"{group.roles[0]} rank {rank}" for rank in range(group.ranks)], []
         for rank, name in enumerate(names):
             node, local = divmod(rank, group.per_bundle)
@@ -108,17 +152,22 @@ class RayLauncher:
     def _start(self, bundle: int, name: str, command: Command, devices: range) -> str:
         self._names[bundle].append(name)
         threads = max(1, int(self._placement.cpus_per_worker))
-        return self.wait([self._stations[bundle].start.remote(name, command, devices, threads)])[0]
+        return self.wait([self._node_actors[bundle].start.remote(name, command, devices, threads)])[0]
 
     def _first_ending(self, names: list[str]) -> str | None:
-        """A rank that was killed is the cause of the others' exits, even if they were seen together."""
+        """How the first of these programs ended.
+
+        A rank that was killed is the cause of the others' exits, even if they were seen together.
+        """
         endings = [ending for name, ending in list(self._endings.items()) if name in names]
         return min(endings, key=lambda ending: ending[0] >= 0)[1] if endings else None
 
     def _watch(self) -> None:
         asked: dict[int, Any] = {}
         while not self._closing.wait(WATCH_SECONDS):
-            asked |= {bundle: each.endings.remote() for bundle, each in self._stations.items() if bundle not in asked}
+            asked |= {
+                bundle: each.endings.remote() for bundle, each in self._node_actors.items() if bundle not in asked
+            }
             ready = ray.wait([*asked.values()], num_returns=len(asked), timeout=WATCH_SECONDS)[0]
             seen: dict[str, tuple[int, str]] = {}
             for bundle in [bundle for bundle, answer in asked.items() if answer in ready]:
@@ -134,5 +183,5 @@ class RayLauncher:
     def _stop(self) -> None:
         self._closing.set()
         self._watcher.join(STOP_SECONDS)
-        stopping = [station.stop.remote() for station in self._stations.values()]
+        stopping = [node_actor.stop.remote() for node_actor in self._node_actors.values()]
         ray.wait(stopping, num_returns=len(stopping), timeout=STOP_SECONDS)

@@ -22,7 +22,7 @@ class UserCode:
 
     @classmethod
     def of_this_process(cls) -> "UserCode":
-        """Each imported module that is not installed, with its package or the Python files beside it."""
+        """Collects each imported module that is not installed, with its package or the Python files beside it."""
         paths = {path for folder in {*_own_folders()} for path in _python_files(folder)}
         if sum(path.stat().st_size for path in paths) > MAX_BYTES:
             largest = max(paths, key=lambda path: path.stat().st_size)
@@ -32,7 +32,10 @@ class UserCode:
         return cls({str(path): path.read_bytes() for path in sorted(paths)}, leading, os.getcwd())
 
     def install(self) -> "Installed":
-        """A node that has the same files uses them where they are, so they find the data beside them."""
+        """Makes the files available on this node.
+
+        A node that has the same files uses them where they are, so they find the data beside them.
+        """
         if os.path.isdir(self.working_folder):
             os.chdir(self.working_folder)
         root = ""

@@ -10,8 +10,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from skyrl_train.tracking import summary
-from skyrl_train.tracking.curves import thin
 from skyrl_train.tracking.record import Line, Record
+from skyrl_train.tracking.summary import thin
 from skyrl_train.tracking.text import printable
 
 PLOT_WIDTH, PLOT_HEIGHT, SAMPLE_CHARACTERS = 32, 4, 240

@@ -52,7 +52,10 @@ class Progress:
         self._bar.update(self._task, description=activity)
 
     def show(self, step: int, last_step: int, metrics: Mapping[str, float]) -> None:
-        """The time left comes from the recent steps' wall clock, so it covers evaluation and saving."""
+        """Updates the progress bar, and prints the step's line.
+
+        The time left comes from the recent steps' wall clock, so it covers evaluation and saving.
+        """
         self._ends.append((step, time.monotonic()))
         (first, since), left = self._ends[0], ""
         if first < step < last_step:

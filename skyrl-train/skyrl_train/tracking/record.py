@@ -16,7 +16,7 @@ type Line = dict[str, Any]
 
 @dataclass(frozen=True)
 class Entry:
-    """What a step, or a part of one, has to tell."""
+    """The metrics and samples that a step, or a part of one, reports."""
 
     metrics: dict[str, float] = field(default_factory=dict)
     samples: list[Line] = field(default_factory=list)
@@ -46,7 +46,7 @@ class Record:
         _write_lines(self.folder / SAMPLES_FILE, self.samples)
 
     def add(self, step: int, entry: Entry) -> None:
-        """A step has one line of metrics, so a second entry for it is merged into the first."""
+        """Logs an entry. A step has one line of metrics, so a second entry for it is merged into the first."""
         line = {"step": step, **{key: value if math.isfinite(value) else None for key, value in entry.metrics.items()}}
         if self.metrics and self.metrics[-1]["step"] == step:
             self.metrics[-1] |= line

@@ -8,9 +8,9 @@ import jinja2
 from markupsafe import Markup
 
 from skyrl_train import storage
-from skyrl_train.tracking import curves, summary
-from skyrl_train.tracking.pace import pace_charts
+from skyrl_train.tracking import summary
 from skyrl_train.tracking.record import Record
+from skyrl_train.tracking.summary import pace_charts
 from skyrl_train.tracking.text import printable
 
 _TEMPLATES = jinja2.Environment(
@@ -23,10 +23,10 @@ _TEMPLATES = jinja2.Environment(
 
 
 def write_report(records: Sequence[Record], path: Path) -> None:
-    """Several runs share each chart."""
+    """Writes the HTML report of one run or several. Several runs share each chart."""
 
-    def charts(keys: Sequence[str]) -> list[curves.Chart]:
-        return [chart for key in keys if (chart := curves.chart(records, key))]
+    def charts(keys: Sequence[str]) -> list[summary.Chart]:
+        return [chart for key in keys if (chart := summary.chart(records, key))]
 
     def config(record: Record) -> str:
         file = record.folder / "config.toml"
@@ -48,7 +48,7 @@ def write_report(records: Sequence[Record], path: Path) -> None:
         headlines=charts(summary.headlines(records)),
         sections={name: charts(list(keys)) for name, keys in sections},
         columns=summary.ENVIRONMENT_COLUMNS,
-        width=curves.WIDTH,
-        height=curves.HEIGHT,
+        width=summary.WIDTH,
+        height=summary.HEIGHT,
     )
     storage.write_file(path, page)

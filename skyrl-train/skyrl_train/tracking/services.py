@@ -15,7 +15,7 @@ from typing import Any
 from skyrl_train import storage
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.files import stored_settings
-from skyrl_train.config.keys import flatten
+from skyrl_train.config.trees import flatten
 from skyrl_train.error import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class _Run:
         return self.config.trainer.run_name or self.folder.resolve().name
 
     def id_in(self, service: str, new: Callable[[], str]) -> str:
-        """A resumed run goes on in the tracker's run that it began."""
+        """The run's id in a tracker. A resumed run goes on in the tracker's run that it began."""
         path = self.folder / f"{service}.json"
         if self.resumed_at is None or not path.exists():
             storage.write_file(path, json.dumps({"format_version": FORMAT_VERSION, "id": new()}))

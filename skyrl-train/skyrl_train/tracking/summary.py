@@ -1,8 +1,10 @@
-"""What the report and the monitor both show of a run."""
+"""Prepares what the report and the monitor both show of a run: its summary and its curves."""
 
 import collections
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
 
 from skyrl_train.tracking.record import Line, Record
 
@@ -14,6 +16,22 @@ ENVIRONMENT_COLUMNS = (
     *("environment", "episodes", "mean reward", "turns each", "tool calls", "tool errors"),
     *("solved", "wrong answers", "context overflows", "cut", "timeouts", "errors"),
 )
+
+WIDTH, HEIGHT, MAX_POINTS = 300, 120, 300
+
+_CONTROLLER = {
+    "Staleness": {
+        "score": "staleness/score",
+        "smoothed": "control/smoothed_staleness",
+        "target": "control/target",
+        "ceiling": "control/ceiling",
+    },
+    "Versions": {
+        "batches ahead": "control/batches_ahead",
+        "mean gap": "staleness/version_gap",
+        "largest": "staleness/max_version_gap",
+    },
+}
 
 
 def metric_keys(records: Sequence[Record]) -> list[str]:
@@ -47,7 +65,7 @@ def environment_table(record: Record) -> list[list[str]]:
 
 
 def lowest_samples(record: Record, count: int) -> list[Line]:
-    """Failures first, then by reward; among equals, the latest."""
+    """The worst samples: failures first, then by reward; among equals, the latest."""
 
     def rank(sample: Line) -> tuple[bool, float, int]:
         return sample.get("reward") is not None, sample.get("reward") or 0.0, -sample["step"]
@@ -63,3 +81,58 @@ def spread_samples(record: Record, steps: int) -> list[Line]:
     known = sorted({sample["step"] for sample in record.samples})
     picked = {known[round(index * (len(known) - 1) / (steps - 1))] for index in range(steps)} if known else set()
     return [sample for sample in record.samples if sample["step"] in picked]
+
+
+@dataclass(frozen=True)
+class Chart:
+    key: str
+    low: float
+    high: float
+    first_step: int
+    last_step: int
+    lines: list[list[tuple[float, float]]]  # for each run; y grows downward, as in SVG
+    latest: list[float | None]
+    names: Sequence[str]  # of the lines, where they are not runs
+
+
+def chart(records: Sequence[Record], key: str) -> Chart | None:
+    return lay_out(key, [record.series(key) for record in records])
+
+
+def lay_out(key: str, series: Sequence[Sequence[tuple[int, float]]], names: Sequence[str] = ()) -> Chart | None:
+    drawn = [thin(points, MAX_POINTS) for points in series]
+    if not any(drawn):
+        return None
+    steps, values = [step for each in series for step, _ in each], [value for each in drawn for _, value in each]
+    low, high, first, last = min(values), max(values), min(steps), max(steps)
+
+    def place(step: float, value: float) -> tuple[float, float]:
+        x = (step - first) / (last - first) if last > first else 0.5
+        y = (high - value) / (high - low) if high > low else 0.5
+        return round(x * WIDTH, 1), round(y * HEIGHT, 1)
+
+    lines = [[place(*point) for point in points] for points in drawn]
+    return Chart(key, low, high, first, last, lines, [points[-1][1] if points else None for points in series], names)
+
+
+def thin(points: Sequence[tuple[int, float]], most: int) -> list[tuple[float, float]]:
+    """Averages neighbours until there are at most so many points."""
+    count = min(most, len(points))
+    parts = (points[index * len(points) // count : (index + 1) * len(points) // count] for index in range(count))
+    return [(fmean(step for step, _ in part), fmean(value for _, value in part)) for part in parts]
+
+
+def pace_charts(record: Record) -> list[Chart]:
+    """The charts of idle time and staleness. There are none for a run that samples nothing."""
+    if not record.series("timing/engine_idle"):
+        return []
+    idle = [_shares(record, f"timing/{part}_idle") for part in ("learner", "engine")]
+    charts = [lay_out("Idle share of a step", idle, ("learner", "engines"))]
+    for title, keys in _CONTROLLER.items():
+        charts.append(lay_out(title, [*map(record.series, keys.values())], [*keys]))
+    return [chart for chart in charts if chart]
+
+
+def _shares(record: Record, key: str) -> list[tuple[int, float]]:
+    steps = dict(record.series("timing/step"))
+    return [(step, min(seconds / steps[step], 1)) for step, seconds in record.series(key) if steps.get(step)]

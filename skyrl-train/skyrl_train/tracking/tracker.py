@@ -1,8 +1,10 @@
 """Where the loop tells what happened."""
 
+import asyncio
 import contextlib
+import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from skyrl_train.config import SkyRLConfig
@@ -10,6 +12,8 @@ from skyrl_train.tracking.progress import Progress
 from skyrl_train.tracking.record import Entry, Record
 from skyrl_train.tracking.report import write_report
 from skyrl_train.tracking.services import Service, start_services
+
+logger = logging.getLogger(__name__)
 
 REPORT_SHARE = 0.01  # of the run's time, at most, goes into keeping the report fresh
 
@@ -43,7 +47,7 @@ class Tracker:
 
 @contextlib.contextmanager
 def track(config: SkyRLConfig | None, folder: Path, step: int | None) -> Iterator[Tracker]:
-    """Goes on after `step`, or starts anew. However the run ends, its report is up to date.
+    """Opens a run's tracker, which goes on after `step` or starts anew. However the run ends, its report is up to date.
 
     Without a config, no outside tracker is used.
     """
@@ -58,3 +62,22 @@ def track(config: SkyRLConfig | None, folder: Path, step: int | None) -> Iterato
             for service in services:
                 service.close()
             tracker.write_report()
+
+
+@contextlib.contextmanager
+def naming_stalls(seconds: float, activity: str, waits_for: Callable[[], str]) -> Iterator[None]:
+    """Warns every so many seconds until the block ends. It stops nothing: each wait has a deadline of its own."""
+    loop = asyncio.get_running_loop()
+    started = loop.time()
+    timer: asyncio.TimerHandle
+
+    def warn() -> None:
+        nonlocal timer
+        logger.warning("%s for %.0f s, and waits for %s", activity, loop.time() - started, waits_for())
+        timer = loop.call_later(seconds, warn)
+
+    timer = loop.call_later(seconds, warn)
+    try:
+        yield
+    finally:
+        timer.cancel()

@@ -15,7 +15,10 @@ type Files = Literal["full", "adapter", "delta"]
 
 class WeightSync(Protocol):
     async def publish(self, version: int) -> dict[str, float]:
-        """Every request that starts after this uses the learner's present weights. Returns metrics."""
+        """Gives the engines the learner's present weights, and returns metrics.
+
+        Every request that starts after this uses them.
+        """
         ...
 
 
@@ -28,7 +31,7 @@ class Source(Protocol):
 
 
 class Receiver(Protocol):
-    """An engine's server. No token is drawn from weights that are partly old and partly new.
+    """An engine's server, as a weight sync sees it. No token is drawn from weights that are partly old and partly new.
 
     A `bucket` has the `names`, `dtypes` and `shapes` of its tensors. A `group` is what `Sender` answers to `listen`.
     """
@@ -46,7 +49,7 @@ class Receiver(Protocol):
     async def receive(self, group: Message, bucket: Message) -> None: ...
 
     async def open_handles(self, bucket: Message, shared: Sequence[Message]) -> None:
-        """`shared` has what the learner's rank on each of the engine's GPUs shares."""
+        """Takes a bucket through CUDA IPC. `shared` has what the learner's rank on each of the engine's GPUs shares."""
         ...
 
     async def finish_update(self, version: int) -> None: ...
@@ -63,7 +66,7 @@ class Fleet(Protocol):
     def receivers(self) -> Sequence[Receiver]: ...
 
     def place_of(self, receiver: Receiver) -> int:
-        """In the order of launching."""
+        """The engine's index, in the order of launching."""
         ...
 
     async def readmit(self) -> None:
@@ -71,7 +74,7 @@ class Fleet(Protocol):
         ...
 
     async def each(self, step: Callable[[Receiver], Awaitable[None]]) -> None:
-        """Drops those for which the step fails, and raises if none is left."""
+        """Runs a step on every engine. It drops those for which the step fails, and raises if none is left."""
         ...
 
     def drop(self, receiver: Receiver, why: str) -> None: ...

@@ -39,7 +39,7 @@ def digests_of(weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> Dig
 
 
 def adapter_digests(folder: Path) -> Digests:
-    """Of peft's file. There are none if it is gone."""
+    """The digest of peft's adapter file. There is none if the file is gone."""
     try:
         with (folder / "adapter_model.safetensors").open("rb") as file:
             return {ADAPTER: hashlib.file_digest(file, "sha256").hexdigest()}
@@ -56,7 +56,9 @@ class Held:
 
 
 class SyncCheck:
-    """An engine starts with the learner's weights, so it would pass the first sync even if that did nothing.
+    """Checks that the engines hold the learner's weights.
+
+    An engine starts with the learner's weights, so it would pass the first sync even if that did nothing.
 
     It is therefore checked at every sync until it has passed one in which the weights had changed.
     """
@@ -69,7 +71,7 @@ class SyncCheck:
         return [engine for engine in engines if engine not in self._trusted]
 
     def forget(self, keep: Iterable[str]) -> None:
-        """An engine that was lost may come back as another process."""
+        """Forgets all engines but those in `keep`, since one that was lost may come back as another process."""
         for engine in (self._last.keys() | self._trusted) - set(keep):
             self._last.pop(engine, None)
             self._trusted.discard(engine)
@@ -114,5 +116,5 @@ def _by_tensor(digests: Mapping[str, str]) -> Digests:
 
 
 def _same(ours: str, theirs: str | None) -> bool:
-    """SGLang keeps only the start of a SHA-256."""
+    """Whether two digests match. SGLang keeps only the start of a SHA-256."""
     return bool(theirs) and " " not in ours and ours.startswith(theirs or "")

@@ -12,7 +12,7 @@ from torch import Tensor
 from skyrl_train import storage
 from skyrl_train.checkpoints.tensors import as_os_error
 from skyrl_train.error import CheckpointError
-from skyrl_train.weight_sync.buckets import Bucket
+from skyrl_train.weight_sync.layout import Bucket
 
 FORMAT = "1"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -27,7 +27,7 @@ def write_bucket(folder: Path, kind: str, index: int, bucket: Bucket) -> None:
 
 
 def read_tensors(folder: Path, kind: str) -> Iterator[tuple[str, Tensor]]:
-    """Copies, since the folder is removed while they are in use."""
+    """Reads a sync's tensors by name. They are copies, since the folder is removed while they are in use."""
     if not (paths := sorted(folder.glob(f"{kind}*.safetensors"))):
         raise CheckpointError(f"{folder} has no {kind}*.safetensors; the engine must see the learner's folders")
     for path in paths:

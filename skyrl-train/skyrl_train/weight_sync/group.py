@@ -19,7 +19,10 @@ JOIN_SECONDS = 120.0
 
 
 class BroadcastGroup:
-    """`card` tells the others how to join. Rank 0 sends."""
+    """The process group of the learner's first rank and one engine.
+
+    `card` tells the others how to join. Rank 0 sends.
+    """
 
     def __init__(self, card: Message, rank: int, address: str, store: Any = None) -> None:
         self.card, self._rank, self._address, self._store = card, rank, address, store
@@ -29,7 +32,7 @@ class BroadcastGroup:
 
     @classmethod
     def listening(cls, peer: str, size: int, backend: str, timeout: float) -> "BroadcastGroup":
-        """Listens only on the address by which this machine reaches `peer`."""
+        """Opens a group as its rank 0. It listens only on the address by which this machine reaches `peer`."""
         family, address = address_toward(peer)
         listener = socket.create_server((address, 0), family=family)
         port, name = listener.getsockname()[1], f"skyrl-{uuid.uuid4().hex}"
@@ -38,7 +41,7 @@ class BroadcastGroup:
         return cls(card, 0, address, store)
 
     def connect(self) -> None:
-        """Blocks until all have called it."""
+        """Joins the group, and blocks until all have."""
         card, name, joining = self.card, self.card["name"], min(self._timeout, timedelta(seconds=JOIN_SECONDS))
         self._store = self._store or dist.TCPStore(card["host"], card["port"], timeout=joining)
         self._store.set_timeout(joining)

@@ -13,7 +13,10 @@ _BINARY = (0, 4, 6)  # of what follows the device among the arguments of `rebuil
 
 
 def share(tensors: Sequence[Tensor]) -> Message:
-    """The tensors are contiguous, and must be kept until the reader has copied them."""
+    """Makes CUDA IPC handles of tensors.
+
+    The tensors are contiguous, and must be kept until the reader has copied them.
+    """
     torch.cuda.synchronize()
     handles = []
     for tensor in tensors:
@@ -24,7 +27,7 @@ def share(tensors: Sequence[Tensor]) -> Message:
 
 
 def rebuild_arguments(bucket: Message, shared: Message, device: int) -> list[tuple[Any, ...]]:
-    """For each tensor, those of `rebuild_cuda_tensor` in a process that knows the GPU as `device`."""
+    """For each tensor, the arguments of `rebuild_cuda_tensor` in a process that knows the GPU as `device`."""
     found = []
     for dtype, shape, handle in zip(bucket["dtypes"], bucket["shapes"], shared["handles"], strict=True):
         like = torch.empty(shape, dtype=getattr(torch, dtype), device="meta")

@@ -1,19 +1,26 @@
-"""Weights travel as checkpoints on the hub hold them: each expert by itself, and a tied head left out."""
+"""Lays out weights for a sync, and cuts them into buckets, so that it needs little memory whatever the model's size.
+
+They travel as checkpoints on the hub hold them: each expert by itself, and a tied head left out.
+"""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from skyrl_train.weight_sync.base import Message
+
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 
+type Bucket = dict[str, Tensor]
+
 
 def as_stored(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Views of a weight that has its name in transformers' modules."""
+    """Splits a weight, named as in transformers' modules, into views that are named as a checkpoint stores them."""
     if not (fused := _FUSED.fullmatch(name)):
         yield name, tensor
         return
@@ -30,7 +37,10 @@ def stored_weights(weights: Mapping[str, Tensor], tied: bool) -> Iterator[tuple[
 
 
 class ModuleWeights(Mapping[str, Tensor]):
-    """The reverse: stored weights by their names in the modules of `skeleton`. Each is fused when it is asked for."""
+    """Gives stored weights by their names in the modules of `skeleton`: the reverse of `stored_weights`.
+
+    Each is fused when it is asked for.
+    """
 
     def __init__(self, stored: Mapping[str, Tensor], skeleton: Any) -> None:
         self._stored, self._shapes = stored, skeleton.state_dict()
@@ -49,3 +59,35 @@ class ModuleWeights(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._shapes)
+
+
+def buckets(weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype, limit: int) -> Iterator[Bucket]:
+    """Casts weights to `dtype`, and groups them into buckets of at most `limit` bytes, or one tensor.
+
+    Vectors stay as they are: they are small, and norms run in float32.
+    """
+    bucket: Bucket = {}
+    for name, weight in weights:
+        tensor = weight.detach().to(dtype if weight.dim() > 1 else weight.dtype).contiguous()
+        if bucket and size_of(bucket) + tensor.nbytes > limit:
+            yield bucket
+            bucket = {}
+        bucket[name] = tensor
+    if bucket:
+        yield bucket
+
+
+def size_of(bucket: Bucket) -> int:
+    return sum(tensor.nbytes for tensor in bucket.values())
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def describe(bucket: Bucket) -> Message:
+    return {
+        "names": list(bucket),
+        "dtypes": [dtype_name(tensor.dtype) for tensor in bucket.values()],
+        "shapes": [list(tensor.shape) for tensor in bucket.values()],
+    }

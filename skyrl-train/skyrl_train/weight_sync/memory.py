@@ -16,7 +16,7 @@ ENGINE = "the engine"
 
 @dataclass(frozen=True)
 class MemorySync:
-    """The engine copies the learner's live tensors."""
+    """Syncs within one process: the engine copies the learner's live tensors."""
 
     learner: Any
     engine: Any
@@ -33,7 +33,10 @@ class MemorySync:
 
 
 class _Counted(Mapping[str, Tensor]):
-    """A weight may be merged or gathered each time that it is read, so it is measured as the engine reads it."""
+    """Counts the bytes of the weights that are read.
+
+    A weight may be merged or gathered each time that it is read, so it is measured as the engine reads it.
+    """
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         self._weights, self.bytes_read = weights, 0

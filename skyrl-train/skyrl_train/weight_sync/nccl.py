@@ -38,7 +38,10 @@ _ARGUMENTS: dict[str, list[type]] = {
 
 
 class NcclGroup:
-    """Rank 0 of `size`. As torch's groups do, it raises `RuntimeError` when a call fails or takes too long."""
+    """An NCCL communicator with a vLLM engine, as rank 0 of `size`.
+
+    As torch's groups do, it raises `RuntimeError` when a call fails or takes too long.
+    """
 
     device = torch.device("cuda")
 
@@ -50,7 +53,10 @@ class NcclGroup:
         self.card: Message = {"name": uuid.uuid4().hex, "size": size, "id": base64.b64encode(bytes(self._id)).decode()}
 
     def connect(self) -> None:
-        """NCCL waits for the others without end, so it does that on a thread that can be left behind."""
+        """Joins the communicator.
+
+        NCCL waits for the others without end, so it does that on a thread that can be left behind.
+        """
         gpu, joined = torch.cuda.current_device(), Future[ctypes.c_void_p]()
 
         def join() -> None:
@@ -89,7 +95,7 @@ class NcclGroup:
             self._call("ncclCommAbort", communicator)
 
     def _enqueue(self, name: str, tensor: Tensor, *arguments: int) -> None:
-        """In place, and behind the work that makes the tensor."""
+        """Queues a collective on the tensor, in place, and behind the work that makes the tensor."""
         stream = torch.cuda.current_stream().cuda_stream
         self._call(name, tensor.data_ptr(), tensor.data_ptr(), *arguments, self._communicator, stream)
 

@@ -1,14 +1,26 @@
-"""What the syncs to engines in other processes have in common."""
+"""Gets new weights to engines in other processes.
 
+Through a shared folder, the engines go on sampling while it is written. From memory to memory, the weights go a
+bucket at a time.
+"""
+
+import asyncio
+import contextlib
+import json
+import shutil
 import time
+import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from skyrl_train.compute import compute
-from skyrl_train.weight_sync.base import Fleet, Message, Receiver, Send
-from skyrl_train.weight_sync.check import Digests, Held, SyncCheck
+from skyrl_train.error import ConfigError, Error
+from skyrl_train.weight_sync.base import Files, Fleet, Message, Receiver, Send
+from skyrl_train.weight_sync.check import Digests, Held, SyncCheck, adapter_digests
 
 
 @dataclass(frozen=True)
@@ -34,7 +46,7 @@ class Publisher(ABC):
         self._route, self._fleet, self._check = route, route.fleet, SyncCheck()
 
     async def publish(self, version: int) -> dict[str, float]:
-        """`sync/bytes` is what one engine was sent."""
+        """Sends the weights to every engine, and returns metrics. `sync/bytes` is what one engine was sent."""
         started = time.perf_counter()
         self._check.forget(keep=map(_name, self._fleet.receivers))
         size = await self._deliver(version)
@@ -72,3 +84,150 @@ class Publisher(ABC):
 
 def _name(engine: Receiver) -> str:
     return f"the engine at {engine.url}"
+
+
+class _FileSync(Publisher):
+    def __init__(self, route: Route) -> None:
+        super().__init__(route)
+        self._written: list[Path] = []
+
+    async def _hand_over(self, version: int, kind: Files, order: str, **arguments: Any) -> int:
+        # Never a name twice: an engine, or a network file system, may remember what it held.
+        folder = self._route.folder / f"version-{version}-{uuid.uuid4().hex[:8]}"
+        self._written.append(folder)
+        size = (await self._route.order(order, folder=str(folder), **arguments))["bytes"]
+
+        async def load(engine: Receiver) -> None:
+            await engine.begin_update()
+            await engine.load_files(kind, folder)
+
+        await self._fleet.each(load)
+        while len(self._written) > 1:  # the newest stays, since an engine may read an adapter again
+            await asyncio.to_thread(shutil.rmtree, self._written.pop(0), ignore_errors=True)
+        return size
+
+
+class DiskSync(_FileSync):
+    async def _deliver(self, version: int) -> int:
+        await self._fleet.readmit()
+        return await self._hand_over(version, "full", "write", reading=self._route.reading)
+
+
+class AdapterSync(_FileSync):
+    async def _deliver(self, version: int) -> int:
+        await self._fleet.readmit()
+        return await self._hand_over(version, "adapter", "write_adapter")
+
+    async def _sent(self) -> Digests:
+        return await asyncio.to_thread(adapter_digests, self._written[-1])
+
+
+class DeltaSync(_FileSync):
+    """Sends only what changed since the last sync.
+
+    The first sync and every `interval`-th after it have the whole weights.
+    """
+
+    def __init__(self, route: Route, interval: int) -> None:
+        super().__init__(route)
+        self._interval, self._since_snapshot = interval, 0
+
+    async def _deliver(self, version: int) -> int:
+        count, self._since_snapshot = self._since_snapshot, 0  # after a failure, a snapshot
+        if count == 0:
+            await self._fleet.readmit()
+        options = {"reading": self._route.reading, "as_delta": count > 0, "remember": True}
+        size = await self._hand_over(version, "delta" if count else "full", "write", **options)
+        self._since_snapshot = (count + 1) % self._interval
+        return size
+
+
+class _StreamSync(Publisher):
+    async def _deliver(self, version: int) -> int:
+        await self._fleet.readmit()
+        await self._fleet.each(lambda engine: engine.begin_update())
+        await self._prepare()
+        await self._route.order("open", reading=self._route.reading)
+        size = 0
+        while (ready := await self._route.order("next"))["bucket"]["names"]:
+            await self._pass_on(ready["bucket"])
+            size += ready["bytes"]
+        return size
+
+    async def _prepare(self) -> None:
+        """Sets up the transfer, once the engines await the weights."""
+
+    @abstractmethod
+    async def _pass_on(self, bucket: Message) -> None: ...
+
+
+class BroadcastSync(_StreamSync):
+    def __init__(self, route: Route, backend: str, engine_ranks: int, timeout: float) -> None:
+        super().__init__(route)
+        self._settings = {"backend": backend, "size": 1 + engine_ranks, "timeout": timeout}
+        self._groups: dict[Receiver, Message] = {}
+
+    async def close(self) -> None:
+        for engine, group in self._groups.items():
+            with contextlib.suppress(Error):
+                await engine.leave(group)
+
+    async def _deliver(self, version: int) -> int:
+        if lost := [engine for engine in self._groups if engine not in self._fleet.receivers]:
+            await self._route.order("leave", groups=[self._groups.pop(engine)["name"] for engine in lost])
+        return await super()._deliver(version)
+
+    async def _prepare(self) -> None:
+        new = [engine for engine in self._fleet.receivers if engine not in self._groups]
+        for engine in new:
+            peer = urlsplit(engine.url).hostname
+            self._groups[engine] = await self._route.order("listen", peer=peer, **self._settings)
+        if new:
+            await self._on_both_sides("connect", new, lambda engine: engine.join(self._groups[engine]))
+
+    async def _pass_on(self, bucket: Message) -> None:
+        engines = list(self._fleet.receivers)
+        await self._on_both_sides("broadcast", engines, lambda engine: engine.receive(self._groups[engine], bucket))
+
+    async def _on_both_sides(
+        self, order: str, engines: list[Receiver], step: Callable[[Receiver], Awaitable[None]]
+    ) -> None:
+        async def engines_side(engine: Receiver) -> None:
+            if engine in engines:
+                await step(engine)
+
+        by_name = {self._groups[engine]["name"]: engine for engine in engines}
+        receiving = asyncio.ensure_future(self._fleet.each(engines_side))
+        try:
+            for name, why in (await self._route.order(order, groups=list(by_name)))["failed"].items():
+                self._fleet.drop(by_name[name], f"the learner's {order} failed: {why}")
+            await receiving
+        finally:
+            receiving.cancel()
+
+
+class IpcSync(_StreamSync):
+    """Lets the engines copy the weights from the learner's GPU memory, by CUDA IPC.
+
+    The engines' GPUs, in order, are those of the learner's first ranks.
+    """
+
+    def __init__(self, route: Route, engines: int, engine_ranks: int) -> None:
+        super().__init__(route)
+        self._ranks, self._each = engines * engine_ranks, engine_ranks
+
+    async def _pass_on(self, bucket: Message) -> None:
+        # A new folder each time, since a network file system may answer with what a name held before.
+        folder = self._route.folder / f"handles-{uuid.uuid4().hex}"
+        await self._route.order("share", folder=str(folder), ranks=self._ranks)
+        try:
+            shared = [json.loads((folder / f"{rank}.json").read_bytes()) for rank in range(self._ranks)]
+        except OSError as error:
+            raise ConfigError(f"a sync by ipc needs a rank of the learner on each engine's GPU: {error}") from error
+        shutil.rmtree(folder, ignore_errors=True)
+
+        def open_handles(engine: Receiver) -> Awaitable[None]:
+            first = self._fleet.place_of(engine) * self._each
+            return engine.open_handles(bucket, shared[first : first + self._each])
+
+        await self._fleet.each(open_handles)

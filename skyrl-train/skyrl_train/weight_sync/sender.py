@@ -12,16 +12,18 @@ from skyrl_train import storage
 from skyrl_train.error import Error
 from skyrl_train.weight_sync import delta, handles
 from skyrl_train.weight_sync.base import Message, Source
-from skyrl_train.weight_sync.buckets import Bucket, buckets, describe, size_of
 from skyrl_train.weight_sync.check import Digests, digests_of
 from skyrl_train.weight_sync.files import folder_size, write_bucket
 from skyrl_train.weight_sync.group import BroadcastGroup
-from skyrl_train.weight_sync.layout import stored_weights
+from skyrl_train.weight_sync.layout import Bucket, buckets, describe, size_of, stored_weights
 from skyrl_train.weight_sync.nccl import NcclGroup
 
 
 class Sender:
-    """An order's `do` names the method, and its other entries are the arguments. Only one rank `writes`."""
+    """Carries out a weight sync's orders on one rank.
+
+    An order's `do` names the method, and its other entries are the arguments. Only one rank `writes`.
+    """
 
     def __init__(self, source: Source, writes: bool) -> None:
         self._source, self._writes = source, writes
@@ -119,7 +121,10 @@ class Sender:
         return {}
 
     def _share(self, folder: str, ranks: int) -> Message:
-        """Each of the first ranks leaves the handles of its copy in a file, since only one rank answers."""
+        """Shares the current bucket by CUDA IPC.
+
+        Each of the first ranks leaves the handles of its copy in a file, since only one rank answers.
+        """
         if (rank := dist.get_rank() if dist.is_initialized() else 0) < ranks:
             self._bucket = {name: tensor.cuda() for name, tensor in self._bucket.items()}
             with storage.reporting(Path(folder)):
@@ -135,7 +140,7 @@ class Sender:
         return {"digests": digests}
 
     def _in_each(self, groups: list[str], step: Callable[[BroadcastGroup | NcclGroup], object]) -> dict[str, str]:
-        """Returns why the step failed in some. A lost engine must not end the learner."""
+        """Runs a step in each group, and returns why it failed in some. A lost engine must not end the learner."""
         failed = {}
         for name in groups if self._writes else ():
             try:
@@ -146,7 +151,7 @@ class Sender:
 
 
 def _free_gpu_memory() -> None:
-    """An engine on the same GPU is about to wake."""
+    """Frees torch's cached GPU memory, since an engine on the same GPU is about to wake."""
     if torch.cuda.is_initialized():
         torch.cuda.ipc_collect()
         torch.cuda.empty_cache()

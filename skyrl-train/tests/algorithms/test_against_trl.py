@@ -8,16 +8,15 @@ import torch
 
 from skyrl_train.config import AlgorithmConfig
 from skyrl_train.config.trainer import OptimizerConfig
-from skyrl_train.learners.base import Example, Objective
+from skyrl_train.learners.base import Example, Execution, Objective
 from skyrl_train.learners.torch_learner import TorchLearner
-from skyrl_train.learners.tree_model import Execution
 from skyrl_train.models.loading import load_policy
-from skyrl_train.packing.tree import Path
+from skyrl_train.packing import TokenSequence
 
 pytestmark = pytest.mark.integrations
 
 PROMPT, REPLIES = [5, 6, 7], [[8, 9, 10, 2], [8, 11, 2], [12, 2], [13, 14, 15, 16]]
-PATHS = [Path(PROMPT + reply, range(3, 3 + len(reply))) for reply in REPLIES]
+PATHS = [TokenSequence(PROMPT + reply, range(3, 3 + len(reply))) for reply in REPLIES]
 PADDED = torch.tensor([reply + [2] * (4 - len(reply)) for reply in REPLIES])
 MASK = (torch.arange(4) < torch.tensor([[len(reply)] for reply in REPLIES])).long()
 ON_CPU = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}

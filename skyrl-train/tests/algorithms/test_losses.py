@@ -10,8 +10,7 @@ from skyrl_train.algorithms import LossInputs
 from skyrl_train.algorithms.corrections import correction_weights
 from skyrl_train.algorithms.kl import adapt_coefficient, kl_estimate
 from skyrl_train.algorithms.losses import clipped_value_loss
-from skyrl_train.algorithms.policy_loss import POLICY_LOSSES
-from skyrl_train.algorithms.reductions import token_weights
+from skyrl_train.algorithms.policy_loss import POLICY_LOSSES, token_weights
 from skyrl_train.algorithms.schedules import learning_rate
 from skyrl_train.config import AlgorithmConfig
 from skyrl_train.config.algorithm import CorrectionConfig, KlControlConfig

@@ -13,12 +13,10 @@ import pytest
 from safetensors.torch import load_file
 
 from skyrl_train import storage, train
-from skyrl_train.checkpoints.remote import RemoteCheckpoints
+from skyrl_train.checkpoints.remote import RemoteCheckpoints, Uploads
 from skyrl_train.checkpoints.store import Checkpoints, RunState
-from skyrl_train.checkpoints.uploads import Uploads
 from skyrl_train.error import CheckpointError, ConfigError
-from skyrl_train.placement.child import Child, free_port
-from skyrl_train.placement.launcher import Command
+from skyrl_train.placement.launcher import Child, Command, free_port
 
 TOOLS = Path(__file__).parents[3] / ".tools" / "seaweedfs" / "bin"
 KEYS = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "not-a-secret"}  # pragma: allowlist secret

@@ -150,7 +150,7 @@ def test_a_run_may_change_its_bound_on_resuming_and_trains_each_row_once_an_epoc
     for bound, steps in ((2, 1), (0, 2), (4, 4), (0, 5), (1, "null")):
         limits = [f"trainer.max_staleness={bound}", f"trainer.max_training_steps={steps}", "trainer.epochs=3"]
         train(configure(*limits, "data.val_data=[]"))
-    assert sorted(group.ticket for group, _ in trained) == [(epoch, row) for epoch in range(3) for row in range(6)]
+    assert sorted(group.ref for group, _ in trained) == [(epoch, row) for epoch in range(3) for row in range(6)]
 
 
 def test_sigterm_saves_and_exits_and_the_run_goes_on(arguments, configure, start, tmp_path, trained):
@@ -165,7 +165,7 @@ def test_sigterm_saves_and_exits_and_the_run_goes_on(arguments, configure, start
     assert process.returncode == 143 and f"saved up to {checkpoint}" in said and "Traceback" not in said
     owed = json.loads((checkpoint / "controller.json").read_text())["owed"]
     assert train(configure(*settings, "environment.skyrl_gym.Stubborn.mended=true")).step == 9
-    assert len(owed) >= 4 and {*map(tuple, owed)} <= {group.ticket for group, _ in trained}
+    assert len(owed) >= 4 and {*map(tuple, owed)} <= {group.ref for group, _ in trained}
 
 
 def failing_at(monkeypatch, update, error):

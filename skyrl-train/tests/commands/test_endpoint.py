@@ -16,8 +16,7 @@ from conftest import ENVS
 
 from skyrl_train import evaluate, load_config, synthesize
 from skyrl_train.error import TrainingError
-from skyrl_train.inference_engines import endpoint
-from skyrl_train.placement.child import free_port
+from skyrl_train.placement.launcher import free_port
 
 
 def completion(text, finish_reason="stop"):
@@ -40,7 +39,7 @@ def server(monkeypatch):
         def log_message(self, *unused):
             pass
 
-    monkeypatch.setattr(endpoint, "RETRY_SECONDS", (0, 0, 0))
+    monkeypatch.setattr("skyrl_gym.http.FIRST_PAUSE", 0)
     monkeypatch.setenv("OPENAI_API_KEY", "of-this-test")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}/v1"
@@ -92,7 +91,7 @@ def test_an_endpoint_that_refuses_is_an_error_and_no_score(server, remote, run, 
 
 
 def test_an_endpoint_that_is_gone(remote, monkeypatch):
-    monkeypatch.setattr(endpoint, "RETRY_SECONDS", (0, 0, 0))
+    monkeypatch.setattr("skyrl_gym.http.FIRST_PAUSE", 0)
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     with socket.socket() as deaf, pytest.raises(TrainingError, match="cannot be reached"):
         deaf.bind(("127.0.0.1", 0))  # held, so that no other test's server can get the port

@@ -11,7 +11,7 @@ from skyrl_train import evaluate, synthesize, train
 from skyrl_train.entrypoints.export import export_checkpoint
 from skyrl_train.error import CheckpointError, TrainingError
 from skyrl_train.evaluation import synthesis
-from skyrl_train.evaluation.scores import confidence_interval, pass_at_k
+from skyrl_train.evaluation.evaluator import confidence_interval, pass_at_k
 
 DUMPED = {"input_prompt", "output_response", "score", "stop_reason", "env_class", "env_extras", "data_source"}
 

@@ -10,13 +10,13 @@ import torch
 from typer.testing import CliRunner
 
 from skyrl_train import load_config, train
-from skyrl_train.assembly import engines, parts
-from skyrl_train.assembly.checks import check_against_model
-from skyrl_train.assembly.engine_commands import engine_command
-from skyrl_train.assembly.memory_check import fit_on_gpus
-from skyrl_train.assembly.plan import plan_episodes
 from skyrl_train.entrypoints.cli import app
 from skyrl_train.error import ConfigError
+from skyrl_train.setup import context, engines
+from skyrl_train.setup.engine_commands import engine_command
+from skyrl_train.setup.memory_check import fit_on_gpus
+from skyrl_train.setup.plan import plan_episodes
+from skyrl_train.setup.run import plan_run
 
 H100 = 85.5e9
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "tie_word_embeddings")
@@ -45,8 +45,7 @@ def dry_run(*words):
 
 def fitted(*words):
     plan = plan_episodes("rl", load_config(words))
-    fit_on_gpus(plan, planned := check_against_model(plan, planning=True))
-    return planned
+    return fit_on_gpus(plan, plan_run(plan)[0])
 
 
 def option(planned, flag):
@@ -104,7 +103,7 @@ def test_what_is_unset_shrinks_to_fit_and_what_is_set_does_not(settings):
 
 
 def test_a_run_is_refused_before_it_loads_a_weight(settings, monkeypatch):
-    monkeypatch.setattr(parts, "choose_device", lambda name: torch.device("cuda"))
+    monkeypatch.setattr(context, "choose_device", lambda name: torch.device("cuda"))
     monkeypatch.setattr("skyrl_train.storage.free_bytes", lambda path: 10**12)
     with pytest.raises(ConfigError, match=r"needs about \d+.\d GB on a GPU of 85.5 GB"):
         train(load_config(settings("8B")))

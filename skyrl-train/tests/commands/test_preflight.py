@@ -6,10 +6,10 @@ import pytest
 from conftest import ENVS
 
 from skyrl_train import storage, train
-from skyrl_train.assembly.checks import check_against_model
-from skyrl_train.assembly.plan import plan_episodes
 from skyrl_train.entrypoints.preflight import CHECKS, run_preflight
 from skyrl_train.error import ConfigError, Error
+from skyrl_train.setup.plan import plan_episodes
+from skyrl_train.setup.run import plan_run
 from skyrl_train.weight_sync.memory import MemorySync
 
 
@@ -59,7 +59,7 @@ def test_a_run_in_one_process_never_imports_ray(arguments):
 def test_an_engine_elsewhere_is_asked_for_no_more_than_its_cache_holds(configure, monkeypatch):
     monkeypatch.setattr("skyrl_train.inference_engines.native.kv_cache.CPU_CACHE_BYTES", 100 * 256)
     config = configure("generator.kv_cache_tokens=null", "generator.num_inference_engines=2")
-    assert check_against_model(plan_episodes("rl", config)).playing_config.generator.max_sequence_length == 100
+    assert plan_run(plan_episodes("rl", config))[0].rollout_config.generator.max_sequence_length == 100
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from conftest import ENVS
 from skyrl_gym.error import DataError
 from skyrl_gym.rollout import ChatFormat
 from skyrl_train import dpo, load_config, sft, synthesize
-from skyrl_train.controller.demonstrations import to_example
 from skyrl_train.dataset.conversations import Conversations
+from skyrl_train.methods.examples import to_example
 
 
 def chat(*contents):

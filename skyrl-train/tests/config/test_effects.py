@@ -8,19 +8,25 @@ import tiny
 from conftest import ENVS
 
 from skyrl_train import dpo, evaluate, load_config, sft, synthesize, train
-from skyrl_train.assembly import plan
-from skyrl_train.config.effects import READ_BY, check_effects, note_foreign_overrides, refuse_foreign_overrides
-from skyrl_train.config.engines import EngineKeys
+from skyrl_train.config.effects import (
+    check_effects,
+    is_read_by,
+    note_foreign_overrides,
+    readers,
+    refuse_foreign_overrides,
+)
 from skyrl_train.config.files import to_toml
-from skyrl_train.config.keys import fields
-from skyrl_train.config.parallel import Parallelism
+from skyrl_train.config.generator import EngineKeys
+from skyrl_train.config.placement import Parallelism
 from skyrl_train.config.presets import PRESETS
 from skyrl_train.config.section import Section
 from skyrl_train.config.trees import look_up
 from skyrl_train.error import ConfigError, TrainingError
+from skyrl_train.setup import plan
 from skyrl_train.tracking import services
 
 ALGORITHM = "trainer.algorithm"
+COMMANDS = ("rl", "sft", "dpo", "eval", "synthesize")
 
 
 @pytest.fixture
@@ -118,13 +124,13 @@ def test_no_key_is_left_unread(reads, configure, tmp_path, write_rows, monkeypat
         rf"trainer\.(placement\..*|\w+\.({'|'.join(Parallelism.model_fields)}).*)"
         rf"|generator\.({'|'.join(EngineKeys.model_fields)})"
     )
-    tested_elsewhere |= {key for key, _ in fields() if re.fullmatch(in_other_processes, key)}
-    for command, pattern in READ_BY.items():
-        claimed = {key for key, _ in fields() if re.fullmatch(pattern, key)} - tested_elsewhere
+    tested_elsewhere |= {key for key in readers() if re.fullmatch(in_other_processes, key)}
+    for command in COMMANDS:
+        claimed = {key for key in readers() if is_read_by(command, key)} - tested_elsewhere
         if command == "eval":  # these are the defaults of their eval_ twins
             claimed = {key for key in claimed if not key.startswith("generator.sampling_params")}
         assert claimed - reads[command] == set(), command
-    assert [key for key, _ in fields() if not any(re.fullmatch(pattern, key) for pattern in READ_BY.values())] == []
+    assert [key for key in readers() if not any(is_read_by(command, key) for command in COMMANDS)] == []
 
 
 OURS = {
@@ -198,7 +204,7 @@ def test_public_keys_that_are_ours_arrive_without_a_word(caplog):
     defaults = load_config().model_dump()
     for key, value in OURS.items():
         assert look_up(load_config([f"{key}={value}"]).model_dump(), key) != look_up(defaults, key)
-        assert re.fullmatch(READ_BY["rl"], key)
+        assert is_read_by("rl", key)
     assert not caplog.text
 
 

@@ -4,10 +4,10 @@ import pytest
 import tiny
 
 from skyrl_gym.rollout import ChatFormat
-from skyrl_train.controller.examples import paths_of
 from skyrl_train.error import TrainingError
-from skyrl_train.generators.flat_output import to_trajectories
-from skyrl_train.packing.tree import Path
+from skyrl_train.generators.base import to_trajectories
+from skyrl_train.methods.examples import paths_of
+from skyrl_train.packing import TokenSequence
 
 OUTPUT = {
     "prompt_token_ids": [[5, 6]],
@@ -23,7 +23,7 @@ def convert(**changes):
 
 def test_each_run_of_the_mask_is_a_turn():
     trajectory = convert(rollout_logprobs=[[-1, -2, 0, -3, 0]], stop_reasons=["length"])
-    assert paths_of(trajectory) == [Path([5, 6, 7, 8, 9, 10], [2, 3, 5])]
+    assert paths_of(trajectory) == [TokenSequence([5, 6, 7, 8, 9, 10], [2, 3, 5])]
     assert [(turn.reply.logprobs, turn.reply.stop_reason, turn.reward) for turn in trajectory.turns] == [
         ([-1, -2], "stop", 0),
         ([-3], "length", 2),

@@ -1,6 +1,6 @@
 import asyncio
 
-from skyrl_train.generators.lockstep import Lockstep
+from skyrl_train.generators.samplers import Lockstep
 
 
 class Recorder:

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from skyrl_train.models.tree_attention import TreeLayout, choose_kernel
-from skyrl_train.packing.pack import pack
-from skyrl_train.packing.tree import Path
+from skyrl_train.packing import TokenSequence, pack
 
 CUDA = torch.device("cuda")
 
@@ -29,7 +28,7 @@ def by_definition(query, key, value, positions):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.02)])
 def test_outputs_and_gradients(device, which, dtype, tolerance):
     torch.manual_seed(0)
-    for paths in (cases.paths(), cases.paths()[2:], [Path([5, 6], [1])]):
+    for paths in (cases.paths(), cases.paths()[2:], [TokenSequence([5, 6], [1])]):
         [tree] = pack(paths, 10_000)
         inputs = [torch.randn(1, heads, len(tree), 32, device=device, dtype=dtype) for heads in (4, 2, 2)]
         ours, theirs = (
@@ -52,7 +51,7 @@ def test_a_gpu_takes_flex_attention_and_falls_back_for_heads_too_small_for_it():
 @pytest.mark.real_gpu
 @pytest.mark.parametrize("kernel", ["flex", "plain"])
 def test_memory_is_far_below_a_dense_masks(kernel):
-    [tree] = pack([Path([5] * 1000 + [reply] * 16_000, [16_999]) for reply in range(6, 10)], 100_000)
+    [tree] = pack([TokenSequence([5] * 1000 + [reply] * 16_000, [16_999]) for reply in range(6, 10)], 100_000)
     inputs = [torch.randn(1, 2, len(tree), 64, device=CUDA, dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

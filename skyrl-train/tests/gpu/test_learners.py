@@ -12,7 +12,7 @@ import torch
 from ranks import Ranks
 from safetensors.torch import load_file
 
-from skyrl_train.learners.tree_model import Execution
+from skyrl_train.learners.base import Execution
 
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.1}
 # Ranks, and their settings.

@@ -12,12 +12,11 @@ from typer.testing import CliRunner
 from skyrl_train.config import AlgorithmConfig
 from skyrl_train.config.trainer import LoraConfig, OptimizerConfig
 from skyrl_train.entrypoints.cli import app
-from skyrl_train.learners.base import Example, Objective
+from skyrl_train.learners.base import Example, Execution, Objective
 from skyrl_train.learners.torch_learner import TorchLearner
-from skyrl_train.learners.tree_model import Execution
 from skyrl_train.models.loading import build_policy
 from skyrl_train.models.lora import add_adapter
-from skyrl_train.packing.tree import Path
+from skyrl_train.packing import TokenSequence
 
 pytestmark = pytest.mark.gpu
 
@@ -48,7 +47,7 @@ def measured(config, rank, checkpointing):
     gc.collect()
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    example = Example([Path([5] * (TOKENS + 1), range(1, TOKENS + 1))], torch.ones(TOKENS))
+    example = Example([TokenSequence([5] * (TOKENS + 1), range(1, TOKENS + 1))], torch.ones(TOKENS))
     learner.forward_backward([example], Objective("regular", "token_mean", AlgorithmConfig()))
     return saved[0] - before, torch.cuda.max_memory_allocated() - before
 

@@ -10,15 +10,14 @@ import threading
 
 import psutil
 import pytest
-from servers import PROMPT, Launcher, native_server, parts_of, policy_on, until
+from servers import PROMPT, Launcher, context_of, native_server, policy_on, until
 
 import skyrl_train
 from skyrl_gym.rollout import SamplingParams
-from skyrl_train.assembly.engine_choices import check_engines, sync_method
-from skyrl_train.assembly.engines import Engines, connect
 from skyrl_train.error import ConfigError, Error
 from skyrl_train.inference_engines.remote.native import NativeClient
-from skyrl_train.placement.local import LocalLauncher
+from skyrl_train.placement.launcher import LocalLauncher
+from skyrl_train.setup.engines import Engines, check_engines, check_launch, connect, sync_method
 
 SAMPLING = "generator.sampling_params"
 SHORT = SamplingParams(max_tokens=2)
@@ -39,7 +38,7 @@ async def told_apart(pair, tiny_model, tmp_path):
             await policy.publish(version)
 
     def router(*overrides):
-        return connect(parts_of(tiny_model(), *overrides), [server.url for server in pair], None)
+        return connect(context_of(tiny_model(), *overrides), [server.url for server in pair], None)
 
     return router
 
@@ -84,7 +83,7 @@ async def test_an_engine_that_was_started_anew_is_not_believed(pair, tiny_model,
 
 
 async def test_requests_leave_an_engine_that_hangs(pair, tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("skyrl_train.inference_engines.remote.member.WATCH_SECONDS", 0.05)
+    monkeypatch.setattr("skyrl_train.inference_engines.remote.router.WATCH_SECONDS", 0.05)
     with policy_on(pair, tiny_model(), tmp_path, "generator.engine_timeout=3") as policy:
         await policy.publish(1)
         pair[0].loop.call_soon_threadsafe((thaw := threading.Event()).wait)
@@ -140,14 +139,14 @@ def test_eval_and_synthesize_give_a_running_engine_their_weights(pair, configure
 
 
 def test_an_engine_that_cannot_start_fails_the_wait_with_its_output(tiny_model):
-    parts = parts_of(tiny_model(), "generator.backend=sglang", f"generator.engine_python={sys.executable}")
-    with LocalLauncher(parts.config) as launcher, pytest.raises(Error, match="(?s)exited with status 1.*'sglang'"):
-        Engines(parts, launcher).engine()
+    context = context_of(tiny_model(), "generator.backend=sglang", f"generator.engine_python={sys.executable}")
+    with LocalLauncher(context.config) as launcher, pytest.raises(Error, match="(?s)exited with status 1.*'sglang'"):
+        Engines(context, launcher).engine()
 
 
 def test_a_server_that_is_not_ours_is_refused(pair, tiny_model, monkeypatch):
     def wait(url, *overrides, model=None):
-        Engines(parts_of(model or tiny_model(), f"{URLS}={url}", *overrides), Launcher()).engine()
+        Engines(context_of(model or tiny_model(), f"{URLS}={url}", *overrides), Launcher()).engine()
 
     with pytest.raises(ConfigError, match="serves .*llama"):
         wait(pair[0].url, model=tiny_model("qwen3"))
@@ -181,13 +180,14 @@ def test_a_server_that_is_not_ours_is_refused(pair, tiny_model, monkeypatch):
 )
 def test_what_cannot_work_is_refused_without_a_server(tiny_model, settings, said):
     with pytest.raises(ConfigError, match=said):
-        check_engines(parts_of(tiny_model(), *settings.split()))
+        check_engines(context := context_of(tiny_model(), *settings.split()))
+        check_launch(context.config)
 
 
 def test_auto_chooses_by_where_the_engines_are(tiny_model):
     def chosen(colocated, *overrides):
         ray = ["trainer.device=cuda", "trainer.placement.policy_num_gpus_per_node=2"]
-        return sync_method(parts_of(tiny_model(), *ray, *overrides), colocated)
+        return sync_method(context_of(tiny_model(), *ray, *overrides), colocated)
 
     assert (chosen(True), chosen(False), chosen(False, "generator.backend=vllm")) == ("ipc", "broadcast", "disk")
     assert chosen(True, "generator.backend=sglang", "generator.engine_python=elsewhere") == "disk"

@@ -14,7 +14,7 @@ from servers import PATIENCE, native_server
 from tokenizers import AddedToken
 
 from skyrl_train import load_config
-from skyrl_train.entrypoints.inference_server import run_inference
+from skyrl_train.entrypoints.servers import run_inference
 from skyrl_train.error import ConfigError
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of /v1/completions

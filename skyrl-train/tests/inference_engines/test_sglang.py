@@ -2,19 +2,20 @@
 
 import asyncio
 import contextlib
+from dataclasses import replace
 
 import httpx
 import pytest
 import tiny
 import torch
-from servers import PATIENCE, PROMPT, Launcher, Policy, engine_python, parts_of, until
+from servers import PATIENCE, PROMPT, Launcher, SyncedLearner, context_of, engine_python, until
 
 import skyrl_train
 from skyrl_gym.rollout import SamplingParams
-from skyrl_train.assembly.engine_commands import engine_command
-from skyrl_train.assembly.engines import Engines
 from skyrl_train.error import Error, TrainingError
-from skyrl_train.placement.local import LocalLauncher
+from skyrl_train.placement.launcher import LocalLauncher
+from skyrl_train.setup.engine_commands import engine_command
+from skyrl_train.setup.engines import Engines
 
 pytestmark = pytest.mark.sglang
 
@@ -33,33 +34,33 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def parts(model):
+def context(model):
     python = f"generator.engine_python={engine_python('sglang')}"
-    return lambda *overrides: parts_of(model, "generator.backend=sglang", python, *overrides)
+    return lambda *overrides: context_of(model, "generator.backend=sglang", python, *overrides)
 
 
 @pytest.fixture(scope="module")
-def started(parts, tmp_path_factory):
+def started(context, tmp_path_factory):
     with (
         pytest.MonkeyPatch.context() as patch,
-        LocalLauncher(parts().config, tmp_path_factory.mktemp("logs")) as launcher,
+        LocalLauncher(context().config, tmp_path_factory.mktemp("logs")) as launcher,
     ):
         patch.setenv("OMP_NUM_THREADS", "1")
-        child = launcher.start_engine(0, engine_command(parts(LORA), launcher.key, "adapter", sleeps=False))
+        child = launcher.start_engine(0, engine_command(context(LORA), launcher.key, "adapter", sleeps=False))
         yield Launcher(child.url, key=launcher.key, ended=child.ended)
 
 
 @pytest.fixture
-async def server(started, parts, tmp_path):
+async def server(started, context, tmp_path):
     """With the model's own weights, which an adapter is on top of."""
-    with contextlib.closing(Policy(parts(), started, tmp_path / "fresh")) as policy:
+    with contextlib.closing(SyncedLearner(context(), started, tmp_path / "fresh")) as policy:
         await policy.publish(0, scale=0)
     return started
 
 
 @pytest.fixture
-def policy_with(server, parts, tmp_path):
-    return lambda *overrides: contextlib.closing(Policy(parts(*overrides), server, tmp_path))
+def policy_with(server, context, tmp_path):
+    return lambda *overrides: contextlib.closing(SyncedLearner(context(*overrides), server, tmp_path))
 
 
 def requests_of(server):
@@ -123,17 +124,17 @@ async def test_a_server_that_a_killed_run_left_in_mid_sync_is_used_again(policy_
 async def test_the_longest_prompt_that_we_allow_is_the_longest_that_it_takes(policy_with):
     with policy_with("generator.max_sequence_length=512") as policy:
         await policy.publish(1)
-        longest = (PROMPT * 20)[: policy.parts.prompt_room]
+        longest = (PROMPT * 20)[: policy.context.prompt_room]
         await policy.check(1, longest, max_tokens=1)
         with pytest.raises(Error, match="400"):
             await policy.router.sample([*longest, 3], SamplingParams(max_tokens=1))
 
 
-def test_episodes_are_cut_at_what_its_cache_holds(server, parts, monkeypatch, caplog):
+def test_episodes_are_cut_at_what_its_cache_holds(server, context, monkeypatch, caplog):
     """As if it had found room for less than we asked."""
-    monkeypatch.setattr("skyrl_train.assembly.parts.RESERVED_TOKENS", 0)
-    Engines(ours := parts(), server).engine()
-    assert ours.playing_config.generator.max_sequence_length == 506 and "only 506 tokens" in caplog.text
+    monkeypatch.setattr("skyrl_train.setup.context.RESERVED_TOKENS", 0)
+    (engines := Engines(ours := context(), server)).engine()
+    assert replace(ours, engine_limit=engines.limit).max_sequence_length == 506 and "only 506 tokens" in caplog.text
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -149,9 +150,9 @@ async def test_weights_that_did_not_arrive_stop_the_run(policy_with, monkeypatch
             await policy.publish(2)
 
 
-def test_the_server_wants_its_key(server, parts):
+def test_the_server_wants_its_key(server, context):
     with pytest.raises(Error, match="refuses our key"):
-        Engines(parts(), Launcher(*server.urls)).engine()
+        Engines(context(), Launcher(*server.urls)).engine()
 
 
 @pytest.fixture

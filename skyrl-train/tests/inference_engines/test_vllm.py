@@ -8,13 +8,13 @@ from pathlib import Path
 
 import httpx
 import pytest
-from servers import PATIENCE, PROMPT, Launcher, Policy, engine_python, parts_of
+from servers import PATIENCE, PROMPT, Launcher, SyncedLearner, context_of, engine_python
 
 from skyrl_gym.rollout import SamplingParams
-from skyrl_train.assembly.engine_commands import engine_command
-from skyrl_train.assembly.engines import Engines, connect
 from skyrl_train.error import ConfigError, Error, TrainingError
-from skyrl_train.placement.local import LocalLauncher
+from skyrl_train.placement.launcher import LocalLauncher
+from skyrl_train.setup.engine_commands import engine_command
+from skyrl_train.setup.engines import Engines, connect
 
 pytestmark = pytest.mark.vllm
 
@@ -23,21 +23,21 @@ BUCKET = {"names": ["model.norm.weight"], "dtypes": ["float32"], "shapes": [[32]
 
 
 @pytest.fixture(scope="module")
-def parts(tiny_model):
+def context(tiny_model):
     python = f"generator.engine_python={engine_python('vllm')}"
-    return lambda *overrides: parts_of(tiny_model(), "generator.backend=vllm", python, *overrides)
+    return lambda *overrides: context_of(tiny_model(), "generator.backend=vllm", python, *overrides)
 
 
 @pytest.fixture(scope="module")
-def server(parts):
+def server(context):
     """Started by our own command, with another program in the place of `-m vllm...`."""
-    with LocalLauncher(parts().config) as launcher:
-        command = engine_command(parts(LORA), launcher.key, "adapter", sleeps=False)
+    with LocalLauncher(context().config) as launcher:
+        command = engine_command(context(LORA), launcher.key, "adapter", sleeps=False)
         words = [command.words[0], str(Path(__file__).parents[1] / "vllm_front.py"), *command.words[3:]]
         environment = {**command.environment, "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
         child = launcher.start_engine(0, dataclasses.replace(command, words=words, environment=environment))
         running = Launcher(child.url, key=launcher.key, ended=child.ended)
-        Engines(parts(), running).engine()
+        Engines(context(), running).engine()
         headers = {"Authorization": f"Bearer {launcher.key}"}
         with httpx.Client(base_url=child.url, headers=headers, timeout=PATIENCE) as running.http:
             yield running
@@ -50,12 +50,12 @@ def calls(server):
 
 
 @pytest.fixture
-def client(server, parts):
-    return Engines(parts(), server).engine().receivers[0]
+def client(server, context):
+    return Engines(context(), server).engine().receivers[0]
 
 
-async def test_a_sync_from_disk_and_the_replies_after_it(server, parts, calls, tmp_path):
-    with contextlib.closing(Policy(parts(), server, tmp_path)) as policy:
+async def test_a_sync_from_disk_and_the_replies_after_it(server, context, calls, tmp_path):
+    with contextlib.closing(SyncedLearner(context(), server, tmp_path)) as policy:
         await policy.publish(1)
         pause, (method, names), version, resume = calls()
         assert (pause, method) == (["pause_generation", "keep", "True"], "reload_weights")
@@ -63,7 +63,7 @@ async def test_a_sync_from_disk_and_the_replies_after_it(server, parts, calls, t
         assert set(names) == set(policy.references[1].state_dict()) - {"lm_head.weight"}
         await policy.publish(2)
         params = SamplingParams(max_tokens=5, temperature=0.5, top_k=3, stop=("x",), stop_token_ids=(12,), seed=99)
-        router = connect(parts(), server.urls, server.key)
+        router = connect(context(), server.urls, server.key)
         sample = await router.sample(PROMPT, params)
         assert dataclasses.astuple(sample) == ([10, 11, 12], [-0.1, -0.11, -0.12], [1, 2, 2], "stop")
         assert calls()[-1][1:] == [{"temperature": 0.5, "top_k": 3, "top_p": 1, "seed": 99, "stop": ["x"]}, None]
@@ -75,8 +75,10 @@ async def test_a_sync_from_disk_and_the_replies_after_it(server, parts, calls, t
             await policy.router.sample(PROMPT, SamplingParams(seed=2**70))
 
 
-async def test_an_adapter_is_replaced_in_place_and_requests_name_it(server, parts, calls, tmp_path):
-    with contextlib.closing(Policy(parts(LORA, "generator.weight_sync_backend=adapter"), server, tmp_path)) as policy:
+async def test_an_adapter_is_replaced_in_place_and_requests_name_it(server, context, calls, tmp_path):
+    with contextlib.closing(
+        SyncedLearner(context(LORA, "generator.weight_sync_backend=adapter"), server, tmp_path)
+    ) as policy:
         for version in (3, 4):
             await policy.publish(version)
             assert (await policy.router.sample(PROMPT, SamplingParams(max_tokens=1))).versions == [version]
@@ -84,11 +86,11 @@ async def test_an_adapter_is_replaced_in_place_and_requests_name_it(server, part
             assert ["add_lora", True] in made and Path(made[-1][2]).name.startswith(f"version-{version}")
 
 
-async def test_its_digests_are_ours_and_show_weights_that_did_not_arrive(server, parts, tmp_path, monkeypatch):
+async def test_its_digests_are_ours_and_show_weights_that_did_not_arrive(server, context, tmp_path, monkeypatch):
     async def nothing(*unused):
         pass
 
-    with contextlib.closing(Policy(parts(), server, tmp_path)) as policy:
+    with contextlib.closing(SyncedLearner(context(), server, tmp_path)) as policy:
         await policy.publish(1)
         [client], name = policy.router.receivers, "model.layers.0.self_attn.o_proj.weight"
         weight = policy.references[1].state_dict()[name]
@@ -132,9 +134,9 @@ def test_the_key_guards_the_routes_that_change_weights(server):
     assert httpx.post(server.http.base_url.join("/collective_rpc"), json={}, timeout=PATIENCE).status_code == 401
 
 
-def test_vllm_takes_the_other_commands(server, parts):
+def test_vllm_takes_the_other_commands(server, context):
     def parsed(method, sleeps, *overrides):
-        words = engine_command(parts(*overrides), "key", method, sleeps).words[4:]
+        words = engine_command(context(*overrides), "key", method, sleeps).words[4:]
         return server.http.post(
             "/parse",
             json=[word.format(host="::1", port=1) if word[1:5] in ("host", "port") else word for word in words],

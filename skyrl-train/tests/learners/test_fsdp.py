@@ -5,7 +5,7 @@ import functools
 import json
 import math
 import shutil
-from pathlib import Path as Folder
+from pathlib import Path
 
 import learner_cases as cases
 import peft
@@ -15,10 +15,10 @@ import torch
 from ranks import Ranks
 from safetensors.torch import load_file, save_file
 
-from skyrl_train.assembly.fsdp_parts import check_fsdp
 from skyrl_train.error import CheckpointError, ConfigError, ModelError
 from skyrl_train.learners.base import Example, Objective
-from skyrl_train.packing.tree import Path
+from skyrl_train.packing import TokenSequence
+from skyrl_train.setup.learners import check_fsdp
 
 LORA, AUX = "trainer.policy.model.lora.rank=3", "trainer.policy.moe_aux_loss_coef=0.5"
 # Ranks, and how many of them split the weights and the tokens.
@@ -101,8 +101,8 @@ def test_losses_with_figures_of_an_episode_a_pair_or_the_batch(on, tiny_model, m
 @pytest.mark.parametrize("mode", ["fsdp", "three", "tensor+sequence"])
 def test_one_token_of_loss_four_and_three_of_loss_zero(on, tiny_model, mode):
     examples = [
-        Example([Path([5, 6], [1])], torch.tensor([-4.0])),
-        Example([Path([7, 8, 9, 10], [1, 2, 3])], torch.zeros(3)),
+        Example([TokenSequence([5, 6], [1])], torch.tensor([-4.0])),
+        Example([TokenSequence([7, 8, 9, 10], [1, 2, 3])], torch.zeros(3)),
     ]
     examples = [dataclasses.replace(each, ref_logprobs=0 * each.advantages) for each in examples]
     objectives = [cases.REGULAR, dataclasses.replace(cases.REGULAR, kl_coef=1e-12)]  # which makes the second one run
@@ -213,7 +213,7 @@ def test_the_same_ranks_resume_exactly(on, tiny_model, tmp_path):
 
 
 def test_a_stored_v1_checkpoint_opens_on_two_ranks(on):
-    stored = Folder(__file__).parents[1] / "stored" / "v1"
+    stored = Path(__file__).parents[1] / "stored" / "v1"
     policy = stored / "rl" / "checkpoints" / "global_step_1" / "policy"
     lora = json.loads((policy.parent / "state.json").read_text())["settings"]["trainer"]["policy"]["model"]["lora"]
     settings = [f"trainer.policy.model.lora.{key}={json.dumps(value)}" for key, value in lora.items()]
@@ -275,4 +275,5 @@ def test_a_model_that_lacks_one_ranks_expert_is_refused_by_all(ranks, tmp_path):
 )
 def test_what_cannot_work_is_refused(tiny_model, role, count, setting, message):
     with pytest.raises(ConfigError, match=message):
-        check_fsdp(cases.parts(tiny_model(), "trainer.strategy=fsdp2", f"trainer.{role}.{setting}"), role, count)
+        context = cases.context_of(tiny_model(), "trainer.strategy=fsdp2", f"trainer.{role}.{setting}")
+        check_fsdp(context.config, context.models, role, count)

@@ -7,15 +7,14 @@ from skyrl_gym.rollout import SamplingParams
 from skyrl_train.config import AlgorithmConfig
 from skyrl_train.config.trainer import LoraConfig, OptimizerConfig
 from skyrl_train.inference_engines.native.engine import NativeEngine
-from skyrl_train.learners.base import Example, Objective
+from skyrl_train.learners.base import Example, Execution, Objective
 from skyrl_train.learners.torch_learner import TorchLearner, WithoutAdapter
-from skyrl_train.learners.tree_model import Execution
 from skyrl_train.models.loading import load_policy
 from skyrl_train.models.lora import add_adapter
-from skyrl_train.packing.tree import Path
+from skyrl_train.packing import TokenSequence
 
 CPU, IDS, TARGETS = torch.device("cpu"), [5, 6, 7, 8, 9], [2, 3, 4]
-EXAMPLES, OBJECTIVE = [Example([Path(IDS, TARGETS)], torch.ones(3))], Objective(
+EXAMPLES, OBJECTIVE = [Example([TokenSequence(IDS, TARGETS)], torch.ones(3))], Objective(
     "cross_entropy", "token_mean", AlgorithmConfig()
 )
 
@@ -66,7 +65,7 @@ async def test_after_only_the_adapter_changed_the_engine_equals_the_learner(tiny
         await engine.update_weights(learner.weights(), version)
         samples.append(await engine.sample(IDS * 5, SamplingParams(max_tokens=3, seed=0)))
         [expected] = learner.forward(
-            [Example([Path(IDS * 5 + samples[-1].ids, [25, 26, 27])], torch.ones(3))], 1.0
+            [Example([TokenSequence(IDS * 5 + samples[-1].ids, [25, 26, 27])], torch.ones(3))], 1.0
         ).scores
         assert samples[-1].logprobs == pytest.approx(expected.tolist(), abs=1e-5)
         step(learner)

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from skyrl_train.config import AlgorithmConfig
 from skyrl_train.error import CheckpointError, ModelError
 from skyrl_train.learners.base import Example, Objective
-from skyrl_train.packing.tree import Path
+from skyrl_train.packing import TokenSequence
 
 pytestmark = pytest.mark.megatron
 
@@ -41,8 +41,10 @@ def _examples():
     """Three groups that share a stem, and an episode of two paths. The last id is the vocabulary's last."""
     random, last = torch.Generator().manual_seed(0), len(tiny.TOKENS) - 1
     replies = ([9, 10, 2], [9, 11], [30, 13, last, 31, 2])
-    episodes = [[Path([5, 6, 7, own, *reply], range(4, 4 + len(reply)))] for own in (8, 25, last) for reply in replies]
-    episodes.append([Path([11, 12, 17], [2]), Path([30, 31, 32, 33], [1, 3])])
+    episodes = [
+        [TokenSequence([5, 6, 7, own, *reply], range(4, 4 + len(reply)))] for own in (8, 25, last) for reply in replies
+    ]
+    episodes.append([TokenSequence([11, 12, 17], [2]), TokenSequence([30, 31, 32, 33], [1, 3])])
     examples = []
     for paths in episodes:
         advantages, *noise = torch.randn(7, sum(len(path.targets) for path in paths), generator=random)

@@ -7,9 +7,9 @@ import pytest
 import tiny
 
 from skyrl_train import load_config
-from skyrl_train.assembly.megatron_parts import check_megatron
-from skyrl_train.assembly.parts import Parts
 from skyrl_train.error import ConfigError
+from skyrl_train.setup.context import open_models
+from skyrl_train.setup.learners import check_megatron
 
 POLICY, REF = "trainer.policy.megatron_config.", "trainer.ref.megatron_config."
 TP2 = f"{POLICY}tensor_model_parallel_size=2"
@@ -21,7 +21,7 @@ def check(tmp_path):
         tiny.config(architecture, **changes).save_pretrained(tmp_path)
         tiny.tokenizer().save_pretrained(tmp_path)
         config = load_config([f"trainer.policy.model.path={tmp_path}", "trainer.strategy=megatron", *settings])
-        check_megatron(Parts(config), role, ranks)
+        check_megatron(config, open_models(config, [role]), role, ranks)
 
     return run
 
@@ -72,5 +72,5 @@ def test_token_dropping_is_refused_by_name(key):
 
 
 def test_the_checks_do_not_import_megatron():
-    code = "import sys, skyrl_train.assembly.megatron_parts; sys.exit('megatron' in sys.modules)"
+    code = "import sys, skyrl_train.setup.learners; sys.exit('megatron' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=300).returncode == 0

@@ -10,13 +10,11 @@ from skyrl_train.algorithms import LossInputs
 from skyrl_train.algorithms.policy_loss import POLICY_LOSSES
 from skyrl_train.config import AlgorithmConfig
 from skyrl_train.config.trainer import OptimizerConfig
-from skyrl_train.learners.base import Example, Objective
-from skyrl_train.learners.torch_critic import TorchCritic
-from skyrl_train.learners.torch_learner import TorchLearner
-from skyrl_train.learners.tree_model import Execution
+from skyrl_train.learners.base import Example, Execution, Objective
+from skyrl_train.learners.torch_learner import TorchCritic, TorchLearner
 from skyrl_train.models import head
 from skyrl_train.models.loading import load_policy
-from skyrl_train.packing.tree import Path
+from skyrl_train.packing import TokenSequence
 
 LOSSES = [
     *("regular", "dual_clip", "gspo", "cispo", "aipo", "importance_sampling", "cross_entropy", "sapo"),
@@ -32,10 +30,10 @@ ALGORITHM = AlgorithmConfig(
 )
 # Two pairs. The first and the last episode branch, so a small budget cuts through them.
 EPISODES = [
-    [Path([5, 6, 7, 8, 9], [2, 3, 4]), Path([5, 6, 20, 21, 22, 23], [4, 5])],
-    [Path([5, 6, 7, 10], [2, 3])],
-    [Path([11, 12, 13, 14, 15, 16], [2, 3, 5])],
-    [Path([11, 12, 17], [2]), Path([30, 31, 32], [1, 2])],
+    [TokenSequence([5, 6, 7, 8, 9], [2, 3, 4]), TokenSequence([5, 6, 20, 21, 22, 23], [4, 5])],
+    [TokenSequence([5, 6, 7, 10], [2, 3])],
+    [TokenSequence([11, 12, 13, 14, 15, 16], [2, 3, 5])],
+    [TokenSequence([11, 12, 17], [2]), TokenSequence([30, 31, 32], [1, 2])],
 ]
 
 
@@ -89,7 +87,7 @@ def test_no_split_changes_a_loss(tiny_model, examples, monkeypatch, name):
 
 def test_a_pair_shares_its_prompt_and_takes_a_second_pass_only_if_it_is_split(tiny_model):
     pair = [
-        Example([Path([5] * 10 + [reply] * 3, [10, 11, 12])], torch.ones(3), ref_logprobs=torch.zeros(3))
+        Example([TokenSequence([5] * 10 + [reply] * 3, [10, 11, 12])], torch.ones(3), ref_logprobs=torch.zeros(3))
         for reply in (6, 7)
     ]
     objective = Objective("dpo", "pair_mean", ALGORITHM)

@@ -8,11 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skyrl_train.config import AlgorithmConfig
-from skyrl_train.learners.base import Example, Objective, Pass
+from skyrl_train.learners.base import Example, ForwardOutput, Objective
 from skyrl_train.learners.remote import wire
-from skyrl_train.packing.tree import Path
+from skyrl_train.packing import TokenSequence
 
-paths = st.lists(st.integers(0, 200_000), min_size=1, max_size=6).map(lambda ids: Path(ids, [*range(1, len(ids))]))
+paths = st.lists(st.integers(0, 200_000), min_size=1, max_size=6).map(
+    lambda ids: TokenSequence(ids, [*range(1, len(ids))])
+)
 
 
 @given(st.lists(st.tuples(st.lists(paths, max_size=3), st.booleans()), max_size=4))
@@ -29,7 +31,9 @@ def test_examples_arrive_as_they_were(drawn):
 
 
 def test_a_pass_and_an_objective_arrive_as_they_were():
-    found = wire.unpack_pass(*wire.decode(wire.encode(*wire.pack_pass(Pass([None, torch.ones(2)], 3, 2**70, None)))))
+    found = wire.unpack_pass(
+        *wire.decode(wire.encode(*wire.pack_pass(ForwardOutput([None, torch.ones(2)], 3, 2**70, None))))
+    )
     assert (found.scores[0], found.scores[1].tolist(), found.flops, found.entropy) == (None, [1, 1], 2**70, None)
     algorithm = AlgorithmConfig(eps_clip_high=0.3, params={"mine": [1]}, max_seq_len=7)
     objective = Objective("regular", "token_mean", algorithm, 0.7, kl_coef=0.1)

@@ -13,9 +13,8 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss
 from skyrl_train.config import AlgorithmConfig
 from skyrl_train.config.trainer import OptimizerConfig
 from skyrl_train.error import ConfigError
-from skyrl_train.learners.base import Example, Objective
+from skyrl_train.learners.base import Example, Execution, Objective
 from skyrl_train.learners.torch_learner import TorchLearner
-from skyrl_train.learners.tree_model import Execution
 from skyrl_train.models.loading import load_policy
 
 CPU = torch.device("cpu")

@@ -11,16 +11,18 @@ from hypothesis import strategies as st
 
 from skyrl_train.config import AlgorithmConfig
 from skyrl_train.config.trainer import OptimizerConfig
-from skyrl_train.learners.base import Example, Objective
+from skyrl_train.learners.base import Example, Execution, Objective
 from skyrl_train.learners.torch_learner import TorchLearner
-from skyrl_train.learners.tree_model import Execution
 from skyrl_train.models import head, matmul
 from skyrl_train.models.loading import load_policy
-from skyrl_train.packing.tree import Path
+from skyrl_train.packing import TokenSequence
 
 CPU = torch.device("cpu")
 policy, stock = functools.cache(load_policy), functools.cache(tiny.stock)
-GROUP = [Path([5, 6, 7, 8, *reply], range(4, 4 + len(reply))) for reply in ([9, 10, 2], [9, 11], [12, 13, 14, 2], [9])]
+GROUP = [
+    TokenSequence([5, 6, 7, 8, *reply], range(4, 4 + len(reply)))
+    for reply in ([9, 10, 2], [9, 11], [12, 13, 14, 2], [9])
+]
 
 
 def relative_error(ours, theirs):
@@ -63,7 +65,7 @@ def test_every_budget_from_one_token_up(tiny_model, paths):
 def test_runs_longer_than_the_attention_kernels_blocks(tmp_path):
     ids = torch.randint(3, 40, (4, 700), generator=torch.Generator().manual_seed(0)).tolist()
     paths = [
-        Path(ids[0][:600] + own[:length], range(590, 600 + length))
+        TokenSequence(ids[0][:600] + own[:length], range(590, 600 + length))
         for own, length in zip(ids, (700, 3, 90), strict=False)
     ]
     assert_equals_stock(tiny.save(tmp_path, max_position_embeddings=2048), paths, 4096)
@@ -82,7 +84,7 @@ def test_activation_checkpointing(tmp_path, architecture):
 def test_a_very_long_sequence_is_recomputed_unless_the_budget_holds_it(tmp_path, budget, passes):
     folder, calls = tiny.save(tmp_path, max_position_embeddings=4096, num_hidden_layers=1), []
     policy(folder, CPU).model.layers[0].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
-    assert_equals_stock(folder, [Path([5, 6, 7, 8] * 800, range(3190, 3200))], budget, tolerance=1e-4)
+    assert_equals_stock(folder, [TokenSequence([5, 6, 7, 8] * 800, range(3190, 3200))], budget, tolerance=1e-4)
     assert len(calls) == passes
 
 
@@ -107,7 +109,7 @@ def test_a_path_is_blind_to_what_it_is_packed_with(tiny_model):
     learner = TorchLearner(policy(tiny_model(), CPU), OptimizerConfig(), Execution(100))
 
     def last_logprobs(*sequences):
-        examples = [Example([Path(ids, [1, 2])], torch.ones(2), torch.zeros(2)) for ids in sequences]
+        examples = [Example([TokenSequence(ids, [1, 2])], torch.ones(2), torch.zeros(2)) for ids in sequences]
         return learner.forward(examples, 1.0).scores[-1]
 
     for other in ([5, 6, 7], [8, 8, 8], [9, 5, 5]):

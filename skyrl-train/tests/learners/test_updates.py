@@ -7,11 +7,10 @@ import torch
 from skyrl_train.config import AlgorithmConfig
 from skyrl_train.config.trainer import OptimizerConfig
 from skyrl_train.error import CheckpointError
-from skyrl_train.learners.base import Example, Objective
+from skyrl_train.learners.base import Example, Execution, Objective
 from skyrl_train.learners.torch_learner import TorchLearner
-from skyrl_train.learners.tree_model import Execution
 from skyrl_train.models.loading import load_policy
-from skyrl_train.packing.tree import Path
+from skyrl_train.packing import TokenSequence
 
 
 def learner_of(folder, budget=100, dtype=torch.float32, **optimizer):
@@ -21,7 +20,9 @@ def learner_of(folder, budget=100, dtype=torch.float32, **optimizer):
 
 
 def example(ids, targets, advantage):
-    return Example([Path(ids, targets)], torch.full((len(targets),), float(advantage)), torch.zeros(len(targets)))
+    return Example(
+        [TokenSequence(ids, targets)], torch.full((len(targets),), float(advantage)), torch.zeros(len(targets))
+    )
 
 
 BATCH = [example([5, 6, 7, 8], [2, 3], 1), example([5, 6, 9], [2], -2)]

@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from skyrl_train.models import flex_attention, plain_attention
+from skyrl_train.models import flex_attention, tree_attention
 from skyrl_train.models.tree_attention import TreeLayout
-from skyrl_train.packing.pack import pack
-from skyrl_train.packing.tree import Path
+from skyrl_train.packing import TokenSequence, pack
 
 CPU = torch.device("cpu")
 
@@ -30,7 +29,7 @@ def blocks_of(counts, indices):
 @given(paths=trees.paths(), stretch=st.sampled_from([1, 32, 45, 64]))
 def test_the_mask_is_ancestry_and_the_blocks_are_just_those_that_it_touches(paths, stretch):
     stretched = [[each for each in path.ids for _ in range(stretch)] for path in paths]
-    [tree] = pack([Path([*ids, 0], [len(ids)]) for ids in stretched], 100_000)
+    [tree] = pack([TokenSequence([*ids, 0], [len(ids)]) for ids in stretched], 100_000)
     mask = flex_attention.block_mask(tree.runs, CPU)
     size = mask.seq_lengths[0]
     expected, path = torch.eye(size, dtype=torch.bool), torch.zeros(len(tree), dtype=torch.int64)
@@ -54,7 +53,7 @@ def test_the_mask_is_ancestry_and_the_blocks_are_just_those_that_it_touches(path
 def test_the_compiled_forward_pass_is_right_and_is_compiled_once_for_all_lengths():
     """On a CPU, FlexAttention has no backward pass, and compiles with a C++ compiler."""
     paths = device_cases.paths()
-    for number, some in enumerate([paths, paths[2:], paths[3:], [Path([5, 6], [1])]]):
+    for number, some in enumerate([paths, paths[2:], paths[3:], [TokenSequence([5, 6], [1])]]):
         [tree] = pack(some, 10_000)
         parts = inputs(tree)
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
@@ -89,7 +88,7 @@ def test_what_flash_attention_is_given(monkeypatch):
         return torch.cat(outs, 1).transpose(0, 1), None, None
 
     calls, [tree] = [], pack(device_cases.paths(), 10_000)
-    monkeypatch.setattr(plain_attention, "has_flash", lambda query: True)
+    monkeypatch.setattr(tree_attention, "has_flash", lambda query: True)
     monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn", kernel)
     parts = inputs(tree)
     found, expected = (TreeLayout(tree.runs, CPU, each).attend(*parts, 0.2) for each in ("plain", "runs"))
@@ -107,7 +106,7 @@ def test_no_table_of_nodes_by_nodes_is_made(kernel):
             self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
             return result
 
-    [tree] = pack([Path([5] * 1000 + [reply] * 4000, [4999]) for reply in range(6, 10)], 100_000)
+    [tree] = pack([TokenSequence([5] * 1000 + [reply] * 4000, [4999]) for reply in range(6, 10)], 100_000)
     with Largest() as largest:
         TreeLayout(tree.runs, CPU, kernel)
     assert len(tree) <= largest.size < 2 * len(tree)

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from skyrl_train.checkpoints import exports
 from skyrl_train.error import ModelError
-from skyrl_train.models.ranks import ALONE
+from skyrl_train.models.distributed import ALONE
 from skyrl_train.models.stored_weights import StoredWeights
 
 

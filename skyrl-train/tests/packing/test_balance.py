@@ -3,13 +3,12 @@ import trees
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skyrl_train.packing.balance import balance
-from skyrl_train.packing.tree import FILLER, Path
+from skyrl_train.packing import FILLER, TokenSequence, balance
 
 
 def groups(lengths, prompt=100):
     return [
-        Path([1000 + at] * prompt + [reply] * length, range(prompt, prompt + length))
+        TokenSequence([1000 + at] * prompt + [reply] * length, range(prompt, prompt + length))
         for at, replies in enumerate(lengths)
         for reply, length in enumerate(replies)
     ]
@@ -39,6 +38,6 @@ def test_uneven_groups_come_out_even():
 
 
 def test_it_is_cost_that_is_balanced():
-    paths = [Path([at] * 101, range(101 - targets, 101)) for at, targets in enumerate([100, 1, 90, 10])]
+    paths = [TokenSequence([at] * 101, range(101 - targets, 101)) for at, targets in enumerate([100, 1, 90, 10])]
     shares = balance(paths, 100, 2, lambda tree: tree.predictions)
     assert [[tree.predictions for tree in share] for share in shares] == [[100, 1], [90, 10]]

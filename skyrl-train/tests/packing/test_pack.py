@@ -3,8 +3,7 @@ import trees
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skyrl_train.packing.pack import pack
-from skyrl_train.packing.tree import Path
+from skyrl_train.packing import TokenSequence, pack
 
 
 def context_of(tree, node):
@@ -32,11 +31,11 @@ def test_within_the_budget_each_distinct_prefix_is_one_node(paths):
 
 
 def test_a_split_repeats_only_the_stem():
-    group = [Path([1] * 10 + [reply] * 6, range(10, 16)) for reply in range(2, 6)]
+    group = [TokenSequence([1] * 10 + [reply] * 6, range(10, 16)) for reply in range(2, 6)]
     assert [len(tree) for tree in pack(group, 20)] == [20, 20]
 
 
 @pytest.mark.parametrize("targets", [[0], [3], [2, 1], [1, 1]])
 def test_targets_that_nothing_predicts_are_refused(targets):
     with pytest.raises(ValueError, match="rising positions"):
-        list(pack([Path([1, 2, 3], targets)], 10))
+        list(pack([TokenSequence([1, 2, 3], targets)], 10))

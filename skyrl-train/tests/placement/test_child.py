@@ -6,8 +6,7 @@ import psutil
 import pytest
 from processes import alive, until
 
-from skyrl_train.placement.child import Child, free_port
-from skyrl_train.placement.launcher import Command
+from skyrl_train.placement.launcher import Child, Command, free_port
 
 STUBBORN = ["sh", "-c", "trap '' TERM; sleep 600 & sleep 600"]
 
@@ -40,12 +39,12 @@ def test_a_child_finds_the_programs_of_its_own_environment(tmp_path):
 def test_a_free_port_is_none_that_the_kernel_hands_out_and_none_in_use(monkeypatch):
     assert all(free_port("127.0.0.1") < 32_768 for _ in range(50))
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        monkeypatch.setattr("skyrl_train.placement.child.PORTS", [port := taken.getsockname()[1]])
+        monkeypatch.setattr("skyrl_train.placement.launcher.PORTS", [port := taken.getsockname()[1]])
         assert free_port("127.0.0.1") != port
 
 
 def test_stopping_ends_all_that_it_started(monkeypatch):
-    monkeypatch.setattr("skyrl_train.placement.child.GRACE_SECONDS", 0.2)
+    monkeypatch.setattr("skyrl_train.placement.launcher.GRACE_SECONDS", 0.2)
     child = Child("a", Command(STUBBORN), "127.0.0.1", None, {})
     family = until(lambda: sleepers(child.pid))
     child.stop()
@@ -54,7 +53,7 @@ def test_stopping_ends_all_that_it_started(monkeypatch):
 
 @pytest.mark.parametrize("signal", [9, 15])
 def test_it_does_not_outlive_a_killed_parent(signal, tmp_path):
-    script = "from skyrl_train.placement.child import *; "
+    script = "from skyrl_train.placement.launcher import *; "
     script += f"child = Child('a', Command({STUBBORN}), '127.0.0.1', None, {{}}); input()"
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, env={"TMPDIR": tmp_path}) as parent:
         family = until(lambda: sleepers(parent.pid))

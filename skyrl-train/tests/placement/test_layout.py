@@ -2,12 +2,12 @@ import pytest
 
 from skyrl_train import load_config
 from skyrl_train.error import ConfigError
-from skyrl_train.placement.layout import Layout, Node, Slot
+from skyrl_train.placement.layout import ClusterLayout, Node, Slot
 
 
 def layout(placement, generator="", *more, roles=("policy", "ref")):
     config = load_config([f"trainer.placement={{{placement}}}", f"generator={{{generator}}}", *more])
-    return Layout(config, roles, samples=True)
+    return ClusterLayout(config, roles, samples=True)
 
 
 def test_engines_that_are_as_many_as_the_ranks_share_their_devices():

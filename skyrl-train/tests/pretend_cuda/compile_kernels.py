@@ -30,7 +30,7 @@ from triton.backends.compiler import GPUTarget
 import skyrl_train
 from pretend_cuda.runtime import H100
 from skyrl_train.models.flex_attention import attend_by_blocks, block_mask
-from skyrl_train.packing.tree import Run
+from skyrl_train.packing import Segment
 
 FAKE = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
 
@@ -76,7 +76,9 @@ def on_gpu(tensor):
 def flex_attention(*, trains):
     """On a tree that forks, with Qwen3's heads."""
     nodes = 8000
-    mask = block_mask([Run(0, 150, nodes), Run(150, 4000, 4000), Run(4000, nodes, nodes)], torch.device("cpu"))
+    mask = block_mask(
+        [Segment(0, 150, nodes), Segment(150, 4000, 4000), Segment(4000, nodes, nodes)], torch.device("cpu")
+    )
     vars(mask).update({name: on_gpu(part) for name, part in vars(mask).items() if isinstance(part, torch.Tensor)})
     for cell in mask.mask_mod.__closure__:
         cell.cell_contents = on_gpu(cell.cell_contents)

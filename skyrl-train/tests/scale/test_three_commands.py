@@ -15,8 +15,7 @@ from safetensors.torch import load_file
 
 from skyrl_train import dpo, train
 from skyrl_train.error import CheckpointError, ConfigError, LearnerLost
-from skyrl_train.placement.child import Child, free_port
-from skyrl_train.placement.launcher import Command
+from skyrl_train.placement.launcher import Child, Command, free_port
 
 pytestmark = pytest.mark.integrations
 

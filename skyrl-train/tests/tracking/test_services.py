@@ -15,7 +15,7 @@ def test_a_tracker_that_fails_or_hangs_never_stops_training(configure, monkeypat
         next(steps)
         raise ConnectionError("the server is gone")
 
-    monkeypatch.setattr("skyrl_train.assembly.plan.check_trackers", lambda config: None)
+    monkeypatch.setattr("skyrl_train.setup.plan.check_trackers", lambda config: None)
     monkeypatch.setattr(services, "_SERVICES", {"wandb": fails, "mlflow": lambda run, steps: threading.Event().wait()})
     monkeypatch.setattr(services, "CLOSING_SECONDS", 0.1)
     assert train(configure("trainer.logger=[wandb, mlflow]")).step == 3

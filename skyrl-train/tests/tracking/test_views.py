@@ -11,8 +11,8 @@ from conftest import ENVS
 from envs import HOSTILE
 
 from skyrl_train import RunResult, train
-from skyrl_train.controller.statistics import OUTCOMES
-from skyrl_train.entrypoints.summaries import print_evaluation
+from skyrl_train.entrypoints.terminal import print_evaluation
+from skyrl_train.rollout.metrics import OUTCOMES
 from skyrl_train.tracking.record import Record
 from skyrl_train.tracking.summary import ENVIRONMENT_COLUMNS, environment_table, lowest_samples
 

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import load_file
-from servers import PROMPT, Policy, native_server, parts_of, policy_on, until
+from servers import PROMPT, SyncedLearner, context_of, native_server, policy_on, until
 
 from skyrl_gym.rollout import SamplingParams
 from skyrl_train.error import Error
 from skyrl_train.inference_engines.native.engine import NativeEngine
-from skyrl_train.placement.local import LocalLauncher
+from skyrl_train.placement.launcher import LocalLauncher
 
 SYNC, LORA = "generator.weight_sync_backend", "trainer.policy.model.lora"
 SMALL = "generator.weight_sync_bucket_mb=0.02"
@@ -151,8 +151,11 @@ async def test_a_folder_that_cannot_be_written_leaves_the_engine_as_it_was(serve
 @pytest.mark.gpu
 @pytest.mark.real_gpu
 async def test_a_colocated_engine_reads_the_learners_gpu_memory(tiny_model, tmp_path):
-    parts = parts_of(tiny_model("llama"), "trainer.device=cuda", "trainer.dtype=float32", f"{SYNC}=ipc", SMALL)
-    with LocalLauncher(parts.config) as launcher, contextlib.closing(Policy(parts, launcher, tmp_path)) as policy:
+    context = context_of(tiny_model("llama"), "trainer.device=cuda", "trainer.dtype=float32", f"{SYNC}=ipc", SMALL)
+    with (
+        LocalLauncher(context.config) as launcher,
+        contextlib.closing(SyncedLearner(context, launcher, tmp_path)) as policy,
+    ):
         for version in (1, 2):
             await policy.router.sleep()
             await policy.publish(version)
@@ -165,12 +168,12 @@ async def test_a_broadcast_from_one_gpu_to_another(tiny_model, tmp_path):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA devices")
     settings = ["trainer.device=cuda", "trainer.dtype=float32", *METHODS["broadcast"]]
-    two = parts_of(tiny_model("llama"), *settings, "generator.num_inference_engines=2")
+    two = context_of(tiny_model("llama"), *settings, "generator.num_inference_engines=2")
     with LocalLauncher(two.config) as launcher:
         second = SimpleNamespace(
             key=launcher.key, colocated=False, start_engine=lambda _, command: launcher.start_engine(1, command)
         )
-        with contextlib.closing(Policy(parts_of(tiny_model("llama"), *settings), second, tmp_path)) as policy:
+        with contextlib.closing(SyncedLearner(context_of(tiny_model("llama"), *settings), second, tmp_path)) as policy:
             for version in (1, 2):
                 await policy.publish(version)
                 await policy.check(version, tolerance=1e-3)

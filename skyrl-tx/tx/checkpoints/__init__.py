@@ -1,1 +1,1 @@
-"""What is written to files, and where."""
+"""The file formats of checkpoints, and the storage that holds them."""

@@ -1,4 +1,4 @@
-"""An adapter as the files that peft loads."""
+"""Exports an adapter as the files that peft loads."""
 
 import json
 from collections.abc import Sequence

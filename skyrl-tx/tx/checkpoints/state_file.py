@@ -1,4 +1,4 @@
-"""A training state as one safetensors file."""
+"""Encodes a training state as one safetensors file, and decodes it."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Folders of files, on this machine or behind an fsspec URL."""
+"""Stores folders of files, on this machine or behind an fsspec URL."""
 
 import contextlib
 import os
@@ -14,13 +14,19 @@ from tx.error import TxError
 
 
 class Storage:
-    """A location is a URL, an absolute path, or a path under `home`, which can therefore be moved."""
+    """Writes, reads and deletes checkpoint folders by their location.
+
+    A location is a URL, an absolute path, or a path relative to `home`, so that `home` can be moved.
+    """
 
     def __init__(self, home: Path) -> None:
         self._home = home
 
     def write(self, location: str, files: Mapping[str, bytes]) -> None:
-        """Returns once they would survive a power cut. Nothing refers to a location before that."""
+        """Writes the files to `location`, and returns once they would survive a power cut.
+
+        Nothing refers to a location before that.
+        """
         system, folder = self._resolve(location)
         try:
             system.makedirs(folder, exist_ok=True)

@@ -1,1 +1,1 @@
-"""The pieces of a decoder, each of which can add an adapter of its own to each token."""
+"""The layers that a decoder is built from. They can apply a different LoRA adapter to each token."""

@@ -37,7 +37,10 @@ class Attention(nnx.Module):
 
 
 def within_rows(positions: Array, q: Array, k: Array, v: Array) -> tuple[Array, KV]:
-    """`positions` is [rows, length], and falls to 0 wherever a sequence begins."""
+    """Computes causal attention over packed rows, each sequence attending only to itself.
+
+    `positions` is [rows, length], and falls to 0 wherever a sequence begins.
+    """
     rows, length = positions.shape
     q, k, v = (each.reshape(rows, length, *each.shape[1:]).swapaxes(1, 2) for each in (q, k, v))
 
@@ -54,7 +57,7 @@ def within_rows(positions: Array, q: Array, k: Array, v: Array) -> tuple[Array, 
 
 
 def over_cache(cache: KV, rows: Array, positions: Array, q: Array, k: Array, v: Array) -> tuple[Array, KV]:
-    """One new token for each row of the cache. Token t belongs to row `rows[t]`."""
+    """Adds one new token to each row of the KV cache, and attends over that row. Token t belongs to row `rows[t]`."""
     keys, values = (
         held.at[rows, :, positions].set(new, unique_indices=True) for held, new in zip(cache, (k, v), strict=True)
     )
@@ -64,7 +67,10 @@ def over_cache(cache: KV, rows: Array, positions: Array, q: Array, k: Array, v: 
 
 
 def _attend(q: Array, k: Array, v: Array, visible: Array) -> Array:
-    """q is [rows, heads, queries, head size], and `visible` is [rows, queries, keys]."""
+    """Computes masked, scaled dot-product attention.
+
+    q is [rows, heads, queries, head size], and `visible` is [rows, queries, keys].
+    """
     rows, heads, queries, size = q.shape
     grouped = (q * size**-0.5).reshape(rows, k.shape[1], -1, size)
     scores = jnp.einsum("rhqd,rhkd->rhqk", grouped, k, preferred_element_type=jnp.float32)

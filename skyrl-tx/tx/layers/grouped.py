@@ -12,7 +12,10 @@ from jax import Array, lax
 
 
 class Groups(NamedTuple):
-    """Group g is the rows from starts[g] to ends[g]. A row in no group gives zeros."""
+    """The range of rows that each weight applies to.
+
+    Group g is the rows from starts[g] to ends[g]. A row in no group gives zeros.
+    """
 
     starts: Array
     ends: Array
@@ -24,7 +27,7 @@ class Groups(NamedTuple):
 
 @jax.custom_vjp
 def grouped_project(x: Array, weights: Array, groups: Groups) -> Array:
-    """[rows, in] by [groups, in, out]."""
+    """Multiplies each row of `x` [rows, in] by its group's matrix in `weights` [groups, in, out]."""
     if 4 * len(weights) <= len(x) <= 16 * len(weights):
         return _all_at_once(x, weights, groups)
     return _by_rows(jnp.matmul, x, weights, groups, weights.shape[2])
@@ -49,7 +52,10 @@ grouped_project.defvjp(_forward, _backward)
 
 
 def _all_at_once(x: Array, weights: Array, groups: Groups) -> Array:
-    """A tile of every group in one product. With a few rows a group, as in decoding, that saves copying each weight."""
+    """Computes the grouped product with a tile of every group in each matrix product.
+
+    With a few rows a group, as in decoding, that saves copying each weight.
+    """
     size = len(x) // len(weights)
 
     def step(tile: Array, out: Array) -> Array:

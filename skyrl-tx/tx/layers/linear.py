@@ -13,7 +13,10 @@ type Lora = dict[str, tuple[Array, Array]]
 
 
 class Routing(NamedTuple):
-    """Slot 0 is the base model, and slot s is adapter s - 1. Tokens are sorted by slot."""
+    """Says which adapter each token uses.
+
+    Slot 0 is the base model, and slot s is adapter s - 1. Tokens are sorted by slot.
+    """
 
     slots: Array  # [tokens]
     scales: Array  # [slots]: alpha / rank, and 0 for the base model
@@ -47,7 +50,7 @@ class ExpertLinear(nnx.Module):
         self.weight = nnx.Param(weight)  # [experts, in, out]
 
     def __call__(self, x: Array, lora: Lora, routing: Routing, experts: Array) -> Array:
-        """The rows are sorted by expert, and then by slot."""
+        """Applies each row's expert and adapter. The rows must be sorted by expert, and then by slot."""
         weight, slots = self.weight[...], len(routing.scales)
         y = grouped_project(x, weight, Groups.of(experts, jnp.arange(len(weight))))
         if self.name not in lora:

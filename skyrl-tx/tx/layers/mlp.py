@@ -17,7 +17,7 @@ class MLP(nnx.Module):
 
 
 class Mixture(nnx.Module):
-    """No token is dropped. The router takes no adapter."""
+    """A mixture-of-experts MLP with top-k routing. No token is dropped. The router takes no adapter."""
 
     def __init__(
         self, router: Array, gate: ExpertLinear, up: ExpertLinear, down: ExpertLinear, chosen: int, normalize: bool

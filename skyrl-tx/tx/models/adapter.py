@@ -26,7 +26,7 @@ class LoraConfig(BaseModel):
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """Never changed in place: a step makes a new one."""
+    """The config and weights of a LoRA adapter. It is never changed in place: an optimizer step makes a new one."""
 
     config: LoraConfig
     tensors: Tensors
@@ -37,7 +37,7 @@ class Adapter:
 
 
 def new_adapter(architecture: Architecture, config: LoraConfig, seed: int) -> Adapter:
-    """As peft begins: A uniform, and B zero."""
+    """Initializes an adapter as peft does: A uniform, and B zero."""
     random, tensors = np.random.default_rng(seed), {}
     for target, (*leading, out, size) in _shapes(architecture, config):
         uniform = random.random((*leading, size, config.rank), np.float32)
@@ -47,7 +47,7 @@ def new_adapter(architecture: Architecture, config: LoraConfig, seed: int) -> Ad
 
 
 def layers_with(architecture: Architecture, target: str) -> list[int]:
-    """The head counts as a layer after the last."""
+    """Lists the indices of the layers that have the module `target`. The head counts as a layer after the last."""
     if target == HEAD:
         return [len(architecture.sparse)]
     in_attention, in_experts = target.startswith("self_attn."), target.startswith("mlp.experts.")

@@ -1,4 +1,4 @@
-"""What a model is, without its weights."""
+"""Reads a model's architecture from its Hugging Face config, without loading its weights."""
 
 import math
 from pathlib import Path
@@ -39,7 +39,10 @@ class Architecture(BaseModel):
 
 
 def open_model(name: str) -> Architecture:
-    """Downloads the model if need be, and refuses one that we would not compute exactly."""
+    """Returns a model's architecture, downloading the model if need be.
+
+    Refuses one that tx would not compute exactly.
+    """
     from huggingface_hub import snapshot_download
     from transformers import AutoConfig, GenerationConfig
 

@@ -19,7 +19,7 @@ from tx.models.devices import Devices
 
 
 class Places(NamedTuple):
-    """Where each token is, and whose."""
+    """Each token's position in its sequence, and the slot of the adapter that it uses."""
 
     positions: Array  # [rows, length] when packed, [tokens] when decoding
     slots: Array  # likewise; never falling, in reading order
@@ -53,12 +53,12 @@ class Model:
         self.embedding, self.layers, self.head = embedding, layers, head
 
     def embed(self, tokens: Array, *, split: bool = False) -> Array:
-        """[tokens, hidden]; with `split`, spread over the copies."""
+        """Looks up the tokens' embeddings, [tokens, hidden]. `split` spreads them over the data-parallel replicas."""
         sharding = self.devices.by_rows if split else self.devices.everywhere
         return jax.device_put(_embed(self.embedding, tokens), sharding)
 
     def run(self, x: Array, lora: Sequence[Lora], places: Places, *, recompute: bool = False) -> Array:
-        """Packed rows through every layer. It can be differentiated in `x` and `lora`."""
+        """Runs packed rows through every layer. It can be differentiated in `x` and `lora`."""
         for layer, adapters in zip(self.layers, lora, strict=True):
             x = _run(layer, x, adapters, places, self.devices.mesh, recompute)
         return x
@@ -71,7 +71,7 @@ class Model:
         return x, held
 
     def decode(self, x: Array, lora: Sequence[Lora], places: Places, cache: list[KV], rows: Array) -> Array:
-        """Writes each token's keys and values into its row of `cache`."""
+        """Runs one decoding step through every layer, writing each token's keys and values into its row of `cache`."""
         for at, (layer, adapters) in enumerate(zip(self.layers, lora, strict=True)):
             x, cache[at] = _decode(layer, x, adapters, places, cache[at], rows)
         return x
@@ -82,7 +82,7 @@ class Model:
 
 @jax.jit
 def _embed(embedding: Array, tokens: Array) -> Array:
-    """`embedding` is [hidden, vocabulary], so that it can be the unembedding too."""
+    """Looks up embeddings. `embedding` is [hidden, vocabulary], so that it can be the unembedding too."""
     return embedding[:, tokens.ravel()].T
 
 

@@ -1,4 +1,4 @@
-"""The mesh: copies of the model along "data", and each copy's weights split along "tensor"."""
+"""The device mesh: replicas of the model along "data", and each replica's weights split along "tensor"."""
 
 from pathlib import Path
 
@@ -25,7 +25,10 @@ class Devices:
         self.dtype = jnp.dtype(automatic if settings.dtype == "auto" else settings.dtype)
 
     def place(self, weight: np.ndarray, split: int | None = None) -> jax.Array:
-        """`split` is an axis. One that does not divide evenly stays whole."""
+        """Puts a weight on the mesh, sharded along the axis `split`.
+
+        An axis that does not divide evenly stays whole.
+        """
         axes: list[str | None] = [None] * weight.ndim
         if split is not None and weight.shape[split] % self.shards == 0:
             axes[split] = "tensor"
@@ -34,7 +37,11 @@ class Devices:
 
 
 def configure_jax(compilations: Path) -> None:
-    """Keeps compiled programs for the next start, unless JAX_COMPILATION_CACHE_DIR already names a place."""
+    """Sets up JAX's compilation cache and full-precision matrix products.
+
+    Compiled programs are kept in `compilations` for the next start, unless JAX_COMPILATION_CACHE_DIR already names a
+    folder.
+    """
     if not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", str(compilations))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

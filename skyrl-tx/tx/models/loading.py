@@ -1,4 +1,4 @@
-"""From Hugging Face safetensors to a model on the mesh, a tensor at a time."""
+"""Loads Hugging Face safetensors onto the device mesh as a model, a tensor at a time."""
 
 import json
 
@@ -83,7 +83,10 @@ class _Weights:
         return Linear(name, self.place(f"{prefix}{name}.weight", split), bias)
 
     def _experts(self, prefix: str, name: str, split: int) -> ExpertLinear:
-        """Released models have a tensor for each expert; transformers can also save them fused."""
+        """Loads one projection of all of a layer's experts.
+
+        Released models have a tensor for each expert; transformers can also save them fused.
+        """
         if f"{prefix}.gate_up_proj" not in self._files:
             weight = np.stack([self._read(f"{prefix}.{at}.{name}.weight") for at in range(self._architecture.experts)])
         elif name == "down_proj":

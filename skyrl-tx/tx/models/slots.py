@@ -21,7 +21,10 @@ _placed: weakref.WeakKeyDictionary[Adapter, dict[Any, Pairs]] = weakref.WeakKeyD
 
 
 class Slots:
-    """Adapter i is in slot i + 1. Ranks are padded with zeros, which add nothing."""
+    """Stacks a batch's adapters on the devices, so that each token can select its own by slot.
+
+    Adapter i is in slot i + 1. Ranks are padded with zeros, which add nothing.
+    """
 
     def __init__(self, model: Model, adapters: Sequence[Adapter], *, layers: bool = True, head: bool = True) -> None:
         self.adapters, self._model = list(adapters), model
@@ -40,7 +43,7 @@ class Slots:
         return 0 if adapter is None else 1 + self.adapters.index(adapter)
 
     def gradient_of(self, adapter: Adapter, gradients: Sequence[Lora]) -> Tensors:
-        """From the gradients of `layers`, or of `head` alone, those that are the adapter's, in its layout."""
+        """Extracts one adapter's gradient, in its own layout, from the gradients of `layers` or of `head` alone."""
         tensors, at = {}, self.slot_of(adapter) - 1
         for name, like in adapter.tensors.items():
             target = name[:-2]
@@ -50,7 +53,10 @@ class Slots:
         return tensors
 
     def _pairs(self, target: str, count: int) -> list[Pairs]:
-        """For each slot. It is zeros where the slot is spare, or its adapter leaves the target alone."""
+        """Returns each slot's A and B matrices for `target`.
+
+        They are zeros where the slot is unused, or its adapter does not train the target.
+        """
         rank = power_of_two(max(adapter.config.rank for adapter in self.adapters), 8)
         found = {
             at: self._place(each, target, rank)

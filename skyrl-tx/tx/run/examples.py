@@ -1,4 +1,4 @@
-"""From `--dataset` and `--loader` to checked examples."""
+"""Reads `--dataset` with `--loader`, and checks the training examples that result."""
 
 import glob
 import importlib
@@ -66,7 +66,7 @@ def _rows(dataset: str, split: str) -> Any:
         import datasets
     except ImportError as error:
         raise TxError("`tx train` needs skyrl-tx's `train` extra") from error
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or it reports each load to its makers, even of a local file
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or it reports each load to the hub, even of a local file
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
     path = Path(dataset).expanduser()

@@ -24,7 +24,7 @@ def reporting_errors[**Arguments](command: Callable[Arguments, None]) -> Callabl
 
 
 def with_flags(command: Callable[[Any], None]) -> Callable[..., None]:
-    """`command` takes one argument, a pydantic model. Each of its fields becomes a flag."""
+    """Makes a CLI command of a function whose one argument is a pydantic model. Each field becomes a flag."""
     model = next(iter(inspect.signature(command).parameters.values())).annotation
 
     def run(**values: Any) -> None:

@@ -1,4 +1,4 @@
-"""`tx serve`: checks what it can, starts the engine, and then answers."""
+"""`tx serve`: checks the settings and the stored state, starts the engine, and then serves HTTP."""
 
 import asyncio
 import contextlib

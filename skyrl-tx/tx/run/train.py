@@ -84,7 +84,10 @@ def _first_state(settings: TrainSettings, architecture: Architecture) -> Trainin
 
 
 def _on_course(state: TrainingState, examples: list[Arrays], settings: TrainSettings) -> TrainingState:
-    """A checkpoint's step means nothing for other batches, so then only its weights are taken."""
+    """Returns the state to train from: the checkpoint's if its batches were the same, else only its weights.
+
+    A checkpoint's step number means nothing for other batches.
+    """
     digest = hashlib.sha256(f"{settings.seed} {settings.batch_size}".encode())
     for tokens, weights in examples:
         digest.update(len(tokens).to_bytes(8) + tokens.tobytes() + weights.tobytes())

@@ -21,12 +21,12 @@ class Cache:
         ]
 
     def write(self, row: int, prompt: list[KV]) -> None:
-        """Also clears the rest of the row: a NaN left there would outlast any mask."""
+        """Copies a prompt's keys and values into a row. It clears the rest: a NaN left there would outlast any mask."""
         for at, kv in enumerate(prompt):
             self.layers[at] = _write(self.layers[at], np.int32(row), kv)
 
     def resize(self, kept: Sequence[int], rows: int, length: int) -> None:
-        """The rows `kept` become the first ones. If memory runs out, nothing has moved."""
+        """Reallocates the cache, with the rows `kept` as the first ones. If memory runs out, the cache is unchanged."""
         sources = np.array([*kept, *[0] * (rows - len(kept))], np.int32)
         self.layers = jax.block_until_ready([_resize(kv, sources, length) for kv in self.layers])
         self.rows, self.length = rows, length

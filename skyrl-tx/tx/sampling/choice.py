@@ -17,13 +17,13 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def likeliest(scores: np.ndarray, count: int) -> np.ndarray:
-    """The ids, best first."""
+    """Returns the ids of the `count` highest scores, best first."""
     ids = np.argpartition(scores, -count)[-count:] if count < len(scores) else np.arange(len(scores))
     return ids[np.lexsort((ids, -scores[ids]))].astype(np.int32)
 
 
 def distribution(logprobs: np.ndarray, params: SampleParams) -> np.ndarray:
-    """After the temperature, top-k and top-p, in that order."""
+    """Returns the probabilities to sample from, after the temperature, top-k and top-p, in that order."""
     if params.temperature == 0:
         return (np.arange(len(logprobs)) == logprobs.argmax()).astype(np.float64)
     with np.errstate(over="ignore"):
@@ -40,7 +40,10 @@ def distribution(logprobs: np.ndarray, params: SampleParams) -> np.ndarray:
 
 
 def draw(shares: np.ndarray, uniform: float) -> int:
-    """By the inverse of the distribution function: first a block, since a running sum of all would be slow."""
+    """Draws a token id from the probabilities `shares`, by inverting their cumulative distribution at `uniform`.
+
+    It finds the block of tokens first, since a running sum over the whole vocabulary would be slow.
+    """
     blocks = np.concatenate([[0], np.cumsum(np.add.reduceat(shares, np.arange(0, len(shares), BLOCK)))])
     goal = uniform * blocks[-1]
     block = int(np.searchsorted(blocks, goal, "right")) - 1

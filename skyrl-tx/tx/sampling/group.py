@@ -31,7 +31,7 @@ class Group:
         return not self.waiting and all(sample.finished for sample in self.samples)
 
     def tensors(self) -> dict[str, np.ndarray]:
-        """The samples, end to end."""
+        """Returns the group's results as arrays, with the samples concatenated."""
         tensors = {
             name: np.concatenate([np.array(sample.record[name]) for sample in self.samples])
             for name in self.samples[0].record
@@ -54,11 +54,14 @@ class Sample:
 
     @property
     def position(self) -> int:
-        """Of the last token, which the cache does not hold yet."""
+        """The position of the last token, which the cache does not hold yet."""
         return len(self.group.prompt) + len(self.tokens) - 1
 
     def extend(self, logprobs: np.ndarray) -> None:
-        """Logprobs are reported as the model gave them, which is how training will see them."""
+        """Draws the next token from `logprobs`, records it, and checks whether the sample stops.
+
+        Logprobs are reported as the model gave them, which is how training will see them.
+        """
         params = self.group.params
         shares = distribution(logprobs, params)
         token = draw(shares, self._random.random())

@@ -6,7 +6,7 @@ STABILITY_TOKENS = 32  # of the sampler's likeliest, kept for `stable_reinforce`
 
 
 class SampleParams(BaseModel):
-    """With nothing left open, so that a request that is run again draws the same tokens."""
+    """The parameters of a sampling request. All are resolved, the seed too, so a rerun draws the same tokens."""
 
     model_config = ConfigDict(frozen=True)
 

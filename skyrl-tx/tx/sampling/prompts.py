@@ -1,4 +1,4 @@
-"""Computing a prompt, once."""
+"""Prefills and scores prompts, with a cache so that a repeated prompt is computed once."""
 
 from collections import OrderedDict
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ class Prefill(NamedTuple):
 
 
 class Prompts:
-    """Remembers the last few, since clients often ask for a group's samples one request at a time."""
+    """Prefills prompts and caches the last few, since clients often ask for a group's samples one request at a time."""
 
     def __init__(self, model: Model, budget: int) -> None:
         self._model, self._budget = model, budget
@@ -43,7 +43,7 @@ class Prompts:
     def score(
         self, adapter: Adapter | None, prompt: np.ndarray, hidden: np.ndarray, last: int, top: int
     ) -> dict[str, np.ndarray]:
-        """The logprobs of the prompt's `last` tokens, and of the `top` likeliest in their places."""
+        """Returns the logprobs of the prompt's `last` tokens, and of the `top` likeliest tokens at those positions."""
         scores, top = np.full(len(prompt), np.nan, np.float32), min(top, self._model.architecture.vocabulary)
         ids, logprobs = np.zeros((len(prompt), top), np.int32), np.full((len(prompt), top), ABSENT_LOGPROB, np.float32)
         for start in range(len(prompt) - last, len(prompt), CHUNK):

@@ -47,7 +47,7 @@ class Sampler:
         return True
 
     def step(self) -> None:
-        """A token for each running sample."""
+        """Decodes one token for each running sample."""
         self._share_room()
         try:
             logits = self._logits() if self._running else np.empty(0)
@@ -65,7 +65,10 @@ class Sampler:
             self._cache = None
 
     def _fit(self, samples: list[Sample]) -> bool:
-        """By the room that they need soon, since most stop long before `max_tokens`. One alone always fits."""
+        """Whether these samples can run together within the limits on sequences, adapters and cache size.
+
+        It counts the room that they need soon, since most stop long before `max_tokens`. One sample alone always fits.
+        """
         return len(samples) <= 1 or (
             len(samples) <= self._settings.sample_max_num_sequences
             and len({each.group.adapter for each in samples} - {None}) <= self._settings.max_lora_adapters
@@ -73,7 +76,10 @@ class Sampler:
         )
 
     def _share_room(self) -> None:
-        """When they outgrow the cache, the newest give up their rows, and compute them again once there is room."""
+        """Preempts the newest samples when the cache is outgrown, and resumes them once there is room.
+
+        A preempted sample gives up its row, and its keys and values are computed again.
+        """
         while not self._fit(list(self._running.values())):
             self._parked.appendleft(self._running.popitem()[1])
         while self._parked and self._fit([*self._running.values(), self._parked[0]]):
@@ -103,7 +109,10 @@ class Sampler:
         self._running[row] = sample
 
     def _size_cache(self, samples: list[Sample], like: list[KV] | None = None) -> Cache:
-        """Grows it when it must. Before a step, also shrinks it when half is idle."""
+        """Returns a cache that fits `samples`, growing it if need be.
+
+        Before a step, also shrinks it if half is idle.
+        """
         needed = max(sample.position + 1 for sample in samples)
         rows, length, cache = power_of_two(len(samples)), _length_for(samples), self._cache
         if like is not None:  # one is joining: make room for the rest of its group, as far as that is allowed
@@ -118,7 +127,7 @@ class Sampler:
         return cache
 
     def _logits(self) -> np.ndarray:
-        """By row of the cache."""
+        """Runs one decoding step, and returns the logits for each row of the cache."""
         cache, model = self._size_cache(list(self._running.values())), self._model
         adapters: set[Adapter] = {each.group.adapter for each in self._running.values() if each.group.adapter}
         if not adapters <= set(self._slots.adapters) or 2 * len(adapters) <= len(self._slots.adapters) > 0:
@@ -139,5 +148,8 @@ def _length_for(samples: list[Sample]) -> int:
 
 
 def _too_roomy(cache: Cache, rows: int, length: int) -> bool:
-    """Under eight rows, a step costs the same, and is not worth another compilation."""
+    """Whether shrinking the cache to `rows` by `length` would pay.
+
+    Under eight rows, a step costs the same, and is not worth another compilation.
+    """
     return max(rows, 8) * length < max(cache.rows, 8) * cache.length

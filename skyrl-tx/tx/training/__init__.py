@@ -1,1 +1,1 @@
-"""From sequences and a loss to an updated adapter."""
+"""Training: computes a loss and its gradient over sequences, and updates an adapter with it."""

@@ -1,4 +1,4 @@
-"""The loss and its gradient at the top of the model, in chunks: no tokens × vocabulary tensor is ever whole."""
+"""Computes the loss and its gradient at the model's head, in chunks, so no whole tokens × vocabulary tensor exists."""
 
 import functools
 import itertools
@@ -27,7 +27,7 @@ class HeadPass:
         self._first = int(part.offsets[0])
 
     def run(self) -> tuple[Outcome, np.ndarray]:
-        """Also the gradient of the hidden states."""
+        """Returns the logprobs, loss and head gradient as an `Outcome`, and the gradient of the hidden states."""
         job, first = self._job, self._first
         logprobs = np.zeros((len(self._hidden), job.targets.shape[1]), np.float32)
         terms, slopes = np.zeros(logprobs.shape), np.zeros(logprobs.shape)

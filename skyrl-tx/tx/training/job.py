@@ -10,7 +10,7 @@ from tx.training.losses import LOSSES, Config, Terms
 
 
 class Outcome(NamedTuple):
-    """Of some of a job's sequences."""
+    """The logprobs, loss and gradient of some of a job's sequences."""
 
     logprobs: np.ndarray
     loss: float
@@ -21,7 +21,10 @@ class Job:
     def __init__(
         self, adapter: Adapter, data: Mapping[str, np.ndarray], loss: str, config: Config, *, backward: bool
     ) -> None:
-        """`data` has `lengths` [sequences], `tokens` [tokens], `target_tokens` [tokens, K], and the loss's columns."""
+        """Starts a job over the sequences in `data`.
+
+        `data` has `lengths` [sequences], `tokens` [tokens], `target_tokens` [tokens, K], and the loss's columns.
+        """
         self.adapter, self.backward, self.loss, self._config = adapter, backward, LOSSES[loss], config
         self.lengths, self.tokens, self.targets = data["lengths"], data["tokens"], data["target_tokens"]
         self._columns = {name: data[name] for name in data.keys() - {"lengths", "tokens", "target_tokens"}}
@@ -37,7 +40,7 @@ class Job:
         return self.error is not None or self.done == len(self.lengths)
 
     def terms(self, logprobs: np.ndarray, start: int) -> Terms:
-        """Of the tokens from `start` on."""
+        """Returns the loss terms, and their derivative in the logprobs, for the tokens from `start` on."""
         columns = {name: column[start : start + len(logprobs)] for name, column in self._columns.items()}
         with np.errstate(all="ignore"):  # what is not finite fails the job later
             return self.loss.terms(logprobs.astype(np.float64), columns, self._config)
@@ -49,7 +52,7 @@ class Job:
 
 
 class Part(NamedTuple):
-    """A job's next few sequences."""
+    """A job's share of one micro-batch: its next few sequences."""
 
     job: Job
     sequences: int
@@ -60,7 +63,7 @@ class Part(NamedTuple):
 
 
 def add_into(total: Tensors, more: Tensors) -> Tensors:
-    """Takes over the memory of both."""
+    """Adds `more` into `total` in place, and returns `total`. It takes over the memory of both."""
     for name, tensor in more.items():
         total[name] = np.add(total[name], tensor, out=total[name]) if name in total else tensor
     return total

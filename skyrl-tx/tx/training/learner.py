@@ -81,7 +81,10 @@ class Learner:
         return outcomes
 
     def _pack(self, parts: Sequence[Part], slots: Slots) -> tuple[Any, Places, list[np.ndarray]]:
-        """The rows' tokens, their places, and the cells that hold each part."""
+        """Packs a micro-batch into rows.
+
+        Returns the tokens, their positions and slots, and each part's flat indices.
+        """
         lengths = np.concatenate([np.diff(part.offsets) for part in parts]).tolist()
         layout = lay_out(lengths, self._model.devices.copies, self._model.architecture.hidden)
         cells = layout.cells(lengths)

@@ -31,25 +31,25 @@ def importance_sampling(p: np.ndarray, columns: Columns, config: Config) -> Term
 
 
 def ppo(p: np.ndarray, columns: Columns, config: Config) -> Terms:
-    """Schulman et al. 2017."""
+    """PPO's clipped surrogate loss (Schulman et al. 2017)."""
     return _clipped(_ratio(p, columns), columns["advantages"], config)
 
 
 def cispo(p: np.ndarray, columns: Columns, config: Config) -> Terms:
-    """MiniMax-M1, 2025."""
+    """CISPO: the policy gradient, weighted by a clipped importance ratio that is held constant (MiniMax-M1, 2025)."""
     slope = -_clip(_ratio(p, columns), config) * columns["advantages"]
     return slope * p, slope
 
 
 def gspo(p: np.ndarray, columns: Columns, config: Config) -> Terms:
-    """Zheng et al. 2025: PPO on one ratio for the sequence, the geometric mean of its tokens'."""
+    """GSPO: PPO on one ratio for the sequence, the geometric mean of its tokens' ratios (Zheng et al. 2025)."""
     shares = columns["sequence_ratio_mask"] / (columns["sequence_ratio_mask"].sum() or 1)
     terms, slopes = _clipped(np.exp((shares * (p - columns["logprobs"])).sum()), columns["advantages"], config)
     return terms, slopes.sum() * shares
 
 
 def dro(p: np.ndarray, columns: Columns, config: Config) -> Terms:
-    """Richemond et al. 2024."""
+    """DRO: the policy gradient plus a quadratic penalty on drift from the sampler (Richemond et al. 2024)."""
     drift = p - columns["logprobs"]
     return -p * columns["advantages"] + config["beta"] * drift**2 / 2, config["beta"] * drift - columns["advantages"]
 
@@ -68,7 +68,7 @@ def stable_reinforce(p: np.ndarray, columns: Columns, config: Config) -> Terms:
 
 
 def _ratio(p: np.ndarray, columns: Columns) -> np.ndarray:
-    """1 where there is no advantage, so that a placeholder in q cannot overflow."""
+    """The importance ratio exp(p - q). It is 1 where the advantage is 0, so that a placeholder in q cannot overflow."""
     return np.exp(np.where(columns["advantages"] == 0, 0, p - columns["logprobs"]))
 
 

@@ -13,7 +13,10 @@ from tx.training.state import AdamParams, TrainingState
 
 
 def adamw_step(state: TrainingState, params: AdamParams, scale: float = 1.0) -> tuple[TrainingState, float]:
-    """The next state, and the norm of `scale` times the gradient before clipping. `state` is left as it was."""
+    """Takes one AdamW step.
+
+    Returns the next state, and the norm of `scale` times the gradient before clipping. `state` is left as it was.
+    """
     weights = state.adapter.tensors
     gradient, first, second = (
         {name: held[name] if name in held else np.zeros_like(weight) for name, weight in weights.items()}

@@ -1,4 +1,4 @@
-"""All that training an adapter must remember."""
+"""An adapter's training state, and the optimizer's parameters."""
 
 from dataclasses import dataclass, field
 
@@ -20,7 +20,10 @@ class AdamParams(BaseModel):
 
 @dataclass
 class TrainingState:
-    """A tensor that is missing from a moment or the gradient is zero."""
+    """An adapter with its optimizer state and accumulated gradient.
+
+    A tensor that is missing from a moment or the gradient is zero.
+    """
 
     adapter: Adapter
     steps: int = 0

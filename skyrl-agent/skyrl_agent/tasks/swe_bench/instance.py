@@ -1,4 +1,4 @@
-"""A SWE-bench row, and what its older forms leave unsaid."""
+"""Parses a SWE-bench row, and supplies defaults for the columns that older versions of the data set lack."""
 
 import json
 import re
@@ -67,7 +67,7 @@ class Instance(pydantic.BaseModel):
 
     @property
     def test_files(self) -> list[str]:
-        """All that the test patch adds, changes or removes."""
+        """The files that the test patch adds, changes or removes."""
         names = re.findall(r"^diff --git a/(.*) b/(.*)$", self.test_patch, re.MULTILINE)
         return list(dict.fromkeys(name for pair in names for name in pair))
 

@@ -1,4 +1,4 @@
-"""The task: an issue in, a patch out."""
+"""The SWE-bench task class: gives the agent an issue and a repository, and grades the patch that it leaves."""
 
 import collections
 import fnmatch
@@ -75,7 +75,10 @@ class SweBench(Task):
         return Instance.of(row).instance_id
 
     def open(self, runtime: Runtime, row: Row) -> None:
-        """The copy that each episode's workspace is made from. No sandbox ever sees it."""
+        """Exports the clean copy of the repository that each episode's workspace is made from.
+
+        No sandbox ever sees it.
+        """
         if self.checkout is not None:
             runtime.state["pristine"] = pristine = self._exported(runtime, Instance.of(row))
             runtime.state["commit"] = workspace.start_history(pristine)
@@ -109,7 +112,10 @@ class SweBench(Task):
         return Grade(float(verdict.resolved), verdict.resolved, {"changed_files": len(changed), **verdict.metrics})
 
     def reports(self, model: str, episodes: Sequence[tuple[Row, int, str | None]]) -> Mapping[str, str]:
-        """The official format has one line for each instance, so each further sample has a file of its own."""
+        """Returns the patches as SWE-bench prediction files.
+
+        The official format has one line for each instance, so each further sample has a file of its own.
+        """
         files: dict[str, str] = collections.defaultdict(str)
         for row, sample, patch in episodes:
             line = {
@@ -122,11 +128,14 @@ class SweBench(Task):
 
     @cached_property
     def _faults(self) -> dict[str, str | None]:
-        """Of each instance's environment that has been tried."""
+        """Caches what is wrong with each instance's environment that has been tried; None if it works."""
         return {}
 
     def _check_environment(self, runtime: Runtime, instance: Instance) -> None:
-        """A required test did not pass. That is the patch's fault only if the gold patch can pass here."""
+        """Raises `GradingError` if the instance cannot be solved in this environment.
+
+        It is called when a required test did not pass, which is the patch's fault only if the gold patch can pass here.
+        """
         if instance.instance_id not in self._faults:
             control = self._test(runtime, instance, instance.patch or "")
             found = f"the log shows {control.seen:.0%} of its required tests, and ends: {control.log[-500:]}"

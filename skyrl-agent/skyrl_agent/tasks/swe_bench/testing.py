@@ -45,7 +45,11 @@ class Trial:
     timeout: float
 
     def run(self, session: Session, patch: str, leave_out: Sequence[str], scratch: Path) -> Verdict:
-        """The test patch's files are never the model's. `leave_out` are patterns of others that are not."""
+        """Applies the patch, runs the instance's tests, and reads the verdict from their log.
+
+        The patch's changes to the test patch's files are never applied. Nor are those to files that match a pattern in
+        `leave_out`.
+        """
         own = [re.sub(r"[][*?\\]", r"\\\g<0>", name) for name in self.instance.test_files]
         apply = ["git", "apply", "--whitespace=nowarn", *(f"--exclude={pattern}" for pattern in (*own, *leave_out))]
         if patch and not (applied := session.run(shlex.join(apply), stdin=patch, timeout=self.timeout)).ok:

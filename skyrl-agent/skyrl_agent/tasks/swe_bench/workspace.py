@@ -1,4 +1,4 @@
-"""The repository at the base commit, in a sandbox, with no history."""
+"""Prepares the agent's sandbox with the repository at the base commit and no history, and collects its patch."""
 
 import os
 import shlex
@@ -30,7 +30,7 @@ _REPLACED_HISTORY = (
 
 
 def export(checkout: Path, commit: str, to: Path) -> None:
-    """The files of a clone at the commit. A folder that is no clone is taken as it is."""
+    """Copies the files of a clone at `commit` into `to`. A folder that is not a clone is copied as it is."""
     if not (checkout / ".git").exists():
         copy(checkout, to)
         _on_host("find . -name .git -prune -exec rm -rf {} +", to)
@@ -59,12 +59,18 @@ def check_checkout(checkout: Path, commit: str) -> None:
 
 
 def start_history(folder: Path) -> str:
-    """On the host, since no model has touched these files. Returns the only commit."""
+    """Makes `folder` a git repository with one commit, and returns that commit.
+
+    It runs on the host, since no model has touched these files.
+    """
     return _on_host(_NEW_HISTORY, folder).strip()
 
 
 def replace_history(session: Session) -> str:
-    """An image's clone may hold later commits. Returns the only commit of the one that takes its place."""
+    """Replaces the git history in an image with one commit, and returns that commit.
+
+    The image's own clone may hold commits later than the base commit.
+    """
     return checked(session, _REPLACED_HISTORY, "replacing the image's git history").split()[-1]
 
 
@@ -80,7 +86,10 @@ def open_image(runtime: Runtime, image: str) -> Session:
 
 
 def patch_since(session: Session, commit: str) -> str:
-    """New files included, unless they make it too large. An agent that has wrecked its repository submits nothing."""
+    """Returns the agent's changes since `commit` as a patch.
+
+    New files are included, unless they make it too large. An agent that has wrecked its repository submits nothing.
+    """
     options = "--binary --no-color --no-ext-diff --no-textconv --no-renames --src-prefix=a/ --dst-prefix=b/"
     add = "git add -u; git add -A --ignore-errors -- . ':(exclude,glob)**/__pycache__/**'"
     result = session.run(f"rm -f .git/index.lock; {add}; git diff --cached {options} {commit}", timeout=GIT_SECONDS / 2)

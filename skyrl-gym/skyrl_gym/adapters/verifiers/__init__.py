@@ -1,4 +1,4 @@
-"""An installed environment of the `verifiers` library, by its hub id, as one of ours."""
+"""Adapts an installed environment of the `verifiers` library, named by its hub id, to our interface."""
 
 import importlib
 import importlib.metadata
@@ -9,7 +9,10 @@ from skyrl_gym.error import RegistrationError
 
 
 def from_verifiers(hub_id: str) -> type[BaseTextEnv]:
-    """An id may come from a data file, so only a package that depends on verifiers is imported."""
+    """Returns an environment class for the installed verifiers environment with this hub id.
+
+    An id may come from a data file, so only a package that depends on verifiers is imported.
+    """
     name, _, version = hub_id.partition("/")[2].partition("@")
     try:
         package = importlib.metadata.distribution(name)

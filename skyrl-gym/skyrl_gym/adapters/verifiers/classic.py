@@ -1,4 +1,7 @@
-"""An environment with `load_environment` (verifiers 0.3). Its own rollout runs, with us as its model client."""
+"""Adapts a verifiers 0.3 environment, which defines `load_environment`.
+
+The environment's own rollout code runs, with this adapter as its model client.
+"""
 
 import itertools
 import json

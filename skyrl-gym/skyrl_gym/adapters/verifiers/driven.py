@@ -1,4 +1,4 @@
-"""An environment that wants to call the model, turned into one that the model's replies step."""
+"""Turns an environment that calls the model itself into one that is stepped with the model's replies."""
 
 import abc
 import asyncio
@@ -19,13 +19,16 @@ _loaded: dict[tuple[str, str], Any] = {}
 
 
 class _AnySettings(Settings):
-    """They are the verifiers environment's own, and it checks them."""
+    """Accepts any settings. They are the verifiers environment's own, and it checks them."""
 
     model_config = {**Settings.model_config, "extra": "allow"}
 
 
 class DrivenEnv(TaskEnv, abc.ABC):
-    """`play` runs as a task. Where it would call the model it awaits `ask`, which the next `step` answers."""
+    """The base class of adapters for environments that run their own episode loop.
+
+    `play` runs as an asyncio task. Where it would call the model it awaits `ask`, which the next `step` answers.
+    """
 
     module: ClassVar[ModuleType]
     settings_class = _AnySettings
@@ -40,7 +43,10 @@ class DrivenEnv(TaskEnv, abc.ABC):
 
     @classmethod
     def loaded(cls, settings: Mapping[str, Any], load: Callable[[], Any]) -> Any:
-        """Loading can read a whole data set, so episodes share the result."""
+        """Calls `load` once for these settings, and caches the result.
+
+        Loading can read a whole data set, so episodes share the result.
+        """
         key = (cls.module.__name__, json.dumps(settings, sort_keys=True, default=repr))
         with _loading:
             if key not in _loaded:
@@ -101,5 +107,5 @@ def plain_message(message: Any) -> dict[str, Any]:
 
 
 def share[Item](items: Iterable[Item], split: str) -> Iterator[Item]:
-    """For data without splits of its own: every tenth item is for validation."""
+    """Selects a split's items from data that has no splits of its own. Every tenth item is for validation."""
     return itertools.compress(items, itertools.cycle([split == "train"] * 9 + [split == "validation"]))

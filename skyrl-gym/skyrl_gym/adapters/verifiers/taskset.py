@@ -1,4 +1,7 @@
-"""A taskset (verifiers 0.4). Its `Env.run`, stop conditions, tools and rewards run here, with us as its one agent."""
+"""Adapts a verifiers 0.4 taskset to our interface.
+
+Its `Env.run`, stop conditions, tools and rewards run in this process, with this adapter as its only agent.
+"""
 
 import contextlib
 import inspect
@@ -103,7 +106,7 @@ class _NoRuntime:
 
 
 class _Agent:
-    """What `Env.run` is handed in place of a verifiers agent. It is its own interaction."""
+    """Stands in for a verifiers agent in `Env.run`. It also serves as its own interaction object."""
 
     def __init__(self, env: DrivenEnv, loaded: Any) -> None:
         self._env, self._loaded, self._toolbox = env, loaded, Toolbox()
@@ -135,7 +138,7 @@ class _Agent:
         await task.score(self.trace)
 
     async def turn(self, message: Any = None) -> Any:
-        """The model and its tools take turns until it calls none."""
+        """Runs one turn of the agent: the model and its tools alternate until the model calls no tool."""
         self._record(_as_messages(message))
         said: list[Any] = []
         while (

@@ -1,4 +1,4 @@
-"""A taskset's tools, called in this process. verifiers would serve each toolset from a process of its own."""
+"""Runs a taskset's tools in this process. verifiers would serve each toolset from a process of its own."""
 
 import asyncio
 import contextlib
@@ -43,7 +43,7 @@ class Toolbox:
             yield
 
     async def call(self, call: ToolCall) -> str:
-        """As over MCP, what a tool raises is its result."""
+        """Runs a tool call and returns its result as text. As over MCP, an error that the tool raises is its result."""
         try:
             if call.error is not None or call.name not in self._tools:
                 raise ValueError(call.error or f"there is no tool {call.name[:100]!r}; there are {list(self._tools)}")

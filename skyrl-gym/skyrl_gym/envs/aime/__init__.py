@@ -1,4 +1,4 @@
-"""Competition mathematics."""
+"""An environment for competition mathematics problems."""
 
 from collections.abc import Mapping
 from typing import Any

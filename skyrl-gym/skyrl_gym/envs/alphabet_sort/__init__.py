@@ -1,4 +1,4 @@
-"""Keeping a growing list in alphabetical order."""
+"""An environment in which the model keeps a growing list in alphabetical order."""
 
 import random
 import re

@@ -1,4 +1,4 @@
-"""Word problems whose answer is one number."""
+"""Environments for word problems whose answer is one number."""
 
 from collections.abc import Mapping
 from fractions import Fraction

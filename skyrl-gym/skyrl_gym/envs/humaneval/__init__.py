@@ -1,4 +1,4 @@
-"""A function to write and tests that call it, in HumanEval's form."""
+"""An environment in which the model writes a function and tests call it, in HumanEval's form."""
 
 from collections.abc import Mapping
 from typing import Any

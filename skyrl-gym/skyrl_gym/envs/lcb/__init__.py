@@ -1,4 +1,4 @@
-"""Programming problems in LiveCodeBench's form."""
+"""An environment for programming problems in LiveCodeBench's form."""
 
 import json
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ class CodeSettings(Settings):
 
 
 class CodeEnv(TaskEnv):
-    """Refuses to start where there is no sandbox."""
+    """The base class of environments that run the model's code. It refuses to start where there is no sandbox."""
 
     settings_class = CodeSettings
     instruction = "Give your solution in one ```python code block."

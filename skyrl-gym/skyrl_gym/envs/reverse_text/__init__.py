@@ -1,4 +1,4 @@
-"""Writing text backwards."""
+"""An environment in which the model writes text backwards."""
 
 import random
 from collections.abc import Iterator, Mapping

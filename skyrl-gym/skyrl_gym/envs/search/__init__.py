@@ -1,4 +1,4 @@
-"""Questions that are answered by searching."""
+"""An environment for questions that the model answers by searching."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar

@@ -1,4 +1,4 @@
-"""Number problems with two tools."""
+"""An environment for number problems with two tools: search and Python."""
 
 from collections.abc import Mapping
 from fractions import Fraction

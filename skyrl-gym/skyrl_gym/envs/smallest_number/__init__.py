@@ -1,4 +1,4 @@
-"""A task that a small model learns in minutes."""
+"""An environment that asks for the smallest of three numbers, which a small model learns in minutes."""
 
 import itertools
 import re

@@ -1,4 +1,4 @@
-"""Questions about a SQLite database."""
+"""An environment in which the model answers questions about a SQLite database with a query."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Questions about a bundled encyclopedia."""
+"""An environment for questions that the model answers from a bundled encyclopedia."""
 
 import random
 import re

@@ -39,7 +39,7 @@ def towns() -> list[Town]:
 
 @functools.cache
 def pages() -> dict[str, str]:
-    """By title in lower case."""
+    """Returns the text of every page, keyed by its title in lower case."""
     written = {}
     for town in towns():
         river = town.river

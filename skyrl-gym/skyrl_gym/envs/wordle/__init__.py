@@ -1,4 +1,4 @@
-"""Guessing a word from hints about its letters."""
+"""An environment in which the model guesses a word from hints about its letters."""
 
 import random
 from collections import Counter
@@ -16,7 +16,11 @@ _CONSOLATION = 0.2  # the most that a lost game can earn
 
 
 def hints(guess: str, secret: str) -> str:
-    """G: the right letter in its place. Y: in the word elsewhere, as often as it is left over. X: not."""
+    """Marks each letter of a guess as G, Y or X.
+
+    G is the right letter in its place. Y is a letter that is elsewhere in the word, and is given only as often as that
+    letter is left over. X is any other letter.
+    """
     left = Counter(letter for letter, guessed in zip(secret, guess, strict=True) if letter != guessed)
     marks = []
     for guessed, letter in zip(guess, secret, strict=True):

@@ -1,4 +1,6 @@
-"""Both ends of a call to a model's function in another sandbox. Only plain data passes, as one line of JSON.
+"""Lets tests call a model's function that runs in another sandbox.
+
+Both ends of the call are here. Only plain data passes between them, as one line of JSON.
 
 The tests never share a process with the code that they test. So it cannot read their expected values, end them
 early, or return an object that claims to equal anything.
@@ -47,7 +49,7 @@ def decode(written: object) -> object:
 
 
 def take_streams() -> "tuple[TextIOWrapper, TextIOWrapper]":
-    """Standard input and output for our own use. What the code prints is dropped."""
+    """Takes over standard input and output for our own use, and returns them. What the code prints is dropped."""
     streams = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
     nowhere = os.open(os.devnull, os.O_RDWR)
     os.dup2(nowhere, 0)
@@ -63,7 +65,10 @@ def load(sources: "list[str]") -> dict:
 
 
 def answer_calls(sources: "list[str]", name: str) -> None:
-    """The model's end. The function may also be a method of a class `Solution`, as on LeetCode."""
+    """Loads the model's code, and answers each call to its function `name`.
+
+    The function may also be a method of a class `Solution`, as on LeetCode.
+    """
     requests, replies = take_streams()
     space = load(sources)
     function = getattr(space["Solution"](), name) if hasattr(space.get("Solution"), name) else space[name]
@@ -79,7 +84,10 @@ def answer_calls(sources: "list[str]", name: str) -> None:
 
 
 def run_tests(stub: str, tests: str, name: str) -> None:
-    """The tests' end. Standard error ends with `passed <calls>`, or with `broken <why>` if the tests are at fault."""
+    """Runs the tests, and sends their calls to the model's function in the other sandbox.
+
+    Standard error ends with `passed <calls>`, or with `broken <why>` if the tests are at fault.
+    """
     replies, requests = take_streams()
     calls = 0
 
@@ -123,7 +131,7 @@ def _exception(name: str) -> Exception:
 
 
 def _result(args: tuple, result: object, changed: object) -> object:
-    """Also repeats what the function did to its arguments in place."""
+    """Decodes a call's result, and repeats on `args` what the function did to its arguments in place."""
     for ours, theirs in zip(args, decode(changed), strict=True):  # type: ignore[call-overload]
         if type(ours) is type(theirs) is list and ours != theirs:
             ours[:] = theirs

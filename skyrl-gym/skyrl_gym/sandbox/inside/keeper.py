@@ -1,6 +1,7 @@
-"""Process 1 of a session. It takes requests as lines of JSON on standard input, and answers each on standard output.
+"""Runs a session's commands, as process 1 of its sandbox.
 
-It runs on the Python of whatever image the session has, so it keeps to the syntax of 3.8.
+It takes requests as lines of JSON on standard input, and answers each on standard output. It runs on the Python of
+whatever image the session has, so it keeps to the syntax of 3.8.
 """
 
 from __future__ import annotations
@@ -133,7 +134,10 @@ class Keeper:
         return {"limit": limit or None}
 
     def guard(self) -> None:
-        """Also between commands, since a job may be left running."""
+        """Enforces the limits on memory and processes.
+
+        It does so between commands too, since a job may be left running.
+        """
         while True:
             time.sleep(4 * POLL)
             with self.starting:
@@ -147,7 +151,10 @@ class Keeper:
                     os.kill(-1, KILL)  # only as process 1 of a namespace does -1 mean the sandbox and nothing else
 
     def listen(self, requests: queue.SimpleQueue[dict[str, Any]]) -> None:
-        """An empty line ends the session, even in the middle of a command. So does the owner's death."""
+        """Reads requests from standard input into the queue.
+
+        An empty line ends the session, even in the middle of a command. So does the owner's death.
+        """
         while line := sys.stdin.readline().strip():
             requests.put(json.loads(line))
         with self.starting:

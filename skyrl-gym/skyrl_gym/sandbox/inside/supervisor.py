@@ -1,4 +1,4 @@
-"""Process 1 of a sandbox. It runs the code in a child, holds it to the limits, and reports how it ended.
+"""Runs the code in a child, holds it to the limits, and reports how it ended. It is process 1 of the sandbox.
 
 The report is the start of standard error: `finished <exit code> <limit or ->`, then what the code wrote there. The
 code never has that stream, so it cannot write a report.
@@ -55,7 +55,10 @@ def main() -> None:
 
 
 def forbid_tracing() -> None:
-    """The code has our user id, and could otherwise open our memory and streams through /proc."""
+    """Keeps the sandboxed code from inspecting this process.
+
+    The code has our user id, and could otherwise open our memory and streams through /proc.
+    """
     import ctypes
     import signal
 

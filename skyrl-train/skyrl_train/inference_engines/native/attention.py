@@ -12,8 +12,7 @@ from jaxtyping import Float
 from numpy.typing import NDArray
 from torch import Tensor
 
-from skyrl_train.inference_engines.native.kv_cache import LayerCache
-from skyrl_train.inference_engines.native.prefix_cache import PADDING_SLOT
+from skyrl_train.inference_engines.native.kv_cache import PADDING_SLOT, LayerCache
 from skyrl_train.inference_engines.native.scheduler import Span
 
 QUERY_CHUNK = 1024  # bounds the mask of a prompt that continues a cached prefix
@@ -88,7 +87,10 @@ class _Read(NamedTuple):
 
 
 class _Reads:
-    """Runs reads in padded batches of similar length. A row that is in no read gets another's result."""
+    """Attends to copies of the cached KV, in padded batches of reads of similar length.
+
+    A row that is in no read gets another's result.
+    """
 
     def __init__(self, reads: list[_Read], rows: int, like: Tensor) -> None:
         self._batches = []
@@ -123,7 +125,9 @@ def _reads_in_place(cache: LayerCache) -> bool:
 
 
 class _ReadsInPlace:
-    """One read for each row, with no copy of its keys and values, which on a CPU would take longer than the rest.
+    """Attends to the cached KV in place, with one read for each row.
+
+    On a CPU, copying the keys and values would take longer than the rest.
 
     With the cache as a table of head-sized rows, the scores are a sparse product, and the output is an embedding bag.
     """

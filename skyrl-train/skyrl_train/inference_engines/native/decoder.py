@@ -1,18 +1,141 @@
-"""The model's forward pass over one step."""
+"""Runs the Llama and Qwen families' forward pass over one step, with their projections fused and packed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
+from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from skyrl_train.inference_engines.native.attention import DecodeAttention, attend_to_prompt
-from skyrl_train.inference_engines.native.kv_cache import KVCache
-from skyrl_train.inference_engines.native.layer import Copies, Layer, Weights
-from skyrl_train.inference_engines.native.prefix_cache import SCRATCH_SLOT
+from skyrl_train.inference_engines.native.attention import DecodeAttention, Heads, attend_to_prompt
+from skyrl_train.inference_engines.native.kv_cache import SCRATCH_SLOT, KVCache
 from skyrl_train.inference_engines.native.scheduler import Step
+from skyrl_train.models.matmul import PackedLinear
+
+type Hidden = Float[Tensor, "tokens hidden"]
+type Copies = list[Callable[[], list[tuple[str, Tensor]]]]  # each gives some weights, by their names in a checkpoint
+
+
+class Weights:
+    """Builds the decoder's layers from the weights under one prefix.
+
+    What it hands out are copies, which `copies` reads back for a check.
+    """
+
+    def __init__(self, weights: Mapping[str, Tensor], prefix: str, like: Tensor, copies: Copies) -> None:
+        self._weights, self._prefix, self.like, self._copies = weights, prefix, like, copies
+
+    def __contains__(self, name: str) -> bool:
+        return self._prefix + name in self._weights
+
+    def table(self, name: str) -> Tensor:
+        return self._copy(f"{name}.weight", self.like.dtype)
+
+    def norm(self, name: str, eps: float) -> Callable[[Tensor], Tensor]:
+        weight = self._copy(f"{name}.weight", torch.float32)
+        return lambda x: F.rms_norm(x.float(), weight.shape, weight, eps)
+
+    def linear(self, *names: str) -> PackedLinear:
+        """The named layers as one, their outputs side by side."""
+        biases = [self._read(f"{name}.bias") for name in names if f"{name}.bias" in self]
+        return self._pack({name: self._read(f"{name}.weight") for name in names}, biases)
+
+    def experts(self, name: str) -> Iterator[tuple[PackedLinear, PackedLinear]]:
+        """For each expert: its gate and up projections as one layer, and its down projection."""
+        both = zip(self._read(f"{name}.gate_up_proj"), self._read(f"{name}.down_proj"), strict=True)
+        for index, (gate_up, down) in enumerate(both):
+            gate, up = gate_up.chunk(2)
+            first = self._pack({f"{name}.{index}.gate_proj": gate, f"{name}.{index}.up_proj": up})
+            yield first, self._pack({f"{name}.{index}.down_proj": down})
+
+    def _read(self, name: str) -> Tensor:
+        return self._weights[self._prefix + name].detach().to(self.like)
+
+    def _copy(self, name: str, dtype: torch.dtype) -> Tensor:
+        copy = self._weights[name := self._prefix + name].detach().to(self.like.device, dtype, copy=True)
+        self._copies.append(lambda: [(name, copy)])
+        return copy
+
+    def _pack(self, matrices: Mapping[str, Tensor], biases: Sequence[Tensor] = ()) -> PackedLinear:
+        parts, rows = [*matrices.values()], {self._prefix + name: len(matrix) for name, matrix in matrices.items()}
+        layer = PackedLinear(torch.cat(parts) if len(parts) > 1 else parts[0], torch.cat([*biases]) if biases else None)
+        self._copies.append(
+            lambda: [
+                (f"{name}.{kind}", part)
+                for kind, joined in layer.unpacked().items()
+                for name, part in zip(rows, joined.split([*rows.values()]), strict=True)
+            ]
+        )
+        return layer
+
+
+class Layer:
+    """One decoder layer. The residual stream and the norms are float32, as they are in the learner."""
+
+    def __init__(self, config: Any, weights: Weights) -> None:
+        self._dtype = weights.like.dtype
+        self._heads, self._kv_heads = config.num_attention_heads, config.num_key_value_heads
+        self._attention_norm = weights.norm("input_layernorm", config.rms_norm_eps)
+        self._qkv = weights.linear("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+        self._head_norms = [
+            weights.norm(name, config.rms_norm_eps)
+            for name in ("self_attn.q_norm", "self_attn.k_norm")
+            if f"{name}.weight" in weights
+        ]
+        self._out = weights.linear("self_attn.o_proj")
+        self._mlp_norm = weights.norm("post_attention_layernorm", config.rms_norm_eps)
+        self._mlp: Callable[[Hidden], Hidden]
+        if "mlp.gate.weight" in weights:
+            self._mlp = _Experts(config, weights)
+        else:
+            self._mlp = _Mlp(config, weights.linear("mlp.gate_proj", "mlp.up_proj"), weights.linear("mlp.down_proj"))
+
+    def project(self, hidden: Hidden, cos: Tensor, sin: Tensor) -> tuple[Heads, Float[Tensor, "tokens 2 kv_heads dim"]]:
+        """The rotated queries, and the keys and values to cache. The first half of `sin` is negated."""
+        qkv = self._qkv(self._attention_norm(hidden).to(self._dtype))
+        qkv = qkv.view(len(hidden), self._heads + 2 * self._kv_heads, -1)
+        rotating = qkv[:, : -self._kv_heads]
+        for norm, part in zip(self._head_norms, rotating.split([self._heads, self._kv_heads], dim=1), strict=False):
+            part.copy_(norm(part))
+        rotating.copy_(torch.addcmul(rotating * cos, rotating.roll(qkv.shape[-1] // 2, -1), sin))
+        return qkv[:, : self._heads], qkv[:, self._heads :].unflatten(1, (2, -1))
+
+    def finish(self, hidden: Hidden, attended: Heads) -> Hidden:
+        hidden += self._out(attended.flatten(1))
+        hidden += self._mlp(self._mlp_norm(hidden).to(self._dtype))
+        return hidden
+
+
+class _Mlp:
+    def __init__(self, config: Any, gate_up: PackedLinear, down: PackedLinear) -> None:
+        self._activation, self._gate_up, self._down = ACT2FN[config.hidden_act].forward, gate_up, down
+
+    def __call__(self, x: Hidden) -> Hidden:
+        gate, up = self._gate_up(x).chunk(2, dim=-1)
+        return self._down(self._activation(gate).mul_(up))
+
+
+class _Experts:
+    def __init__(self, config: Any, weights: Weights) -> None:
+        self._top_k, self._normalise = config.num_experts_per_tok, config.norm_topk_prob
+        self._router = weights.linear("mlp.gate")
+        self._experts = [_Mlp(config, gate_up, down) for gate_up, down in weights.experts("mlp.experts")]
+
+    def __call__(self, x: Hidden) -> Hidden:
+        shares, routes = self._router(x).float().softmax(-1).topk(self._top_k)
+        if self._normalise:
+            shares /= shares.sum(-1, keepdim=True)
+        order = routes.flatten().argsort(stable=True)
+        loads = routes.flatten().bincount(minlength=len(self._experts)).tolist()
+        out = torch.zeros_like(x, dtype=torch.float32)
+        for expert, picks in zip(self._experts, order.split(loads), strict=True):
+            if len(picks):
+                rows = picks // self._top_k
+                out.index_add_(0, rows, expert(x[rows]) * shares.flatten()[picks, None])
+        return out
 
 
 class Decoder:
@@ -34,7 +157,7 @@ class Decoder:
             self._layers.append(Layer(self._config, own))
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Read back from the very tensors that it computes with."""
+        """The loaded weights by name, read back from the very tensors that it computes with."""
         return (named for read in self._copies for named in read())
 
     def unload(self) -> None:

@@ -1,4 +1,4 @@
-"""The native engine's face: async requests in, one decoding step after another behind them."""
+"""The native engine's entry point: it takes async requests, and runs decoding steps to answer them."""
 
 import asyncio
 import math
@@ -12,17 +12,17 @@ from skyrl_gym.rollout import Sample, SamplingParams
 from skyrl_train.compute import compute
 from skyrl_train.error import Error
 from skyrl_train.inference_engines.native.decoder import Decoder
-from skyrl_train.inference_engines.native.kv_cache import KVCache
-from skyrl_train.inference_engines.native.prefix_cache import PrefixCache
-from skyrl_train.inference_engines.native.request import Detokenize, Request
+from skyrl_train.inference_engines.native.kv_cache import KVCache, PrefixCache
 from skyrl_train.inference_engines.native.sampling import draw
-from skyrl_train.inference_engines.native.scheduler import Scheduler, Step
+from skyrl_train.inference_engines.native.scheduler import Detokenize, Request, Scheduler, Step
 from skyrl_train.models.loading import check_supported
 from skyrl_train.weight_sync.check import Digests, digests_of
 
 
 class NativeEngine:
-    """Requests join and leave between steps. The result depends only on the order and the steps in which they do.
+    """Samples in this process, with continuous batching.
+
+    Requests join and leave between steps. The result depends only on the order and the steps in which they do.
 
     It has no weights until `update_weights`.
     """
@@ -72,11 +72,11 @@ class NativeEngine:
 
     @property
     def requests(self) -> int:
-        """Running or waiting."""
+        """How many requests are running or waiting."""
         return len(self._replies)
 
     async def update_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
-        """Copies them between two steps. A request in flight goes on over its own older KV."""
+        """Copies in new weights between two steps. A request in flight goes on over its own older KV."""
         async with self._between_steps:
             self._scheduler.forget_prefixes()
             self._version = None  # in case loading fails halfway
@@ -84,7 +84,7 @@ class NativeEngine:
             self._version = version
 
     async def digests(self) -> Digests:
-        """Of the weights that it samples with. It has none while it sleeps."""
+        """The digests of the weights that it samples with. It has none while it sleeps."""
         async with self._between_steps:
             return await compute(digests_of, self._decoder.weights(), self.dtype)
 

@@ -54,7 +54,10 @@ def _draw(probs: Tensor, top_k: int | None, top_p: float, uniforms: Tensor) -> I
 
 
 def _invert_cdf_by_blocks(weights: Tensor, uniforms: Tensor) -> Int64[Tensor, "rows 1"]:
-    """Finds the block, and then the token in it. A running sum is slow, so it takes none over the vocabulary."""
+    """Draws a token by finding its block, and then the token in it.
+
+    A running sum is slow, so it takes none over the vocabulary.
+    """
     blocks = weights.unflatten(1, (-1, math.gcd(weights.shape[1], BLOCK)))
     mass = blocks.sum(-1).cumsum(-1)
     block = _find(mass, point := uniforms * mass[:, -1:])

@@ -1,7 +1,9 @@
-"""What the router needs of an engine's server, whatever its kind."""
+"""Talks to an engine's server. Each kind of server has a subclass."""
 
 import asyncio
 import contextlib
+import json
+import resource
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,13 +11,82 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from skyrl_gym.http import HttpClient, NoAnswer, TooLong
 from skyrl_gym.rollout import Sample, SamplingParams
 from skyrl_train.error import Error
-from skyrl_train.inference_engines.remote.connection import Connection, EngineFault, Refusal
+from skyrl_train.serving import KEY_VARIABLE, authorization
 from skyrl_train.weight_sync.base import Receiver
 from skyrl_train.weight_sync.check import Held, adapter_digests
 
+MAX_ANSWER_BYTES = 2**28
+MAX_OPEN_FILES = 2**18
+
 ADAPTER = "skyrl-policy"  # its name on SGLang and vLLM
+
+
+class EngineFault(Error):
+    """The engine did not answer, or failed. Another may do better."""
+
+
+class EngineBusy(EngineFault):
+    """The engine takes no requests just now."""
+
+
+class Refusal(Error):
+    """The engine finds fault with the request."""
+
+
+class Connection:
+    """Exchanges JSON with one engine. It repeats no call, since the router may do better with another engine."""
+
+    def __init__(self, url: str, key: str | None) -> None:
+        self.url, self._http = url, HttpClient(MAX_ANSWER_BYTES, headers=authorization(key))
+
+    async def get(self, path: str, timeout: float) -> Any:
+        return await self._call("GET", path, None, timeout)
+
+    async def post(self, path: str, body: Any, timeout: float | None) -> Any:
+        """Returns the answer's JSON, or its text."""
+        return await self._call("POST", path, body, timeout)
+
+    async def _call(self, method: str, path: str, body: Any, timeout: float | None) -> Any:
+        try:
+            response = await self._http.call_async(method, self.url + path, timeout=timeout, json=body)
+        except NoAnswer as error:
+            how = f" in {timeout:g} s" if error.timed_out and timeout else f": {error}"
+            raise EngineFault(f"did not answer {path}{how}") from None
+        except TooLong:
+            raise EngineFault(f"answered {path} with more than {MAX_ANSWER_BYTES // 2**20} MiB") from None
+        status, content = response.status, response.content
+        try:
+            answer = json.loads(content)
+        except (ValueError, RecursionError):
+            answer = content.decode(errors="replace")
+        if status == 200:
+            return answer
+        if status in (401, 403):
+            raise Refusal(f"refuses our key; set {KEY_VARIABLE} to the one that it was started with")
+        kind = EngineBusy if status in (429, 503) else EngineFault if status >= 500 else Refusal
+        raise kind(f"answered {path} with {status}: {_message(answer)[:500]}")
+
+
+def allow_many_connections() -> int:
+    """Raises this process's limit on open files as far as it may go, and returns it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, MAX_OPEN_FILES)
+    if soft == resource.RLIM_INFINITY or soft >= wanted:
+        return wanted
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def _message(answer: Any) -> str:
+    while isinstance(answer, dict) and (
+        keys := [key for key in ("error", "message", "error_message") if key in answer]
+    ):
+        answer = answer[keys[0]]
+    return str(answer)
 
 
 @dataclass(frozen=True)
@@ -53,7 +124,10 @@ class Client(Receiver, ABC):
         self.context = terms.context  # `check` lowers it if the server takes fewer tokens than it lists
 
     async def sample(self, prompt_ids: Sequence[int], params: SamplingParams) -> Sample:
-        """Asks for the rest if the server ended the reply for a reason of its own, such as a sync."""
+        """Samples a reply.
+
+        It asks for the rest if the server ended the reply for a reason of its own, such as a sync.
+        """
         ids, logprobs, versions = list[int](), list[float](), list[int]()
         while True:
             with _understanding("a reply"):
@@ -93,7 +167,10 @@ class Client(Receiver, ABC):
     async def _held_weights(self) -> Held: ...
 
     async def _held_adapter(self) -> Held:
-        """SGLang and vLLM hash no adapter. They do name the folder that they read, and each sync has its own."""
+        """The digests of the adapter that the server has loaded.
+
+        SGLang and vLLM hash no adapter. They do name the folder that they read, and each sync has its own.
+        """
         listed = (await self._server.get("/v1/models", self._terms.sync_timeout))["data"]
         folder = next((model["root"] for model in listed if model["id"] == ADAPTER), None)
         return Held(await asyncio.to_thread(adapter_digests, Path(folder)) if folder else {}, like_ours=True)
@@ -109,7 +186,7 @@ class Client(Receiver, ABC):
 
     @abstractmethod
     async def sleep(self) -> None:
-        """The next update wakes it."""
+        """Frees the engine's memory. The next update wakes it."""
 
     @abstractmethod
     async def reset_prefix_cache(self) -> None: ...
@@ -124,7 +201,10 @@ def _understanding(what: str, kind: type[Error] = EngineFault) -> Iterator[None]
 
 
 def versions_of(spans: Sequence[dict[str, Any]], tokens: int) -> list[int]:
-    """From SGLang's and vLLM's labels. Weights that no run has labelled are the model's own."""
+    """Each token's weight version, from SGLang's or vLLM's labels.
+
+    Weights that no run has labelled are the model's own.
+    """
     versions = [0] * tokens
     for span in spans:
         for at in range(span["start"], min(span["end"], tokens)):
@@ -133,7 +213,7 @@ def versions_of(spans: Sequence[dict[str, Any]], tokens: int) -> list[int]:
 
 
 def joined_by_name(digests: Iterable[tuple[str, str]]) -> Held:
-    """From those of all a server's ranks. A tensor that is the same on each keeps its one digest."""
+    """Joins the digests of all a server's ranks by name. A tensor that is the same on each keeps its one digest."""
     parts = defaultdict(list)
     for name, digest in digests:
         parts[name].append(digest)
@@ -141,7 +221,10 @@ def joined_by_name(digests: Iterable[tuple[str, str]]) -> Held:
 
 
 def _same_model(theirs: str, ours: str) -> bool:
-    """Machines keep a model in different folders, and the hub's cache names its folder `models--owner--name`."""
+    """Whether two paths name the same model.
+
+    Machines keep a model in different folders, and the hub's cache names its folder `models--owner--name`.
+    """
 
     def name(path: str) -> str:
         parts = PurePosixPath(path).parts or ("",)

@@ -11,7 +11,10 @@ from skyrl_train.weight_sync.check import Held
 
 
 class NativeClient(Client):
-    """The server stages an update and swaps it in between two steps, so it is never paused."""
+    """Talks to a native engine's server.
+
+    That stages an update and swaps it in between two steps, so it is never paused.
+    """
 
     owner = "skyrl"
 

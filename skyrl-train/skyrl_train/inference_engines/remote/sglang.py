@@ -13,8 +13,16 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor
 
 from skyrl_gym.rollout import SamplingParams
 from skyrl_train.error import Error
-from skyrl_train.inference_engines.remote.client import ADAPTER, Client, Part, Terms, joined_by_name, versions_of
-from skyrl_train.inference_engines.remote.connection import EngineFault, Refusal
+from skyrl_train.inference_engines.remote.client import (
+    ADAPTER,
+    Client,
+    EngineFault,
+    Part,
+    Refusal,
+    Terms,
+    joined_by_name,
+    versions_of,
+)
 from skyrl_train.weight_sync.base import Files, Message
 from skyrl_train.weight_sync.check import Held
 from skyrl_train.weight_sync.handles import rebuild_arguments
@@ -24,7 +32,10 @@ RESERVED_TOKENS = 6  # of its context or its KV cache, whichever is smaller: it 
 
 
 class SglangClient(Client):
-    """For an update, requests in flight give back their KV, and compute it again with the new weights."""
+    """Talks to an SGLang server.
+
+    For an update, requests in flight give back their KV, and compute it again with the new weights.
+    """
 
     owner = "sglang"
     health_path = "/model_info"  # /health and /ready fail while it is paused, as a killed run may have left it
@@ -143,7 +154,7 @@ class SglangClient(Client):
 
 
 class _SharedTensor:
-    """SGLang takes a tensor's handle only as a pickle that rebuilds it."""
+    """Pickles as a tensor in shared GPU memory. SGLang takes a tensor's handle only as a pickle that rebuilds it."""
 
     def __init__(self, arguments: tuple[Any, ...]) -> None:
         self._arguments = arguments

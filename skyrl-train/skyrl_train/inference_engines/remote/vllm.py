@@ -7,15 +7,26 @@ from pathlib import Path
 from typing import Any
 
 from skyrl_gym.rollout import SamplingParams
-from skyrl_train.inference_engines.remote.client import ADAPTER, Client, Part, Terms, joined_by_name, versions_of
-from skyrl_train.inference_engines.remote.connection import EngineFault, Refusal
+from skyrl_train.inference_engines.remote.client import (
+    ADAPTER,
+    Client,
+    EngineFault,
+    Part,
+    Refusal,
+    Terms,
+    joined_by_name,
+    versions_of,
+)
 from skyrl_train.weight_sync.base import Files, Message
 from skyrl_train.weight_sync.check import Held
 from skyrl_train.weight_sync.handles import rebuild_arguments
 
 
 class VllmClient(Client):
-    """For an update, requests in flight give back their KV, and compute it again with the new weights."""
+    """Talks to a vLLM server.
+
+    For an update, requests in flight give back their KV, and compute it again with the new weights.
+    """
 
     owner = "vllm"
 

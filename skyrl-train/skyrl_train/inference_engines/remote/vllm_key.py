@@ -1,4 +1,6 @@
-"""Middleware that is copied to a vLLM server, whose own key leaves the routes that change its weights open.
+"""Middleware that asks for the key on every route of a vLLM server, to which it is copied.
+
+vLLM's own key leaves the routes that change its weights open.
 
 It runs in vLLM's environment, so it imports nothing of ours.
 """

@@ -14,16 +14,17 @@ from skyrl_train.inference_engines.native.engine import NativeEngine
 from skyrl_train.models.loading import ModelSource, load_policy, skeleton
 from skyrl_train.weight_sync import delta
 from skyrl_train.weight_sync.base import Files
-from skyrl_train.weight_sync.buckets import Bucket, buckets
 from skyrl_train.weight_sync.check import Digests, adapter_digests, digests_of
 from skyrl_train.weight_sync.files import merge_adapter, read_tensors
-from skyrl_train.weight_sync.layout import HEAD, ModuleWeights, as_stored, stored_weights
+from skyrl_train.weight_sync.layout import HEAD, Bucket, ModuleWeights, as_stored, buckets, stored_weights
 
 _LOADING = threading.Lock()  # transformers patches its own classes while it loads a model
 
 
 class HeldWeights:
-    """New weights are staged while the engine samples, and take effect all at once or not at all.
+    """Holds the server's weights, and updates the engine from them.
+
+    New weights are staged while the engine samples, and take effect all at once or not at all.
 
     Staging blocks, and is for any thread but the compute thread.
     """
@@ -39,7 +40,7 @@ class HeldWeights:
         self.version, self.asleep = 0, False
 
     async def start(self) -> None:
-        """With the model's own weights, as version 0."""
+        """Loads the model's own weights, as version 0."""
         await asyncio.to_thread(lambda: self._stage_cast(self._own_weights()))
         await self.commit(0)
 
@@ -81,7 +82,7 @@ class HeldWeights:
         await self.wake()
 
     async def digests(self) -> dict[str, Digests]:
-        """Of the engine's `weights`, and of the `adapter` if they are the base's with one merged in.
+        """The digests of the engine's `weights`, and of the `adapter` if they are the base's with one merged in.
 
         A merge rounds differently on each machine, so only this one can tell whether the engine has its result.
         """

@@ -14,7 +14,7 @@ class Body(BaseModel):
 
 
 async def read_body(request: Request) -> bytes:
-    """Stops just past the limit, which `read_json` then refuses."""
+    """Reads a request's body. It stops just past the size limit, which `read_json` then refuses."""
     body = bytearray()
     async for part in request.stream():
         body += part
@@ -31,7 +31,10 @@ async def read_as[Kind: Body](kind: type[Kind], request: Request) -> Kind:
 
 
 async def while_connected[Result](request: Request, work: Awaitable[Result]) -> Result:
-    """Cancels the work if the client leaves. The body has been read, so the only message left is that it did."""
+    """Awaits the work, and cancels it if the client leaves.
+
+    The body has been read, so the only message left is that it did.
+    """
     working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)

@@ -14,9 +14,9 @@ from skyrl_train.inference_engines.native.engine import NativeEngine
 from skyrl_train.inference_engines.server.held_weights import HeldWeights
 from skyrl_train.inference_engines.server.requests import Body, read_as
 from skyrl_train.weight_sync.base import Files
-from skyrl_train.weight_sync.buckets import dtype_name
 from skyrl_train.weight_sync.group import BroadcastGroup, address_toward
 from skyrl_train.weight_sync.handles import open_shared
+from skyrl_train.weight_sync.layout import dtype_name
 
 type Answer = dict[str, Any]
 
@@ -54,7 +54,7 @@ class _Shared(_Bucket):
 
 
 class WeightRoutes:
-    """One call is served at a time."""
+    """Serves the routes that change the weights. One call is served at a time."""
 
     def __init__(self, engine: NativeEngine, weights: HeldWeights) -> None:
         self._engine, self._weights = engine, weights
@@ -164,7 +164,7 @@ class WeightRoutes:
         self._weights.stage(zip(bucket.names, open_shared(bucket.model_dump(), bucket.shared), strict=True))
 
     def _check(self, bucket: _Bucket) -> None:
-        """Before any memory is taken."""
+        """Refuses a bucket with a wrong name or shape, before any memory is taken."""
         if len(set(bucket.names)) < len(bucket.names):
             raise Error("a bucket names a weight twice")
         for name, shape in zip(bucket.names, bucket.shapes, strict=True):

@@ -6,20 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skyrl_train.config.parallel import Parallelism
+from skyrl_train.config.placement import Parallelism
 from skyrl_train.config.trainer import LoraConfig
-from skyrl_train.learners.fsdp.grid import Grid
-from skyrl_train.learners.fsdp.sharding import FsdpSharding
-from skyrl_train.learners.torch_critic import add_value_head
+from skyrl_train.learners.fsdp.sharding import FsdpSharding, Grid
+from skyrl_train.learners.torch_learner import add_value_head
+from skyrl_train.models.distributed import Ranks
 from skyrl_train.models.loading import build_policy
 from skyrl_train.models.lora import add_adapter_to_skeleton, base_name
-from skyrl_train.models.ranks import Ranks
 from skyrl_train.models.stored_weights import StoredWeights
 
 
 @dataclass(frozen=True)
 class ShardedLoader:
-    """Its calls are collectives."""
+    """Loads a model into FSDP2 shards. Its calls are collectives."""
 
     path: str
     config: Any  # the model's
@@ -36,7 +35,10 @@ class ShardedLoader:
         return model, adapter, self._load(model)
 
     def frozen(self) -> tuple[Any, FsdpSharding]:
-        """No update needs float32, so it is kept in the compute type."""
+        """Loads a model that only scores, and its sharding.
+
+        No update needs float32, so it is kept in the compute type.
+        """
         model = build_policy(self.config, torch.device("meta")).requires_grad_(False).to(self.dtype)
         return model, self._load(model)
 
@@ -59,7 +61,10 @@ class ShardedLoader:
 
 
 def _set_aside(model: Any) -> dict[str, Tensor]:
-    """The parameters that have values, which are those that no file has. They are moved to the meta device."""
+    """Takes out the parameters that have values, which are those that no file has.
+
+    In the model, they are moved to the meta device.
+    """
     fresh = {name: parameter.detach() for name, parameter in model.named_parameters() if not parameter.is_meta}
     for owner in {name.rpartition(".")[0] for name in fresh}:
         model.get_submodule(owner).to("meta")

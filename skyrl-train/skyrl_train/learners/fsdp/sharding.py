@@ -1,29 +1,77 @@
-"""A model under FSDP2."""
+"""Shards a model over a grid of ranks with FSDP2."""
 
+import functools
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from skyrl_train.learners.fsdp.grid import Grid
 from skyrl_train.learners.fsdp.tensor_parallel import Split, exchange_tokens, split_of
 from skyrl_train.learners.passes import Replicas
-from skyrl_train.learners.sharding import Sharding
-from skyrl_train.learners.tree_piece import Piece
-from skyrl_train.models.collectives import all_gather
-from skyrl_train.models.ranks import Ranks
+from skyrl_train.learners.sharding import MicroBatch, Sharding
+from skyrl_train.models.distributed import Ranks, UlyssesLayout, all_gather
 from skyrl_train.models.tree_attention import Kernel, TreeLayout
-from skyrl_train.models.ulysses import UlyssesLayout
-from skyrl_train.packing.tree import Tree
+from skyrl_train.packing import Tree
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Arranges the ranks into groups for FSDP, sequence and tensor parallelism.
+
+    Neighbouring ranks, which are on one node, split a layer's weights: they talk the most.
+    """
+
+    everyone: DeviceMesh
+    shards: DeviceMesh  # the ranks with the same part of each layer
+    sequence: dist.ProcessGroup | None  # None: of one rank
+    tensor: dist.ProcessGroup | None
+
+    @classmethod
+    def of(cls, device_type: str, tensor_size: int, sequence_size: int) -> "Grid":
+        """The grid for these parallel sizes.
+
+        The policy, the reference and the critic share one if they can, since a group takes memory on a GPU.
+        """
+        return _grid(dist.group.WORLD, device_type, tensor_size, sequence_size)
+
+    @property
+    def tensor_size(self) -> int:
+        return 1 if self.tensor is None else self.tensor.size()
+
+    @property
+    def tensor_rank(self) -> int:
+        return dist.get_rank() % self.tensor_size
+
+    @property
+    def replica_size(self) -> int:
+        return self.tensor_size * (1 if self.sequence is None else self.sequence.size())
+
+
+@functools.lru_cache(maxsize=3)
+def _grid(world: dist.ProcessGroup, device_type: str, tensor_size: int, sequence_size: int) -> Grid:
+    everyone = shards = init_device_mesh(device_type, (world.size(),))
+    sequence = tensor = None
+    if tensor_size > 1:
+        mesh = init_device_mesh(
+            device_type, (world.size() // tensor_size, tensor_size), mesh_dim_names=("shards", "tensor")
+        )
+        shards, tensor = mesh["shards"], mesh.get_group("tensor")
+    if sequence_size > 1:
+        shape = (world.size() // (sequence_size * tensor_size), sequence_size, tensor_size)
+        sequence = init_device_mesh(device_type, shape).get_group(1)
+    return Grid(everyone, shards, sequence, tensor)
 
 
 class FsdpSharding(Sharding):
-    """A layer is split among the tensor-parallel ranks, and each part is sharded by rows over the ranks that have it.
+    """Spreads a model's weights over a grid of ranks.
+
+    A layer is split among the tensor-parallel ranks, and each part is sharded by rows over the ranks that have it.
 
     The embeddings, the last norm and the head are sharded over all ranks.
     """
@@ -54,15 +102,15 @@ class FsdpSharding(Sharding):
         self._root.to_empty(device="cpu" if offload else device)
         model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)  # no file has its tables
 
-    def piece(self, tree: Tree, kernel: Kernel) -> Piece:
+    def micro_batch(self, tree: Tree, kernel: Kernel) -> MicroBatch:
         grid = self._grid
         tree = tree.padded(grid.replica_size)
         size, at = len(tree) // grid.replica_size, self.replicas.ranks.rank % grid.replica_size
         first = at - grid.tensor_rank
         own, seen = slice(at * size, (at + 1) * size), slice(first * size, (first + grid.tensor_size) * size)
         if grid.sequence is None:
-            return Piece.of(tree, TreeLayout(tree.runs, self.device, kernel), own, seen)
-        return Piece.of(tree, UlyssesLayout(tree.runs, self.device, kernel, grid.sequence), own, seen)
+            return MicroBatch.of(tree, TreeLayout(tree.runs, self.device, kernel), own, seen)
+        return MicroBatch.of(tree, UlyssesLayout(tree.runs, self.device, kernel, grid.sequence), own, seen)
 
     def run[Result](self, forward: Callable[[], Result]) -> Result:
         return self._root(forward)
@@ -94,18 +142,24 @@ class FsdpSharding(Sharding):
         return self.share_of_rows(name, whole[self.own_rows(name)])
 
     def own_rows(self, name: str) -> slice:
-        """Of this rank's tensor-parallel part. FSDP divides them as `torch.chunk` does, so the last may get none."""
+        """The rows that this rank holds of its tensor-parallel part of a parameter.
+
+        FSDP divides them as `torch.chunk` does, so the last rank may get none.
+        """
         mesh = self._mesh(name)
         size = -(-self._rows(name) // mesh.size())
         return slice(mesh.get_local_rank() * size, (mesh.get_local_rank() + 1) * size)
 
     def share_of_rows(self, name: str, rows: Tensor) -> Tensor:
-        """From the `own_rows` of a parameter that is not split along its rows."""
+        """Cuts this rank's share from the `own_rows` of a parameter that is not split along its rows."""
         split = self._split(name)
         return rows if split is None else split.cut(rows, self._grid.tensor_rank, self._grid.tensor_size)
 
     def finish_gradients(self, gradients: Mapping[str, Tensor]) -> Tensor:
-        """A layer's norms, its router and half of each adapter are whole on every tensor-parallel rank."""
+        """Sums the gradients that tensor-parallel ranks repeat, and returns the whole gradient's norm.
+
+        A layer's norms, its router and half of each adapter are whole on every tensor-parallel rank.
+        """
         grid, repeated = self._grid, {}
         if grid.tensor is not None:
             repeated = {name: each for name, each in gradients.items() if _in_layer(name) and not self._split(name)}
@@ -141,7 +195,10 @@ class FsdpSharding(Sharding):
 
 
 class _Root(nn.Module):
-    """FSDP has a module's weights whole during its forward, and our head and loss are not in the model's own."""
+    """Runs any function as the forward of FSDP's root module.
+
+    FSDP has a module's weights whole during its forward, and our head and loss are not in the model's own.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -152,8 +209,11 @@ class _Root(nn.Module):
 
 
 def _start_autograd() -> None:
-    """On a machine without a GPU, DTensor makes a CUDA build of torch pretend to have eight. If the first backward pass
-    comes after that, autograd starts a thread for each, and now and then one of them aborts the process."""
+    """Runs an empty backward pass, so that autograd starts before DTensor is used.
+
+    On a machine without a GPU, DTensor makes a CUDA build of torch pretend to have eight. If the first backward pass
+    comes after that, autograd starts a thread for each, and now and then one of them aborts the process.
+    """
     with torch.enable_grad():
         torch.zeros((), requires_grad=True).backward()
 

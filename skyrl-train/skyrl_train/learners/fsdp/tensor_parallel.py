@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from skyrl_train.error import ConfigError
-from skyrl_train.models.collectives import all_gather, reduce_scatter
+from skyrl_train.models.distributed import all_gather, reduce_scatter
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,15 @@ _SPLITS = {
 
 @functools.cache
 def split_of(name: str) -> Split | None:
-    """None for a parameter that each of the ranks has whole."""
+    """How tensor parallelism splits a parameter. None if each of the ranks has it whole."""
     return next((split for pattern, split in _SPLITS.items() if re.search(pattern, name)), None)
 
 
 def check_divisible(config: Any, tensor_size: int, sequence_size: int, prefix: str) -> None:
-    """`prefix` is that of the settings, such as `trainer.policy`."""
+    """Refuses parallel sizes that do not divide the model.
+
+    `prefix` is that of the settings, such as `trainer.policy`.
+    """
     for size in ("num_key_value_heads", "intermediate_size", "moe_intermediate_size"):
         if (value := getattr(config, size, 0)) % tensor_size:
             raise ConfigError(f"{prefix}.tensor_parallel_size ({tensor_size}) must divide the model's {size} ({value})")

@@ -23,7 +23,10 @@ _FUSED = {
 
 
 def add_adapters(model: Any, stock: Any, blocks: dict[nn.Parameter, list[Block]]) -> None:
-    """Freezes what is frozen in `stock`, mirrors its adapters at zero, and enters them in `blocks`."""
+    """Gives a Megatron-Core model the adapters of `stock`.
+
+    It freezes what is frozen in `stock`, mirrors its adapters at zero, and enters them in `blocks`.
+    """
     trained = {name for name, weight in stock.named_parameters() if weight.requires_grad}
     for parameter, parts in blocks.items():
         parameter.requires_grad_(any(block.name in trained for block in parts))
@@ -46,7 +49,10 @@ def _add_adapter(linear: Any, inputs: tuple[Tensor], output: tuple[Tensor, Any])
 
 
 class _Adapter(nn.Module):
-    """Those of the layers that one of Megatron-Core's joins. Each rank has them whole, in float32, and uses a part."""
+    """The adapters of the layers that one Megatron-Core layer fuses.
+
+    Each rank has them whole, in float32, and uses a part.
+    """
 
     def __init__(self, stock: dict[str, Any], base: list[Block]) -> None:
         super().__init__()
@@ -62,7 +68,7 @@ class _Adapter(nn.Module):
         }
 
     def after_columns(self, x: Tensor, linear: Any) -> Tensor:
-        """From this rank's nodes, to its features of all nodes."""
+        """What the adapter adds to a column-parallel layer: from this rank's nodes, to its features of all nodes."""
         low = gather_from_sequence_parallel_region(
             F.linear(x, torch.cat([*self.downs]).to(x.dtype)), group=linear.tp_group
         )
@@ -70,18 +76,21 @@ class _Adapter(nn.Module):
         return F.linear(low, torch.cat(ups, 1).to(x.dtype))
 
     def after_rows(self, x: Tensor, linear: Any) -> Tensor:
-        """The other way around."""
+        """What the adapter adds to a row-parallel layer: from this rank's features of all nodes, to its own nodes."""
         (down,), (up,) = self.downs, self._scaled_ups().values()
         low = F.linear(x, down[self._base[0].region].to(x.dtype))
         return F.linear(reduce_scatter_to_sequence_parallel_region(low, group=linear.tp_group), up.to(x.dtype))
 
     def _scaled_ups(self) -> dict[str, Tensor]:
-        """The scale is read each time, since `adapter_off` sets it to zero."""
+        """Each adapter's up projection, times its scale.
+
+        The scale is read each time, since `adapter_off` sets it to zero.
+        """
         layers = zip(self._stock.items(), self.ups, strict=True)
         return {name: up * layer.scaling["default"] for (name, layer), up in layers}
 
     def _own_rows(self, name: str, up: Tensor, rows: int) -> Tensor:
-        """Laid out like the joined weight, with zeros in the rows of the other layers."""
+        """This rank's rows of an up projection, laid out like the fused weight, with zeros for the other layers."""
         own = up.new_zeros(rows, up.shape[1])
         for block in self._base:
             if block.name == f"{name}.weight":

@@ -29,7 +29,7 @@ type Region = tuple[int | slice, ...]  # in a layer's experts, it starts with th
 
 
 class Block(NamedTuple):
-    """`parameter[rows]` is `tensors[name][region]`."""
+    """Maps some rows of a parameter to a tensor of transformers: `parameter[rows]` is `tensors[name][region]`."""
 
     rows: slice
     name: str
@@ -37,7 +37,7 @@ class Block(NamedTuple):
 
 
 def find_blocks(model: Any, stock: Any) -> dict[nn.Parameter, list[Block]]:
-    """For each parameter of this rank's `model`. Rows that pad the vocabulary are in no block."""
+    """Finds the blocks of each parameter of this rank's `model`. Rows that pad the vocabulary are in no block."""
     found = {}
     for name, parameter in model.named_parameters():
         if inside := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)\.(weight|bias)", name):
@@ -79,7 +79,10 @@ def _in_layer(layer: Any, module: str, kind: str, parameter: nn.Parameter) -> It
 
 
 def _window(spans: list[tuple[str, int, int]], first: int, rows: int) -> Iterator[Block]:
-    """Spans (name, first row, rows) lie end to end, and a parameter holds `rows` of them from `first`."""
+    """The blocks of a parameter that holds part of some spans.
+
+    Spans (name, first row, rows) lie end to end, and a parameter holds `rows` of them from `first`.
+    """
     at = -first
     for name, offset, size in spans:
         start, stop = max(at, 0), min(at + size, rows)

@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from skyrl_train.config.megatron import MegatronConfig
+from skyrl_train.config.placement import MegatronConfig
 from skyrl_train.error import ConfigError
 
 
@@ -14,7 +14,10 @@ def stage_layers(layers: int, stages: int) -> list[range]:
 
 
 def check_split(model: Any, sizes: MegatronConfig, ranks: int, section: str, role: str) -> None:
-    """`model` is a transformers config, and `section` the key of `sizes`, which may be another role's."""
+    """Refuses parallel sizes that do not fit the model or the ranks.
+
+    `model` is a transformers config, and `section` the key of `sizes`, which may be another role's.
+    """
     if ranks % sizes.ranks_per_replica:
         raise ConfigError(f"{section} takes a multiple of {sizes.ranks_per_replica} ranks, and there are {ranks}")
     if sizes.pipeline_model_parallel_size > model.num_hidden_layers:

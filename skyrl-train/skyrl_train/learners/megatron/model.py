@@ -1,14 +1,17 @@
-"""Megatron-Core's `GPTModel`, built to compute what a transformers model does."""
+"""Builds Megatron-Core's process groups, and its model from a transformers config."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
+from megatron.core import parallel_state
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.models.gpt import GPTModel
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, model_parallel_cuda_manual_seed
 from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
@@ -19,11 +22,32 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from torch import nn
 from transformers.activations import ACT2FN
 
-from skyrl_train.config.megatron import MegatronConfig
-from skyrl_train.learners.megatron.attention import TreeAttention
+from skyrl_train.config.placement import MegatronConfig
+from skyrl_train.learners.base import Execution
+from skyrl_train.learners.megatron.layers import BalancedRouter, TreeAttention
 from skyrl_train.learners.megatron.limits import stage_layers
-from skyrl_train.learners.megatron.router import BalancedRouter
-from skyrl_train.learners.tree_model import Execution
+
+
+def open_groups(sizes: MegatronConfig, device: torch.device, timeout: float) -> Any:
+    """Divides the default process group into Megatron-Core's groups.
+
+    They are global, so a call with other sizes ends the learners that were made before.
+
+    `timeout` is in seconds, for each collective.
+    """
+    groups = _divide(dist.group.WORLD, sizes.settled(), math.ceil(timeout / 60))
+    if device.type == "cuda":
+        model_parallel_cuda_manual_seed(0)  # nothing is drawn, but its layers enter a generator's context
+    return groups
+
+
+@functools.lru_cache(maxsize=1)
+def _divide(world: Any, sizes: MegatronConfig, minutes: int) -> Any:
+    if parallel_state.model_parallel_is_initialized():
+        parallel_state.destroy_model_parallel()
+    return parallel_state.initialize_model_parallel(
+        **sizes.model_dump(), distributed_timeout_minutes=minutes, create_gloo_process_groups=False
+    )
 
 
 def build_model(stock: Any, sizes: MegatronConfig, groups: Any, execution: Execution, device: torch.device) -> Any:
@@ -142,7 +166,7 @@ def _like(stock: nn.Linear, layer: Any) -> Callable[..., nn.Module]:
 
 
 def _norm(config: Any, hidden_size: int, eps: float) -> nn.Module:
-    """Megatron-Core's wrapper of torch's norm refuses sequence parallelism."""
+    """Builds torch's RMSNorm directly. Megatron-Core's wrapper of torch's norm refuses sequence parallelism."""
     return on_every_tensor_rank(nn.RMSNorm(hidden_size, eps, dtype=config.params_dtype))
 
 

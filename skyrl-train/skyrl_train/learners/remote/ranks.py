@@ -38,12 +38,12 @@ class Relay:
         self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
 
     def follow(self) -> None:
-        """The life of every rank but 0."""
+        """Carries out rank 0's calls for ever. Every other rank runs this."""
         while True:
             self.run(b"")
 
     def run(self, call: bytes) -> bytes | dict[str, str]:
-        """Takes rank 0's call. Gives its answer, or the first failure's `kind` and `message`."""
+        """Carries out rank 0's call on every rank. Returns its answer, or the first failure's `kind` and `message`."""
         try:
             call = self._shared(call)
         except RuntimeError as error:
@@ -75,7 +75,10 @@ class Relay:
         return call or data.numpy().tobytes()
 
     def _gathered(self, failure: dict[str, str]) -> list[dict[str, str]]:
-        """A rank that failed alone may have left the others in a collective. Then only its exit frees them."""
+        """Gathers every rank's failure, which is empty if it had none.
+
+        A rank that failed alone may have left the others in a collective. Then only its exit frees them.
+        """
         text = json.dumps(failure, ensure_ascii=False).encode(errors="replace")
         if len(text) > _FAILURE_BYTES:
             return self._gathered({**failure, "message": failure["message"][: len(failure["message"]) // 2]})

@@ -13,8 +13,8 @@ from pydantic import TypeAdapter
 from safetensors import SafetensorError
 from torch import Tensor
 
-from skyrl_train.learners.base import Example, Objective, Pass
-from skyrl_train.packing.tree import Path
+from skyrl_train.learners.base import Example, ForwardOutput, Objective
+from skyrl_train.packing import TokenSequence
 
 PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 16 * 2**30
@@ -52,24 +52,24 @@ def pack_examples(examples: Sequence[Example]) -> dict[str, Tensor]:
 
 def unpack_examples(tensors: dict[str, Tensor]) -> list[Example]:
     ids, targets = ([part.tolist() for part in _split(name, tensors)] for name in ("ids", "targets"))
-    paths, columns = map(Path, ids, targets), {name: _split(name, tensors) for name in _COLUMNS}
+    paths, columns = map(TokenSequence, ids, targets), {name: _split(name, tensors) for name in _COLUMNS}
     return [
         Example([*itertools.islice(paths, count)], **{name: column[at] for name, column in columns.items()})
         for at, count in enumerate(tensors["paths"].tolist())
     ]
 
 
-def pack_pass(result: Pass) -> Message:
+def pack_pass(result: ForwardOutput) -> Message:
     figures = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
     return Message(figures, _joined("scores", figures.pop("scores")))
 
 
-def unpack_pass(figures: dict[str, Any], tensors: dict[str, Tensor]) -> Pass:
-    return Pass(_split("scores", tensors), **figures)
+def unpack_pass(figures: dict[str, Any], tensors: dict[str, Tensor]) -> ForwardOutput:
+    return ForwardOutput(_split("scores", tensors), **figures)
 
 
 def _joined(name: str, parts: Sequence[Tensor | None]) -> dict[str, Tensor]:
-    """A length of -1 stands for None."""
+    """Joins tensors into one, beside their lengths. A length of -1 stands for None."""
     present = [part.detach() for part in parts if part is not None]
     lengths = torch.tensor([-1 if part is None else len(part) for part in parts], dtype=torch.int64)
     return {name: torch.cat(present) if present else torch.empty(0), f"{name}.lengths": lengths}

@@ -1,1 +1,1 @@
-"""The process that speaks HTTP. It checks every request, queues it, and hands out the answer."""
+"""The API process, which serves HTTP. It checks every request, queues it, and hands out the answer."""

@@ -1,4 +1,4 @@
-"""From stored answers to the SDK's protobuf."""
+"""Converts stored answers to the SDK's protobuf messages."""
 
 from typing import Any
 

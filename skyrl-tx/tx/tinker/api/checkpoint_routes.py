@@ -1,4 +1,4 @@
-"""Listing runs and checkpoints; deleting, expiring, publishing and downloading."""
+"""Routes that list runs and checkpoints, and that delete, expire, publish and download checkpoints."""
 
 import contextlib
 import datetime

@@ -1,4 +1,4 @@
-"""From a `forward_backward` in protobuf to the checked arrays that a job takes."""
+"""Validates a `forward_backward` request in protobuf, and converts it to the arrays that a job takes."""
 
 import math
 from collections.abc import Callable
@@ -55,7 +55,10 @@ class DatumReader:
         self._room = service.settings.max_request_bytes  # in tokens × targets: sparse tensors grow when read
 
     def read(self) -> tuple[Arrays, list[int]]:
-        """Also each datum's K, or 0 if its targets are a vector."""
+        """Validates the datums and joins them into arrays.
+
+        Also returns each datum's K, the number of targets a token, or 0 if its targets are a vector.
+        """
         if not self._request.data:
             raise TxError("the request has no data")
         datums, widths, tokens, widest = [], [], 0, 1
@@ -140,7 +143,10 @@ class DatumReader:
         return dense
 
     def _heads(self, datum: proto.Datum, targets: np.ndarray, advantages: np.ndarray) -> Arrays:
-        """What the sampler thought at each target. Column 0 is the target's own."""
+        """Builds the inputs of `stable_reinforce`: the sampler's likeliest tokens and probabilities at each target.
+
+        Column 0 is the target's own.
+        """
         shape = (len(targets), 1 + min(STABILITY_TOKENS, self._service.architecture.vocabulary))
         ids, head, in_head = np.zeros(shape, np.int32), np.zeros(shape, np.float32), np.zeros(shape, np.float32)
         ids[:, 0], at = targets, 0

@@ -1,4 +1,4 @@
-"""What a request passes before any route: its key is checked, and only then is its body read, up to a limit."""
+"""Middleware that checks a request's key before any route, and only then reads its body, up to a size limit."""
 
 import ipaddress
 

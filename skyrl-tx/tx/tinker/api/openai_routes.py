@@ -105,7 +105,10 @@ async def _complete(
 
 
 def _bounded(server: Service, text: str) -> str:
-    """Tokenizing takes hundreds of bytes a character, so a text that cannot fit is refused before it."""
+    """Returns `text`, or refuses it if it is too long to fit as a prompt.
+
+    This comes before tokenizing, which takes hundreds of bytes a character.
+    """
     if len(text) > (limit := CHARACTERS_A_TOKEN * server.max_sample_length):
         raise TooLarge(f"the prompt has over {limit:,} characters; the limit is {server.max_sample_length:,} tokens")
     return text
@@ -124,7 +127,7 @@ def _submit(server: Service, tenant: str, body: Completing, tokens: list[int], t
 
 
 def _text(server: Service, sample: Json, params: Json) -> str:
-    """Without whatever stopped it."""
+    """Decodes a sample, without the stop token or stop string that ended it."""
     tokens = sample["tokens"].tolist()
     text: str = server.tokenizer.decode(tokens[:-1] if tokens[-1] in params["stop_ids"] else tokens)
     return text[: min((text.index(stop) for stop in params["stop_strings"] if stop in text), default=None)]
@@ -146,7 +149,7 @@ def _scored(server: Service, sample: Json) -> list[Json]:
 
 
 def _respond(body: Completing, reply: Json) -> Response:
-    """A stream is the whole reply in one event."""
+    """Returns the reply as JSON or as an event stream. A stream has the whole reply in one event."""
     if not body.stream:
         return JSONResponse(reply)
     events = [reply | {"usage": None}]

@@ -1,4 +1,4 @@
-"""Sampling sessions, and queueing samples."""
+"""Routes that create sampling sessions and queue sampling requests."""
 
 import secrets
 import time
@@ -68,7 +68,7 @@ def sample(body: bodies.Sample, server: Server, tenant: Tenant) -> dict[str, Any
 def named_weights(
     session: Session, server: Service, tenant: str, base_model: str | None, path: str | None
 ) -> Checkpoint | None:
-    """None for the base model."""
+    """Finds the checkpoint that a request wants to sample from. Returns None for the base model."""
     server.check_base_model(base_model)
     if path is None and base_model is None:
         raise TxError("give base_model or model_path")

@@ -1,4 +1,4 @@
-"""What every route is given."""
+"""The server state that every route is given, and the checks that a tenant owns what it asks for."""
 
 import asyncio
 import contextlib
@@ -52,7 +52,7 @@ class Service:
             raise TxError(f"this server runs '{self.settings.base_model}', not {name!r}")
 
     async def answer_to(self, tenant: str, request_id: str, seconds: float) -> Answer | None:
-        """None if it is not answered in that time."""
+        """Waits up to `seconds` for a request's answer. Returns None if it is not answered in that time."""
         deadline = time.monotonic() + seconds
         with self.engine.watch(request_id) as news:
             while (request := await run_in_threadpool(self._request, tenant, request_id)).answered is None:

@@ -1,4 +1,4 @@
-"""The server itself, sessions, and futures."""
+"""Routes for the server's health and capabilities, for sessions, and for retrieving futures."""
 
 import json
 import time
@@ -115,7 +115,7 @@ async def retrieve_future(body: bodies.Retrieve, server: Server, tenant: Tenant)
 
 
 def as_strings(metadata: dict[str, Any] | None) -> dict[str, str] | None:
-    """The SDK sends any JSON, and reads back only strings."""
+    """Converts metadata values to strings: the SDK sends any JSON, but reads back only strings."""
     return (
         {key: value if isinstance(value, str) else json.dumps(value) for key, value in metadata.items()}
         if metadata

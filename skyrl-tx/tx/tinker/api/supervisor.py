@@ -79,12 +79,12 @@ class Supervisor:
             await self._process.wait()
 
     def wake(self) -> None:
-        """From any thread."""
+        """Tells the engine that there are new requests. It may be called from any thread."""
         self._loop.call_soon_threadsafe(self._wake)
 
     @contextlib.contextmanager
     def watch(self, request_id: str) -> Iterator[asyncio.Event]:
-        """An event that is set when the request may have been answered."""
+        """Yields an event that is set when the request may have been answered."""
         events, event = self._watchers.setdefault(request_id, set()), asyncio.Event()
         events.add(event)
         try:
@@ -99,7 +99,7 @@ class Supervisor:
             pipe.write(b"!")
 
     async def _listen(self) -> list[str]:
-        """Until the engine dies. Returns what it was running."""
+        """Handles the engine's messages until it dies, and returns the ids of the requests that it was running."""
         assert self._process is not None and self._process.stdout is not None
         running: list[str] = []
         while (line := await self._process.stdout.readline()).endswith(b"\n"):

@@ -1,4 +1,4 @@
-"""Making runs, and queueing their work."""
+"""Routes that create training runs and queue their work."""
 
 import functools
 import re

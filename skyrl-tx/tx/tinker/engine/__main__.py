@@ -1,4 +1,4 @@
-"""Started by the API's process, which sends the settings on standard input."""
+"""The engine's entry point. The API process starts it, and sends the settings on standard input."""
 
 import logging
 import sys
@@ -18,7 +18,7 @@ def main() -> None:
     from tx.models.devices import configure_jax
     from tx.models.loading import load_model
     from tx.settings import Settings
-    from tx.tinker.engine.desk import Desk
+    from tx.tinker.engine.context import EngineContext
     from tx.tinker.engine.loop import Engine
     from tx.tinker.store.database import Database
 
@@ -28,7 +28,7 @@ def main() -> None:
         with filelock.FileLock(home / "engine.lock", timeout=60):  # the last server's engine may still be exiting
             configure_jax(home / "compiled")
             model = load_model(Architecture(**link.orders["architecture"]), settings)
-            engine = Engine(Desk(settings, Database(home), Storage(home), link), model)
+            engine = Engine(EngineContext(settings, Database(home), Storage(home), link), model)
             link.send(ready=True)
             engine.run()
     except (TxError, filelock.Timeout) as error:

@@ -1,4 +1,7 @@
-"""Steps, loads and saves: each waits for all that its run sent before it, and holds up all that comes after."""
+"""Runs optimizer steps, loads and saves.
+
+Each is a barrier: it waits for all the earlier requests of its run, and holds up all the later ones.
+"""
 
 import dataclasses
 import time
@@ -10,7 +13,7 @@ from tx.checkpoints.peft_files import encrypted, peft_files
 from tx.checkpoints.state_file import STATE_FILE, encode_state
 from tx.error import TxError
 from tx.models.architecture import Architecture
-from tx.tinker.engine.desk import Desk
+from tx.tinker.engine.context import EngineContext
 from tx.tinker.engine.live_states import LiveStates
 from tx.tinker.store.checkpoints import IDLE_SAMPLER_SECONDS, named
 from tx.tinker.store.queue import Work
@@ -20,8 +23,8 @@ from tx.training.state import AdamParams, TrainingState
 
 
 class Barriers:
-    def __init__(self, desk: Desk, states: LiveStates, architecture: Architecture) -> None:
-        self._desk, self._states, self._architecture = desk, states, architecture
+    def __init__(self, context: EngineContext, states: LiveStates, architecture: Architecture) -> None:
+        self._context, self._states, self._architecture = context, states, architecture
 
     def run(self, work: Work) -> None:
         {"optim_step": self._step, "load_weights": self._load}.get(work.kind, self._save)(work)
@@ -29,7 +32,7 @@ class Barriers:
     def _step(self, work: Work) -> None:
         state, norm = self._states.get(work.owner), 0.0
         if examples := state.examples:  # as in torch, there is no step without a backward pass
-            scale = 1 / examples if self._desk.settings.loss_reduction == "mean" else 1.0
+            scale = 1 / examples if self._context.settings.loss_reduction == "mean" else 1.0
             try:
                 state, norm = adamw_step(state, AdamParams(**work.arguments), scale)
             except TxError as error:
@@ -39,14 +42,14 @@ class Barriers:
         self._states.replace(work, state, {"metrics": {"grad_norm:mean": norm, "examples:sum": examples}})
 
     def _load(self, work: Work) -> None:
-        state = self._desk.read_state(work.arguments["location"], work.arguments["path"])
+        state = self._context.read_state(work.arguments["location"], work.arguments["path"])
         result = {"type": "load_weights", "model_id": work.owner, "path": work.arguments["path"]}
         self._states.replace(work, state if work.arguments["optimizer"] else TrainingState(state.adapter), result)
 
     def _save(self, work: Work) -> None:
-        arguments, settings = work.arguments, self._desk.settings
+        arguments, settings = work.arguments, self._context.settings
         kind, name, ttl = arguments["checkpoint_kind"], arguments["name"], arguments["ttl_seconds"]
-        with self._desk.database.read() as session:
+        with self._context.database.read() as session:
             older = None if name is None else named(session, work.owner, kind, name)
         if older is not None and not arguments.get("overwrite"):
             remedy = "pass overwrite=True" if kind == "weights" else "delete it first"
@@ -64,10 +67,10 @@ class Barriers:
             user_metadata=arguments.get("user_metadata") or {},
             expires=None if ttl is None else time.time() + ttl,
         )
-        self._desk.storage.write(checkpoint.location, files)
+        self._context.storage.write(checkpoint.location, files)
         result: dict[str, Any] = {"type": work.kind}
         result |= {"path": checkpoint.path} if name else {"sampling_session_id": arguments["sampling_session_id"]}
-        with self._desk.answering(work, result) as session:
+        with self._context.answering(work, result) as session:
             if older is not None:
                 session.connection().execute(update(Checkpoint).where(col(Checkpoint.id) == older.id).values(expires=0))
             if name is None:
@@ -80,7 +83,7 @@ class Barriers:
             return {STATE_FILE: encode_state(dataclasses.replace(state, gradient={}, examples=0))}
         if kind == "sampler_weights":
             return {STATE_FILE: encode_state(TrainingState(state.adapter))}
-        files = peft_files(state.adapter, self._architecture, self._desk.settings.base_model)
+        files = peft_files(state.adapter, self._architecture, self._context.settings.base_model)
         return encrypted(files, keys) if (keys := work.arguments["recipients"]) else files
 
 

@@ -1,4 +1,7 @@
-"""The engine's end of its two pipes to the API. The queue holds the truth; these only save polling it."""
+"""The engine's end of its two pipes to the API process.
+
+The queue is the source of truth; the pipes only save polling it.
+"""
 
 import json
 import os
@@ -23,7 +26,7 @@ class Link:
         return woken
 
     def running(self, ids: Collection[str]) -> None:
-        """Says what is to blame if the process dies now."""
+        """Tells the API process which requests are running, and so are to blame if the engine dies now."""
         if set(ids) != self._running:
             self._running = set(ids)
             self.send(running=list(ids))

@@ -14,7 +14,7 @@ from tx.checkpoints.state_file import STATE_FILE, encode_state
 from tx.error import TxError
 from tx.models.adapter import LoraConfig, new_adapter
 from tx.models.architecture import Architecture
-from tx.tinker.engine.desk import Desk
+from tx.tinker.engine.context import EngineContext
 from tx.tinker.store import queue
 from tx.tinker.store.queue import Work
 from tx.tinker.store.tables import Run, new_id
@@ -27,15 +27,18 @@ FOLDER = "live"
 
 
 class LiveStates:
-    def __init__(self, desk: Desk, architecture: Architecture) -> None:
-        self._desk, self._architecture = desk, architecture
+    def __init__(self, context: EngineContext, architecture: Architecture) -> None:
+        self._context, self._architecture = context, architecture
         self._held: OrderedDict[str, TrainingState] = OrderedDict()
         self._unwritten: dict[str, int] = {}  # the last seq_id in a gradient that is only in memory
         self._remove_strays()
 
     def get(self, run_id: str, *, to_save: bool = False) -> TrainingState:
-        """A run that lost a gradient takes no more steps, but its last one can still be saved."""
-        with self._desk.database.read() as session:
+        """Returns a run's training state, from memory, from disk, or newly initialized.
+
+        A run that lost a gradient takes no more steps, but with `to_save` its last state can still be read for saving.
+        """
+        with self._context.database.read() as session:
             run = session.get_one(Run, run_id)
         if run.error is not None and not (to_save and run.state_location):
             raise TxError(f"the run {run_id} cannot go on: {run.error}")
@@ -44,7 +47,7 @@ class LiveStates:
         elif run.state_location is None:
             state = TrainingState(new_adapter(self._architecture, LoraConfig(**run.lora), run.seed))
         else:
-            state = self._desk.read_state(run.state_location, f"the state of the run {run_id}")
+            state = self._context.read_state(run.state_location, f"the state of the run {run_id}")
         self._hold(run_id, state)
         return state
 
@@ -54,9 +57,9 @@ class LiveStates:
         self._unwritten[work.owner] = work.seq_id
 
     def replace(self, work: Work, state: TrainingState, result: dict[str, Any]) -> None:
-        """The new state and the answer are one commit, so the request is applied once."""
+        """Stores a run's new state and answers the request in one commit, so that the request is applied once."""
         location = self._write(state)
-        with self._desk.answering(work, result) as session:
+        with self._context.answering(work, result) as session:
             before = self._point_at(session, work.owner, location, work.seq_id)
         self._settle(work.owner, before)
         self._hold(work.owner, state)
@@ -68,21 +71,21 @@ class LiveStates:
     def _hold(self, run_id: str, state: TrainingState) -> None:
         self._held[run_id] = state
         self._held.move_to_end(run_id)
-        for idle in list(self._held)[: -self._desk.settings.max_lora_adapters]:
+        for idle in list(self._held)[: -self._context.settings.max_lora_adapters]:
             if idle in self._unwritten:
                 try:
                     location = self._write(self._held[idle])
                 except OSError as error:
                     logger.warning("%s stays in memory, since it cannot be written: %s", idle, error)
                     return
-                with self._desk.database.write() as session:
+                with self._context.database.write() as session:
                     before = self._point_at(session, idle, location, self._unwritten[idle])
                 self._settle(idle, before)
             del self._held[idle]
 
     def _write(self, state: TrainingState) -> str:
         location = f"{FOLDER}/{new_id()}"
-        self._desk.storage.write(location, {STATE_FILE: encode_state(state)})
+        self._context.storage.write(location, {STATE_FILE: encode_state(state)})
         return location
 
     @staticmethod
@@ -96,14 +99,14 @@ class LiveStates:
         self._unwritten.pop(run_id, None)
         try:
             if replaced is not None:
-                self._desk.storage.delete(replaced)
+                self._context.storage.delete(replaced)
         except OSError as error:
             logger.warning("cannot remove %s: %s", replaced, error)
 
     def _remove_strays(self) -> None:
-        """Those that an engine was writing or replacing when it died."""
-        with self._desk.database.read() as session:
+        """Deletes the state folders that no run refers to: an engine was writing or replacing them when it died."""
+        with self._context.database.read() as session:
             used = set(session.exec(select(Run.state_location).where(col(Run.state_location).is_not(None))))
-        for folder in (self._desk.settings.state_dir / FOLDER).glob("*"):
+        for folder in (self._context.settings.state_dir / FOLDER).glob("*"):
             if f"{FOLDER}/{folder.name}" not in used:
-                self._desk.storage.delete(f"{FOLDER}/{folder.name}")
+                self._context.storage.delete(f"{FOLDER}/{folder.name}")

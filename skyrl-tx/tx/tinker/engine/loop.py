@@ -1,10 +1,10 @@
-"""The engine's loop: take new requests, train a micro-batch, sample for as long."""
+"""The engine's loop: take new requests, train one micro-batch, and then sample for as long as that took."""
 
 import time
 
 from tx.error import TxError
 from tx.models.decoder import Model
-from tx.tinker.engine.desk import Desk
+from tx.tinker.engine.context import EngineContext
 from tx.tinker.engine.live_states import LiveStates
 from tx.tinker.engine.sampling_lane import SamplingLane
 from tx.tinker.engine.sweeper import Sweeper
@@ -16,17 +16,17 @@ MAX_CRASHES = 3
 
 
 class Engine:
-    def __init__(self, desk: Desk, model: Model) -> None:
-        self._desk, states = desk, LiveStates(desk, model.architecture)
-        self._training, self._sampling = TrainingLane(desk, model, states), SamplingLane(desk, model)
-        self._sweeper = Sweeper(desk, states)
+    def __init__(self, context: EngineContext, model: Model) -> None:
+        self._context, states = context, LiveStates(context, model.architecture)
+        self._training, self._sampling = TrainingLane(context, model, states), SamplingLane(context, model)
+        self._sweeper = Sweeper(context, states)
         self._last_number = 0
 
     def run(self) -> None:
         self._sweeper.sweep()
         self._recover(self._fetch())
         while True:
-            if self._desk.link.wait_for_work(0 if self._busy else max(0, self._sweeper.due - time.time())):
+            if self._context.link.wait_for_work(0 if self._busy else max(0, self._sweeper.due - time.time())):
                 for work in self._fetch():
                     self._add(work)
             if time.time() >= self._sweeper.due:
@@ -45,17 +45,21 @@ class Engine:
             self._sampling.turn()
             if time.monotonic() > until:
                 break
-        self._desk.link.running([])
+        self._context.link.running([])
 
     def _recover(self, backlog: list[Work]) -> None:
-        """A request that two engines died on runs alone, after what its run sent before it: a third is its fault."""
+        """Takes up the requests that the previous engine left open.
+
+        A request that two engines died on runs alone, after its run's earlier requests, so that a third crash is known
+        to be its fault.
+        """
         suspects = [work for work in backlog if work.crashes >= MAX_CRASHES - 1]
         until = {work.owner: work.number for work in suspects if work.kind != "sample"}
         rest = []
         for work in backlog:
             if work.crashes >= MAX_CRASHES:
                 reason = f"the engine died {MAX_CRASHES} times on this request; it may need too much memory"
-                self._desk.fail(work, TxError(reason))
+                self._context.fail(work, TxError(reason))
             elif work.crashes == MAX_CRASHES - 1 or work.number < until.get(work.owner, 0):
                 self._add(work)
                 while self._busy:
@@ -66,7 +70,7 @@ class Engine:
             self._add(work)
 
     def _fetch(self) -> list[Work]:
-        with self._desk.database.read() as session:
+        with self._context.database.read() as session:
             found = queue.open_after(session, self._last_number)
         self._last_number = found[-1].number if found else self._last_number
         return found

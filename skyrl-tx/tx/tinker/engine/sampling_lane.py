@@ -1,4 +1,4 @@
-"""Sampling requests. Tenants take the free places in turn, a sample each."""
+"""Schedules sampling requests. Tenants take turns to fill the free rows of the batch, one sample each."""
 
 import functools
 
@@ -9,17 +9,17 @@ from tx.models.decoder import Model
 from tx.sampling.group import Group
 from tx.sampling.params import SampleParams
 from tx.sampling.sampler import Sampler
-from tx.tinker.engine.desk import Desk
+from tx.tinker.engine.context import EngineContext
 from tx.tinker.engine.turns import Turns
 from tx.tinker.store.queue import Work
 
 
 class SamplingLane:
-    def __init__(self, desk: Desk, model: Model) -> None:
+    def __init__(self, context: EngineContext, model: Model) -> None:
         tokenizer = Tokenizer.from_file(str(model.architecture.folder / "tokenizer.json"))
-        self._desk = desk
-        self._sampler = Sampler(model, functools.partial(tokenizer.decode, skip_special_tokens=False), desk.settings)
-        self._adapter = functools.lru_cache(desk.settings.max_lora_adapters)(self._read_adapter)
+        self._context = context
+        self._sampler = Sampler(model, functools.partial(tokenizer.decode, skip_special_tokens=False), context.settings)
+        self._adapter = functools.lru_cache(context.settings.max_lora_adapters)(self._read_adapter)
         self._begun: dict[str, tuple[Work, Group]] = {}
         self.turns = Turns()
 
@@ -28,25 +28,25 @@ class SamplingLane:
         return bool(self.turns or self._begun or len(self._sampler))
 
     def turn(self) -> None:
-        """Fills the free places, and decodes one token."""
-        for _ in range(self._desk.settings.sample_max_num_sequences):
+        """Starts waiting samples while there is room, decodes one token, and answers the finished requests."""
+        for _ in range(self._context.settings.sample_max_num_sequences):
             if not self.turns or not self._admit(self.turns.first()):
                 break  # nobody overtakes, so a long sample gets its room
-        self._desk.link.running(self._begun)
+        self._context.link.running(self._begun)
         if len(self._sampler):
             self._sampler.step()
         for work, group in list(self._begun.values()):
             if group.finished and not self.turns.is_head(work):
                 del self._begun[work.id]
                 if group.error is None:
-                    self._desk.answer(work, {}, group.tensors())
+                    self._context.answer(work, {}, group.tensors())
                 else:
-                    self._desk.fail(work, group.error)
+                    self._context.fail(work, group.error)
 
     def _admit(self, work: Work) -> bool:
-        self._desk.link.running([work.id])
+        self._context.link.running([work.id])
         if work.id not in self._begun:
-            if not (tensors := self._desk.tensors_of(work)):  # abandoned
+            if not (tensors := self._context.tensors_of(work)):  # abandoned
                 self.turns.remove(work)
                 return True
             try:
@@ -54,7 +54,7 @@ class SamplingLane:
                 params = SampleParams(**work.arguments["params"])
                 self._begun[work.id] = work, Group(adapter, tensors["prompt"], params)
             except Exception as error:
-                self._desk.fail(work, error)
+                self._context.fail(work, error)
                 self.turns.remove(work)
                 return True
         group = self._begun[work.id][1]
@@ -66,4 +66,4 @@ class SamplingLane:
         return True
 
     def _read_adapter(self, location: str) -> Adapter:
-        return self._desk.read_state(location, "the sampler's checkpoint").adapter
+        return self._context.read_state(location, "the sampler's checkpoint").adapter

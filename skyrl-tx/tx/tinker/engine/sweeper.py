@@ -1,11 +1,11 @@
-"""Frees what has expired."""
+"""Periodically frees expired sessions, answers, training states and checkpoints."""
 
 import logging
 import time
 
 from sqlmodel import col, delete, exists, select, update
 
-from tx.tinker.engine.desk import Desk
+from tx.tinker.engine.context import EngineContext
 from tx.tinker.engine.live_states import LiveStates
 from tx.tinker.store import queue
 from tx.tinker.store.checkpoints import remove
@@ -19,12 +19,12 @@ SILENT_SESSION_LIFE = 7 * 24 * 3600
 
 
 class Sweeper:
-    def __init__(self, desk: Desk, states: LiveStates) -> None:
-        self._desk, self._states, self._started = desk, states, time.time()
+    def __init__(self, context: EngineContext, states: LiveStates) -> None:
+        self._context, self._states, self._started = context, states, time.time()
         self.due = self._started
 
     def sweep(self) -> None:
-        now, database = time.time(), self._desk.database
+        now, database = time.time(), self._context.database
         self.due = now + PERIOD
         # While the server was down, no client could be heard or fetch its answers.
         with database.write() as session:
@@ -39,19 +39,22 @@ class Sweeper:
             expired = session.exec(select(Checkpoint).where(col(Checkpoint.expires) <= now)).all()
         try:
             for location in locations:
-                self._desk.storage.delete(location)
+                self._context.storage.delete(location)
             for checkpoint in expired:
-                remove(database, self._desk.storage, checkpoint)
+                remove(database, self._context.storage, checkpoint)
         except Exception as error:  # each file system has its own, and none should stop training
             logger.warning("cannot remove expired files: %s", error)
 
     def _end_runs(self) -> list[str]:
-        """Those of finished sessions, once all that they asked is answered. Their named checkpoints stay."""
+        """Ends the runs of finished sessions, and returns the locations of their states, to be deleted.
+
+        A run ends only once all its requests are answered. Its named checkpoints stay.
+        """
         waiting = exists().where(col(Request.owner) == Run.id, col(Request.answered).is_(None))
         query = select(Run).join(ClientSession, col(ClientSession.id) == Run.session_id)
         query = query.where(col(ClientSession.finished), ~col(Run.ended), ~waiting)
         locations = []
-        with self._desk.database.write() as session:
+        with self._context.database.write() as session:
             for run in session.exec(query).all():
                 locations += [run.state_location] if run.state_location else []
                 run.state_location, run.ended = None, True

@@ -1,4 +1,4 @@
-"""Fair turns: among tenants, and among each tenant's own lines."""
+"""Round-robin scheduling: among tenants, and among each tenant's own runs or sampling sessions."""
 
 import itertools
 from collections import OrderedDict, deque
@@ -7,7 +7,10 @@ from tx.tinker.store.queue import Work
 
 
 class Turns:
-    """A line is the requests of one run or sampling session, in their order."""
+    """Orders the waiting requests so that tenants, and each tenant's lines, take turns.
+
+    A line is the requests of one run or sampling session, in their order.
+    """
 
     def __init__(self) -> None:
         self._tenants: OrderedDict[str, OrderedDict[str, deque[Work]]] = OrderedDict()
@@ -31,7 +34,7 @@ class Turns:
         return line is not None and line[0] is work
 
     def served(self, work: Work, *, whole: bool = True) -> None:
-        """The tenant goes to the back, and if `whole`, the line does among the tenant's."""
+        """Moves the request's tenant to the back. If `whole`, its line also moves behind the tenant's other lines."""
         self._tenants.move_to_end(work.tenant)
         if whole:
             self._tenants[work.tenant].move_to_end(work.owner)

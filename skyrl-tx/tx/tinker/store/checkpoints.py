@@ -26,7 +26,7 @@ def named(session: Session, run_id: str, kind: str, name: str) -> Checkpoint | N
 
 
 def at_path(session: Session, tenant: str, path: str, *, own: bool = False) -> Checkpoint:
-    """The tenant's, or unless `own`, a published one."""
+    """Finds the checkpoint at a tinker:// path. It must be the tenant's or, unless `own` is set, a published one."""
     if (parsed := _PATH.fullmatch(path)) is None:
         raise TxError(f"{path!r} is not a path like tinker://RUN/weights/NAME or tinker://RUN/sampler_weights/NAME")
     found = named(session, parsed[1], parsed[2] or "sampler_weights", parsed[3])
@@ -36,7 +36,7 @@ def at_path(session: Session, tenant: str, path: str, *, own: bool = False) -> C
 
 
 def remove(database: Database, storage: Storage, checkpoint: Checkpoint) -> None:
-    """Of one that has expired. The row goes last, so a removal that is cut short is finished later."""
+    """Deletes an expired checkpoint's files and row. The row goes last, so a removal cut short is finished later."""
     storage.delete(checkpoint.location)
     with database.write() as session:
         session.connection().execute(delete(Checkpoint).where(col(Checkpoint.id) == checkpoint.id))

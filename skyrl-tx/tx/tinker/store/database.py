@@ -29,7 +29,10 @@ class Database:
 
     @contextlib.contextmanager
     def write(self) -> Iterator[Session]:
-        """One at a time in a process, so that requests become visible in the order of their numbers."""
+        """Opens a write transaction.
+
+        A process has one at a time, so that requests become visible in the order of their numbers.
+        """
         with self._writing, Session(self._writer, expire_on_commit=False) as session, session.begin():
             yield session
 
@@ -86,7 +89,7 @@ def _connect(url: sqlalchemy.URL) -> sqlalchemy.Engine:
 
 
 def open_database(state_dir: Path) -> Database:
-    """Makes the folder and the schema if need be. Only its owner can read the folder."""
+    """Opens the database, making the state folder and the schema if need be. Only its owner can read the folder."""
     try:
         state_dir.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:

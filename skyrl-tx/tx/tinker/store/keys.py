@@ -18,7 +18,7 @@ _LOOK_UP = select(_VALID.scalar_subquery(), select(ApiKey.digest).exists())
 
 
 def add_key(session: Session, tenant: str) -> str:
-    """The key, which is never shown again. Keys of one name share their runs."""
+    """Creates and returns an API key, which is never shown again. Keys of one name share their runs."""
     if not re.fullmatch(r"[\w.@-]{1,64}", tenant):
         raise TxError("a key's name is up to 64 letters, digits and . _ @ -")
     key = PREFIX + secrets.token_urlsafe(32)
@@ -40,7 +40,7 @@ def all_keys(session: Session) -> list[ApiKey]:
 
 
 def has_keys(session: Session) -> bool:
-    """Revoked ones count, so that revoking the last does not open the server."""
+    """Whether any key was ever added. Revoked ones count, so that revoking the last does not open the server."""
     return session.exec(select(ApiKey.digest).limit(1)).first() is not None
 
 

@@ -61,7 +61,7 @@ def unpack(data: bytes | None) -> dict[str, np.ndarray]:
 
 
 def sent_before(session: Session, owner: str, seq_id: int, kind: str) -> str | None:
-    """The id of the request that this one repeats."""
+    """Detects a retry: returns the id of the earlier request with this owner and `seq_id`, or None."""
     found = session.connection().execute(_SENT, {"owner": owner, "seq": seq_id}).first()
     if found is not None and found[1] != kind:
         raise TxError(f"seq_id {seq_id} of {owner} was already used for {found[1]}")
@@ -89,7 +89,7 @@ def tensors_of(session: Session, work: Work) -> dict[str, np.ndarray]:
 
 
 def answer(session: Session, work: Work, result: dict[str, Any], tensors: Arrays, *, close: bool) -> None:
-    """The first answer stands."""
+    """Stores a request's answer, and with `close` closes the request. If it was answered before, that answer stands."""
     values: dict[str, Any] = {"open": False, "tensors": None} if close else {}
     if work.answered is None:
         values |= {"answered": time.time(), "result": result, "result_tensors": pack(tensors) if tensors else None}
@@ -111,7 +111,10 @@ def fail(session: Session, work: Work, message: str, category: str) -> None:
 
 
 def abandon_samples(session: Session, session_id: str) -> None:
-    """Nobody waits for them. The engine passes over a request that has lost its tensors."""
+    """Fails a finished session's unanswered sampling requests, since nobody waits for them.
+
+    Their tensors are dropped, and the engine skips a request that has none.
+    """
     samplers = select(SamplingSession.id).where(SamplingSession.session_id == session_id)
     waiting = update(Request).where(col(Request.owner).in_(samplers), col(Request.answered).is_(None))
     result = {"error": "its session finished", "category": "user"}

@@ -17,7 +17,7 @@ def _now() -> Any:
 
 
 class Fact(SQLModel, table=True):
-    """What the database belongs to."""
+    """A named value that holds for the whole database, such as the base model and state folder that it belongs to."""
 
     name: str = Field(primary_key=True)
     value: str
@@ -84,7 +84,11 @@ class SamplingSession(SQLModel, table=True):
 
 
 class Request(SQLModel, table=True):
-    """It is `open` until its effect is on disk. A gradient is answered sooner, so a restart runs it again."""
+    """A queued request and, once there is one, its answer.
+
+    It is `open` until its effect is on disk. A `forward_backward` is answered before its gradient is on disk, so a
+    restart runs it again.
+    """
 
     __table_args__ = (
         UniqueConstraint("owner", "seq_id", name="uq_request_owner_seq_id"),

@@ -1,4 +1,4 @@
-"""Alembic runs this, on the connection that `Database.migrate` gives it."""
+"""Alembic's entry point: runs the migrations on the connection that `Database.migrate` gives it."""
 
 from alembic import context
 

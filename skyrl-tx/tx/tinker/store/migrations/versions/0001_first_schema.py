@@ -10,7 +10,7 @@ down_revision = None
 
 
 def _table(name: str, columns: dict[str, Any], *, optional: str = "", indexed: str = "", **options: Any) -> None:
-    """The first column is the key."""
+    """Creates a table and its indexes. The first column is the primary key."""
     made = [
         sa.Column(column, kind, primary_key=not at, nullable=column in optional.split())
         for at, (column, kind) in enumerate(columns.items())

@@ -1,0 +1,121 @@
+"""Runs async work from blocking code, and ends it in good time on Ctrl-C, on SIGTERM or at a deadline."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import signal
+import threading
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator
+from typing import Any, NoReturn
+
+GRACE_SECONDS = 3.0  # for environments to close
+
+
+async def stop(tasks: Collection[asyncio.Future[Any]]) -> None:
+    """Cancels the tasks, and then their clean-up if that takes long. One that ignores both is left behind."""
+    for seconds in (GRACE_SECONDS, GRACE_SECONDS / 10):
+        if running := [task for task in tasks if task.cancel()]:
+            await asyncio.wait(running, timeout=seconds)
+
+
+async def promptly_cancelled[Result](work: Awaitable[Result]) -> Result:
+    """Awaits the work so that a cancellation takes effect within seconds, whatever the work is stuck in."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await stop([task])
+        raise
+
+
+async def uncancelled(work: Awaitable[None]) -> None:
+    """Awaits the work so that a cancellation takes effect only once it is done."""
+    task = asyncio.ensure_future(work)
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await task
+        raise
+
+
+class Terminated(KeyboardInterrupt):
+    """Raised on SIGTERM. Whatever winds up after Ctrl-C does so after this too."""
+
+
+def raise_terminated(*unused: object) -> NoReturn:
+    raise Terminated
+
+
+@contextlib.contextmanager
+def on_sigterm(handler: Callable[..., object]) -> Iterator[None]:
+    """Handles SIGTERM within a block, unless the program that we run in has a handler of its own."""
+    before = signal.getsignal(signal.SIGTERM)
+    if threading.current_thread() is not threading.main_thread() or before not in (signal.SIG_DFL, raise_terminated):
+        yield
+        return
+    signal.signal(signal.SIGTERM, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def run_blocking[Result](work: Coroutine[Any, Any, Result]) -> Result:
+    """Runs a coroutine to its end from blocking code.
+
+    Ctrl-C or SIGTERM cancels the work, waits for it to wind up, and then raises `KeyboardInterrupt`.
+    """
+    loop, terminated = asyncio.new_event_loop(), threading.Event()
+    task = loop.create_task(work)
+
+    def terminate(*unused: object) -> None:
+        if not terminated.is_set():  # a second one must not cut the save short
+            terminated.set()
+            loop.call_soon_threadsafe(task.cancel)
+
+    with contextlib.closing(loop), on_sigterm(terminate):
+        try:
+            return _run_beside(task) if _has_loop() else _run_here(task)
+        except asyncio.CancelledError:
+            if terminated.is_set():
+                raise Terminated from None
+            raise
+
+
+def _has_loop() -> bool:
+    with contextlib.suppress(RuntimeError):
+        return asyncio.get_running_loop() is not None
+    return False
+
+
+def _run_here[Result](task: asyncio.Task[Result]) -> Result:
+    """Runs the task on this thread.
+
+    The runner handles Ctrl-C. It is not closed, since that would wait without end for what ignores cancellation.
+    """
+
+    async def result() -> Result:
+        return await task
+
+    try:
+        return asyncio.Runner(loop_factory=task.get_loop).run(result())
+    finally:
+        _wind_up(task.get_loop())
+
+
+def _run_beside[Result](task: asyncio.Task[Result]) -> Result:
+    """Runs the task on another thread, for a caller that has an event loop already, as a notebook has."""
+    loop = task.get_loop()
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(loop.run_until_complete, task).result()
+        except KeyboardInterrupt:
+            loop.call_soon_threadsafe(task.cancel)
+            raise
+        finally:
+            thread.submit(_wind_up, loop)
+
+
+def _wind_up(loop: asyncio.AbstractEventLoop) -> None:
+    loop.run_until_complete(stop(asyncio.all_tasks(loop)))
+    loop.run_until_complete(loop.shutdown_asyncgens())

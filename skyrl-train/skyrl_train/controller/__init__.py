@@ -1,1 +1,0 @@
-"""From rows to scored groups, and from groups to what a learner takes."""

@@ -1,0 +1,146 @@
+"""Weighs a mini-batch's policy or value loss by token, so that any micro-batch of it can be taken alone."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from skyrl_train.algorithms.kl import kl_estimate
+from skyrl_train.algorithms.losses import clipped_value_loss
+from skyrl_train.algorithms.policy_loss import POLICY_LOSSES, LossInputs, LossTerms, token_weights
+from skyrl_train.error import TrainingError
+from skyrl_train.learners.base import Example, Objective
+from skyrl_train.models.head import ChunkLoss
+from skyrl_train.models.router_loss import RouterLoss
+
+_COLUMNS = ("advantages", "sampler_logprobs", "old_logprobs", "ref_logprobs", "corrections")
+
+
+class MiniBatchLoss:
+    """A mini-batch's loss as a weighted sum over targets, any part of which can be taken alone."""
+
+    def __init__(self, examples: Sequence[Example], objective: Objective, *, may_skip: bool = True) -> None:
+        self._loss, self._objective = POLICY_LOSSES[objective.loss], objective
+        self.needs_figures = self._loss.figures is not None
+        may_skip &= self._loss.zero_without_advantage and not (objective.kl_coef or objective.entropy_coef)
+        may_skip &= not self.needs_figures or self._loss.scope == "sequence"
+        self.needed = [not may_skip or bool(example.advantages.any()) for example in examples]
+        self.examples = [example for example, needed in zip(examples, self.needed, strict=True) if needed]
+        self.clipped = 0
+        lengths = torch.tensor([len(example) for example in examples], dtype=torch.int64)
+        needed = torch.tensor(self.needed, dtype=torch.bool)
+        weights = token_weights(lengths, objective.reduction, objective.algorithm.max_seq_len)  # needed or not
+        self.lengths = lengths[needed]
+        self._weights = weights[needed].repeat_interleave(self.lengths)
+        self._columns = {name: join(self.examples, name) for name in _COLUMNS}
+
+    def scopes(self) -> Tensor:
+        """A number for each example. Those with the same one share their figures."""
+        size = {"sequence": 1, "pair": 2, "batch": len(self.examples)}[self._loss.scope]
+        return torch.arange(len(self.examples)) // max(size, 1)
+
+    def figures(self, logprobs: Tensor) -> Tensor:
+        """Computes the loss's figures from every target's logprob. A row is right if the logprobs of its scope are."""
+        assert self._loss.figures is not None
+        figures = self._loss.figures(self._inputs(logprobs, slice(None), None), self.lengths, self._objective.algorithm)
+        if len(figures) != len(logprobs):
+            raise TrainingError(f"the figures of the loss '{self._objective.loss}' must have a row for each token")
+        return figures.float()
+
+    def over(self, targets: Tensor, figures: Tensor | None) -> ChunkLoss:
+        objective = self._objective
+
+        def loss(logprobs: Tensor, entropies: Tensor, edges: slice) -> Tensor:
+            picked = targets[edges]
+            inputs = self._inputs(logprobs, picked, figures)
+            result = self._loss.function(inputs, objective.algorithm)
+            if not isinstance(result, LossTerms) or result.loss.shape != logprobs.shape:
+                raise TrainingError(f"the loss '{objective.loss}' must return LossTerms with a term for each token")
+            self.clipped += 0 if result.clipped is None else int(result.clipped.sum())
+            terms = result.loss
+            if (corrections := self._columns["corrections"]) is not None:
+                terms = terms * corrections[picked].to(terms.device)
+            if objective.kl_coef:
+                assert inputs.ref_logprobs is not None
+                kl = kl_estimate(logprobs, inputs.ref_logprobs, objective.algorithm.kl_estimator_type)
+                terms = terms + objective.kl_coef * kl
+            if objective.entropy_coef:
+                terms = terms - objective.entropy_coef * entropies
+            return (terms * self._weights[picked].to(terms.device)).sum()
+
+        return loss
+
+    def _inputs(self, logprobs: Tensor, picked: Tensor | slice, figures: Tensor | None) -> LossInputs:
+        columns = {**self._columns, "figures": figures}
+        given = {name: column[picked].to(logprobs.device) for name, column in columns.items() if column is not None}
+        old = given.get("old_logprobs", logprobs.detach())
+        sampled = given.get("sampler_logprobs", old)
+        return LossInputs(logprobs, old, sampled, given["advantages"], given.get("ref_logprobs"), given.get("figures"))
+
+
+class ValueLoss:
+    """The critic's loss over a mini-batch, as a weighted sum of which any part can be taken alone."""
+
+    def __init__(self, examples: Sequence[Example], objective: Objective) -> None:
+        algorithm, lengths = objective.algorithm, torch.tensor([len(example) for example in examples])
+        weights = token_weights(lengths, objective.reduction, algorithm.max_seq_len).repeat_interleave(lengths)
+        columns = (torch.cat([getattr(each, name) for each in examples]) for name in ("old_values", "value_targets"))
+        self._columns, self._clip = (weights, *columns), algorithm.value_clip
+
+    def over(self, targets: Tensor) -> Callable[[Tensor], Tensor]:
+        def loss(values: Tensor) -> Tensor:
+            weights, old, wanted = (column[targets].to(values.device) for column in self._columns)
+            return (clipped_value_loss(values, old, wanted, self._clip) * weights).sum()
+
+        return loss
+
+
+def join(examples: Sequence[Example], column: str) -> Tensor | None:
+    parts = [part for example in examples if (part := getattr(example, column)) is not None]
+    if parts and len(parts) < len(examples):
+        raise ValueError(f"either every example of a mini-batch has {column}, or none has")
+    return torch.cat(parts) if parts else None
+
+
+class PolicyLosses:
+    """Gives each micro-batch its part of the policy loss.
+
+    A loss that raises counts as zero until the pass is over, so that the other ranks are not left waiting.
+    """
+
+    def __init__(
+        self, loss: MiniBatchLoss, temperature: float, ahead: Tensor, scores: Tensor, router: RouterLoss | None
+    ) -> None:
+        """`ahead` marks the targets that an earlier pass gave `scores` for."""
+        self.temperature, self.router = temperature, router
+        self._loss, self._ahead = loss, ahead
+        self._known = torch.zeros(len(ahead)).masked_scatter_(ahead, scores)
+        self._failure: Exception | None = None
+
+    def over(self, targets: Tensor, logprobs: Callable[[], Tensor]) -> ChunkLoss:
+        """The loss function for these edges of a tree.
+
+        `logprobs` gives theirs, and is called only if the loss's figures need them.
+        """
+        needs_figures = self._loss.needs_figures and len(targets) > 0
+        if needs_figures and not self._ahead[targets].all():
+            self._known[targets] = torch.where(self._ahead[targets], self._known[targets], logprobs().detach().cpu())
+        figures = self._guarded(lambda: self._loss.figures(self._known)) if needs_figures else None
+        chunk_loss = self._loss.over(targets, figures)
+
+        def loss(logprobs: Tensor, entropies: Tensor, edges: slice) -> Tensor:
+            part = self._guarded(lambda: chunk_loss(logprobs, entropies, edges)) if len(logprobs) else None
+            return logprobs.sum() * 0 if part is None else part
+
+        return loss
+
+    def raise_failure(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+    def _guarded(self, compute: Callable[[], Tensor]) -> Tensor | None:
+        try:
+            return None if self._failure else compute()
+        except Exception as error:
+            self._failure = error
+            return None

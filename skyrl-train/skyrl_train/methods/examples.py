@@ -1,0 +1,126 @@
+"""Turns trajectories and written conversations into the examples that a learner takes."""
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from skyrl_gym.envs.base_text_env import ConversationType
+from skyrl_gym.error import DataError
+from skyrl_gym.rollout import ChatFormat, Sample, Trajectory, Transcript
+from skyrl_train.config import SkyRLConfig
+from skyrl_train.dataset.conversations import Conversation
+from skyrl_train.learners.base import Example
+from skyrl_train.packing import TokenSequence
+from skyrl_train.rollout.groups import is_cut_off
+
+_MARK = "TheReplyStandsHere"
+
+
+@dataclass(frozen=True)
+class ScoredEpisode:
+    """A scored episode. One that is not `trained` still counts in its group's baseline."""
+
+    example: Example  # with advantages of zero, so far
+    reward: float  # with any penalty for length
+    token_rewards: Tensor
+    trained: bool
+    ages: Tensor  # for each token, how many versions before the learner's it was drawn
+    fresh: Tensor  # and whether its whole reply is of the learner's: a reply that spans versions sits on older KV
+
+
+def paths_of(trajectory: Trajectory, *, step_wise: bool = False) -> list[TokenSequence]:
+    """Turns a trajectory into token sequences, with every sampled id as a target after its true context.
+
+    A turn that appends to the last one extends its sequence.
+    """
+    paths: list[tuple[list[int], list[int]]] = []
+    for index, turn in enumerate(trajectory.turns):
+        if paths and not step_wise and turn.context.parent == index - 1 and turn.context.kept == len(paths[-1][0]):
+            paths[-1][0].extend(turn.context.new_ids)
+        else:
+            paths.append((trajectory.context_ids(index), []))
+        ids, targets = paths[-1]
+        targets.extend(range(len(ids), len(ids) + len(turn.reply.ids)))
+        ids.extend(turn.reply.ids)
+    return [TokenSequence(ids, targets) for ids, targets in paths if targets]
+
+
+def to_scored_episode(trajectory: Trajectory, config: SkyRLConfig, started: int = 0, version: int = 0) -> ScoredEpisode:
+    """Prepares a trajectory for a learner at `version`. The episode began when the engine had version `started`."""
+    generator, cut_off = config.generator, is_cut_off(trajectory)
+    logprobs = torch.tensor([logprob for turn in trajectory.turns for logprob in turn.reply.logprobs])
+    token_rewards, reward, sampled = torch.zeros(len(logprobs), dtype=torch.float64), 0.0, 0
+    for turn in trajectory.turns:
+        earned = 0.0 if cut_off and generator.zero_reward_on_non_stop else turn.reward
+        earned -= length_penalty(len(turn.reply.ids), config)
+        reward, sampled = reward + earned, sampled + len(turn.reply.ids)
+        if len(token_rewards):
+            token_rewards[max(sampled - 1, 0)] += earned
+    masked = trajectory.masked or trajectory.ended_by == "max_sequence_length"
+    masked |= cut_off and generator.apply_overlong_filtering
+    paths = paths_of(trajectory, step_wise=generator.step_wise_trajectories)
+    example = Example(paths, torch.zeros_like(logprobs), logprobs)
+    ages = [ages_of(turn.reply, started, version) for turn in trajectory.turns]
+    fresh = torch.tensor([not any(reply) for reply in ages], dtype=torch.bool)
+    return ScoredEpisode(
+        example,
+        reward,
+        token_rewards,
+        trained=sampled > 0 and not masked,
+        ages=torch.tensor([*itertools.chain(*ages)]),
+        fresh=fresh.repeat_interleave(torch.tensor([*map(len, ages)], dtype=torch.int64)),
+    )
+
+
+def ages_of(reply: Sample, started: int, version: int) -> list[int]:
+    """How many versions old each token of a reply is.
+
+    A generator that records no versions gives zeros, and its tokens count from when their episode began.
+    """
+    return [version - min(max(drawn, started), version) for drawn in reply.versions]
+
+
+def length_penalty(length: int, config: SkyRLConfig) -> float:
+    """The soft overlong punishment of Yu et al. 2025, "DAPO", for one reply."""
+    buffer, limit = config.trainer.algorithm.overlong_buffer, config.generator.sampling_params.max_generate_length
+    tokens = buffer.len or max(1, limit // 5)
+    return buffer.penalty_factor * min(max(length - (limit - tokens), 0) / tokens, 1)
+
+
+def to_example(conversation: Conversation, chat: ChatFormat) -> Example:
+    """Turns a conversation into an example.
+
+    Each assistant message is a token sequence after its own rendered context. The tree joins what the sequences share.
+    """
+    messages, first, tools = conversation
+    if tools:  # a template that knows nothing of tools gets them in the system prompt, as in an episode
+        transcript = Transcript(chat, messages, tools)
+        messages, first, tools = transcript.messages, first + len(transcript.messages) - len(messages), transcript.tools
+
+    def rendering(history: ConversationType) -> str:
+        return chat.tokenizer.apply_chat_template(history, tools=tools, tokenize=False)
+
+    paths = []
+    for index in range(max(first, 1), len(messages)):
+        if messages[index]["role"] == "assistant":
+            context, whole = chat.render(messages[:index], tools), rendering(messages[: index + 1])
+            opening = context
+            if not whole.startswith(opening):  # some templates open the turn with what they never keep, such as <think>
+                opening = rendering([*messages[:index], {"role": "assistant", "content": _MARK}]).partition(_MARK)[0]
+            if not whole.startswith(opening):
+                raise DataError(f"the chat template renders message {index + 1} so that its start cannot be found")
+            text = whole[len(opening) :]
+            seen, reply = chat.encode(context), _through_end_of_turn(chat.encode(text), chat)
+            paths.append(TokenSequence(seen + reply, range(len(seen), len(seen) + len(reply))))
+    return Example(paths, torch.ones(sum(len(path.targets) for path in paths)))
+
+
+def _through_end_of_turn(ids: list[int], chat: ChatFormat) -> list[int]:
+    """Ends a reply with its end-of-turn token.
+
+    The model must learn to stop, and never draws what the template puts after that.
+    """
+    ends = [position for position, token in enumerate(ids) if token in chat.end_ids]
+    return ids[: ends[-1] + 1] if ends else [*ids, chat.tokenizer.eos_token_id]

@@ -1,0 +1,135 @@
+"""Lets the ranks that hold one model work together: agreeing on failures, collectives with gradients, and Ulysses."""
+
+import contextlib
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from jaxtyping import Float
+from torch import Tensor
+
+from skyrl_train.error import CheckpointError, ConfigError, ModelError, TrainingError
+from skyrl_train.models.tree_attention import Kernel, TreeLayout
+from skyrl_train.packing import Segment
+
+_RELAYED = (CheckpointError, ConfigError, ModelError, TrainingError, OSError, RuntimeError)
+
+type _Collective = Callable[[Tensor, dist.ProcessGroup], Tensor]
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The ranks that work together: the default process group, or by default this process alone."""
+
+    rank: int = 0
+    count: int = 1
+
+    @classmethod
+    def world(cls) -> "Ranks":
+        return cls(dist.get_rank(), dist.get_world_size())
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Sums a tensor over the ranks, in place."""
+        if self.count > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Makes the ranks fail together: if the block raises on one, it raises on all.
+
+        The block must hold no collective after what can fail.
+        """
+        try:
+            yield
+        except Exception as error:
+            self._first_failure(error)
+            raise
+        if failure := self._first_failure(None):
+            raise failure
+
+    def _first_failure(self, error: Exception | None) -> Exception | None:
+        kind = next((at for at, kind in enumerate(_RELAYED) if isinstance(error, kind)), -1)
+        report = b"" if error is None else json.dumps([kind, str(error)]).encode()
+        sizes = torch.zeros(self.count, dtype=torch.int64)
+        sizes[self.rank] = len(report)
+        if self.count == 1 or not self.sum(sizes).any():
+            return None
+        first = int(sizes.nonzero()[0])
+        sent = torch.tensor(list(report) if self.rank == first else [0] * int(sizes[first]), dtype=torch.uint8)
+        dist.broadcast(sent, first)
+        kind, message = json.loads(sent.numpy().tobytes())
+        return _RELAYED[kind](f"{message} (on rank {first})")
+
+
+ALONE = Ranks()
+
+
+def all_gather(part: Tensor, group: dist.ProcessGroup) -> Tensor:
+    return _Exchange.apply(part, group, _all_gather, _reduce_scatter)
+
+
+def reduce_scatter(whole: Tensor, group: dist.ProcessGroup) -> Tensor:
+    return _Exchange.apply(whole, group, _reduce_scatter, _all_gather)
+
+
+def all_to_all(parts: Tensor, group: dist.ProcessGroup) -> Tensor:
+    return _Exchange.apply(parts, group, _all_to_all, _all_to_all)
+
+
+def _all_gather(part: Tensor, group: dist.ProcessGroup) -> Tensor:
+    whole = part.new_empty(len(part) * group.size(), *part.shape[1:])
+    dist.all_gather_into_tensor(whole, part, group)
+    return whole
+
+
+def _reduce_scatter(whole: Tensor, group: dist.ProcessGroup) -> Tensor:
+    part = whole.new_empty(len(whole) // group.size(), *whole.shape[1:])
+    dist.reduce_scatter_tensor(part, whole, group=group)
+    return part
+
+
+def _all_to_all(parts: Tensor, group: dist.ProcessGroup) -> Tensor:
+    received = torch.empty_like(parts)
+    dist.all_to_all_single(received, parts, group=group)
+    return received
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup, there: _Collective, back: _Collective) -> Tensor:
+        ctx.group, ctx.back = group, back
+        return there(tensor.contiguous(), group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.back(grad.contiguous(), ctx.group), None, None, None
+
+
+class UlyssesLayout(TreeLayout):
+    """Runs tree attention under Ulysses sequence parallelism.
+
+    Each rank has an equal slice of the nodes, in order, and trades them for all nodes of a slice of the heads.
+    """
+
+    def __init__(
+        self, runs: Sequence[Segment], device: torch.device, kernel: Kernel | None, group: dist.ProcessGroup
+    ) -> None:
+        super().__init__(runs, device, kernel)
+        self._group = group
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Float[Tensor, "1 heads nodes dim"]:
+        ranks, (_, heads, nodes, dim) = self._group.size(), query.shape
+        if (copies := ranks // math.gcd(ranks, key.shape[1])) > 1:  # too few key heads to divide
+            key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
+        out = super().attend(self._by_heads(query), self._by_heads(key), self._by_heads(value), scale)
+        received = all_to_all(out[0].transpose(0, 1), self._group).view(ranks, nodes, heads // ranks, dim)
+        return received.transpose(0, 1).reshape(1, nodes, heads, dim).transpose(1, 2)
+
+    def _by_heads(self, part: Tensor) -> Tensor:
+        sent = part[0].unflatten(0, (self._group.size(), -1)).transpose(1, 2)  # [ranks, nodes, heads, dim]
+        return all_to_all(sent, self._group).flatten(0, 1).transpose(0, 1)[None]

@@ -1,0 +1,234 @@
+"""Packs token sequences into prefix trees, and deals the trees to the replicas of a model."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+type Ints = NDArray[np.int64]
+
+type Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class TokenSequence:
+    """A token sequence, and the rising positions (from 1) of the tokens whose logprobs are wanted."""
+
+    ids: Sequence[int]
+    targets: Sequence[int]
+
+
+class Branch(NamedTuple):
+    """A token sequence as a tree takes it."""
+
+    inputs: Ints  # the ids that must be run: all before the last target
+    positions: Ints  # of the inputs that predict a target
+    labels: Ints  # the targets' ids
+    first_target: int  # where its targets start among those of all sequences
+
+
+class Segment(NamedTuple):
+    """A run of a tree's nodes.
+
+    Nodes `start:stop` follow each other without a fork. They are seen by themselves and by `stop:end`, no others.
+    """
+
+    start: int
+    stop: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Token sequences merged into a prefix tree, so that a shared prefix is computed once.
+
+    Its nodes are in depth-first order, so that a node's descendants come right after it.
+
+    A target is an edge: several may leave one node, with the same label or with different ones.
+    """
+
+    ids: Ints
+    positions: Ints
+    uses: Ints  # how many sequences go through each node
+    runs: list[Segment]
+    edge_nodes: Ints  # rising
+    edge_labels: Ints
+    edge_targets: Ints  # each edge's index among the targets of all sequences
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def predictions(self) -> int:
+        """How many nodes an edge leaves, which are those that predict a target."""
+        return len(np.unique(self.edge_nodes))
+
+    @property
+    def pairs(self) -> int:
+        """How many pairs there are of a node and one that it sees."""
+        return int(self.positions.sum()) + len(self)
+
+    def padded(self, multiple: int) -> "Tree":
+        """The tree padded to a multiple of `multiple`, and not zero, by a last chain of nodes that no sequence uses."""
+        size = len(self)
+        added = -size % multiple if size else multiple
+        if not added:
+            return self
+        return replace(
+            self,
+            ids=np.pad(self.ids, (0, added)),
+            positions=np.concatenate([self.positions, np.arange(added)]),
+            uses=np.pad(self.uses, (0, added)),
+            runs=[*self.runs, Segment(size, size + added, size + added)],
+        )
+
+
+_NONE = np.empty(0, dtype=np.int64)
+FILLER = Tree(_NONE, _NONE, _NONE, [], _NONE, _NONE, _NONE).padded(1)  # for a rank that must run something
+
+
+def build_tree(branches: Sequence[Branch], shared: Sequence[int]) -> Tree:
+    """Merges branches into a tree.
+
+    It takes them in lexical order, and how many inputs each shares with the one before (0 for the first).
+    """
+    ids = np.concatenate([branch.inputs[kept:] for branch, kept in zip(branches, shared, strict=True)])
+    positions, ends, uses = np.empty_like(ids), np.empty_like(ids), np.zeros_like(ids)
+    edge_nodes = []
+    nodes, size = ids[:0], 0  # the nodes along the current branch
+    for branch, kept in zip(branches, shared, strict=True):
+        added = np.arange(size, size + len(branch.inputs) - kept)
+        positions[added] = np.arange(kept, len(branch.inputs))
+        nodes, size = np.concatenate([nodes[:kept], added]), size + len(added)
+        ends[nodes] = size
+        uses[nodes] += 1
+        edge_nodes.append(nodes[branch.positions])
+
+    # A node goes on with its predecessor's run if it is that node's only child, which is when their subtrees end alike.
+    bounds = [0, *(np.flatnonzero(np.diff(ends)) + 1).tolist(), size]
+    order = np.argsort(np.concatenate(edge_nodes), kind="stable")
+    return Tree(
+        ids=ids,
+        positions=positions,
+        uses=uses,
+        runs=[Segment(start, stop, int(ends[start])) for start, stop in zip(bounds, bounds[1:], strict=False)],
+        edge_nodes=np.concatenate(edge_nodes)[order],
+        edge_labels=np.concatenate([branch.labels for branch in branches])[order],
+        edge_targets=np.concatenate([branch.first_target + np.arange(len(branch.labels)) for branch in branches])[
+            order
+        ],
+    )
+
+
+def pack(paths: Sequence[TokenSequence], budget: int) -> Iterator[Tree]:
+    """Yields trees of at most `budget` nodes that together hold every target once.
+
+    A subtree that fits stays whole. One that does not is split, and only its shared prefix is repeated. A sequence
+    that is longer than the budget runs alone, with the sequences that it contains.
+    """
+    forest = Forest(paths)
+    return map(forest.tree, forest.spans(budget))
+
+
+class Forest:
+    """Divides token sequences into trees.
+
+    It holds them in lexical order, and a tree is a span of them, so a division can be weighed before any tree is built.
+    """
+
+    def __init__(self, paths: Sequence[TokenSequence]) -> None:
+        self._branches = branches = sorted(_branches(paths), key=lambda branch: branch.inputs.tobytes())
+        self._lengths = np.array([len(branch.inputs) for branch in branches])
+        self._shared = np.array([0, *(_common(a.inputs, b.inputs) for a, b in itertools.pairwise(branches))])
+        self._added = np.cumsum(self._lengths - self._shared)
+
+    def spans(self, budget: int) -> Iterator[Span]:
+        def fits(first: int, stop: int) -> bool:
+            size = self.size((first, stop))
+            return size <= budget or size == self._lengths[stop - 1]
+
+        if not self._branches:
+            return
+        first, subtrees = 0, [(0, len(self._branches))]
+        while subtrees:
+            start, stop = subtrees.pop()
+            if not fits(start, stop):
+                inner = self._shared[start + 1 : stop]
+                forks = [start, *(start + 1 + np.flatnonzero(inner == inner.min())), stop]
+                subtrees += reversed(list(itertools.pairwise(forks)))
+            elif not fits(first, stop):
+                yield first, start
+                first = start
+        yield first, len(self._branches)
+
+    def size(self, span: Span) -> int:
+        first, stop = span
+        return int(self._lengths[first] + self._added[stop - 1] - self._added[first])
+
+    def tree(self, span: Span) -> Tree:
+        first, stop = span
+        return build_tree(self._branches[first:stop], [0, *self._shared[first + 1 : stop]])
+
+
+def _branches(paths: Sequence[TokenSequence]) -> Iterator[Branch]:
+    first_target = 0
+    for path in paths:
+        ids, targets = np.asarray(path.ids, dtype=np.int64), np.asarray(path.targets, dtype=np.int64)
+        if not len(targets):
+            continue
+        if targets[0] < 1 or targets[-1] >= len(ids) or (np.diff(targets) < 1).any():
+            raise ValueError(f"targets must be rising positions from 1 to {len(ids) - 1}, not {path.targets}")
+        yield Branch(ids[: targets[-1]], targets - 1, ids[targets], first_target)
+        first_target += len(targets)
+
+
+def _common(first: Ints, second: Ints) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def balance(
+    paths: Sequence[TokenSequence], budget: int, replicas: int, cost: Callable[[Tree], float]
+) -> list[list[Tree]]:
+    """Packs the sequences into trees, and returns each replica's.
+
+    All have as many, since each pass through a sharded model is a collective.
+
+    A round takes as long as its dearest tree, so trees of like cost share one. Within it, the dearest goes to the
+    replica that has had the least. `FILLER` fills the last round.
+    """
+    forest = Forest(paths)
+    if replicas == 1:
+        return [[forest.tree(span) for span in forest.spans(budget)]]
+    trees = [forest.tree(span) for span in _even_spans(forest, budget, replicas)]
+    shares: list[list[Tree]] = [[] for _ in range(replicas)]
+    totals = [0.0] * replicas
+    for dealt in itertools.batched(sorted(trees, key=cost, reverse=True), replicas):
+        takers = sorted(range(replicas), key=totals.__getitem__)
+        for taker, tree in zip(takers, [*dealt, *[FILLER] * (replicas - len(dealt))], strict=True):
+            shares[taker].append(tree)
+            totals[taker] += cost(tree)
+    return shares
+
+
+def _even_spans(forest: Forest, budget: int, replicas: int) -> list[Span]:
+    """Divides the forest so that the last round is full.
+
+    It takes the least budget that needs no more rounds, unless repeating the shared prefixes makes that slower.
+    """
+
+    def rounds(spans: Sequence[Span]) -> int:
+        return math.ceil(len(spans) / replicas)
+
+    def duration(spans: Sequence[Span]) -> int:
+        return sum(sorted(map(forest.size, spans), reverse=True)[::replicas])
+
+    full = list(forest.spans(budget))
+    least = bisect.bisect_left(range(budget), True, key=lambda size: rounds([*forest.spans(size)]) <= rounds(full))
+    return min(full, list(forest.spans(least)), key=duration)

@@ -1,0 +1,1 @@
+"""Supplies an RL run with groups of episodes."""

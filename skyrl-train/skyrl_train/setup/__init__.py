@@ -1,0 +1,1 @@
+"""Validates the config, then builds the learner, the engine and the weight sync."""

@@ -1,0 +1,175 @@
+"""Builds the policy, the reference and the critic in this process, by the strategy that the config chooses.
+
+To add a kind of learner, write its `check` and `build` functions here, and give them an entry in `STRATEGIES`.
+"""
+
+import importlib.util
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from skyrl_train.config import SkyRLConfig
+from skyrl_train.config.files import stored_settings
+from skyrl_train.config.placement import MegatronConfig, Role
+from skyrl_train.config.trainer import LoraConfig, OptimizerConfig
+from skyrl_train.config.trees import flatten
+from skyrl_train.error import ConfigError
+from skyrl_train.learners.megatron.limits import check_split
+from skyrl_train.learners.torch_learner import TorchCritic, TorchLearner, WithoutAdapter
+from skyrl_train.models.loading import load_policy, skeleton
+from skyrl_train.models.lora import add_adapter, add_adapter_to_skeleton
+from skyrl_train.setup.context import Models, RunContext
+
+_READ_BY_RANKS = (
+    *("policy", "ref", "critic", "strategy", "seed"),
+    *("dtype", "max_tokens_per_micro_batch", "gradient_checkpointing"),
+)
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """A way to hold a model on one rank or several."""
+
+    check: Callable[[SkyRLConfig, Models, Role, int], None]  # refuses what cannot work on so many ranks
+    build: Callable[[RunContext, Role], Any]  # every rank calls it, with the same roles in the same order
+
+
+def build_learners(context: RunContext, roles: Sequence[Role], ranks: int = 1) -> dict[Role, Any]:
+    """Builds a learner for each role. With several ranks, call it on each once they have joined."""
+    build, learners = STRATEGIES[strategy_of(context.config, ranks)].build, dict[Role, Any]()
+    for role in roles:
+        free = role == "ref" and "policy" in learners and context.reference_is_free
+        learners[role] = WithoutAdapter(learners["policy"]) if free else build(context, role)
+    return learners
+
+
+def check_ranks(config: SkyRLConfig, models: Models, role: Role, ranks: int) -> None:
+    """Refuses what cannot work, without loading weights."""
+    if ranks % (needed := getattr(config.trainer, role).ranks_per_replica(config.trainer.sharding)):
+        raise ConfigError(
+            f"the parallel sizes of trainer.{role} need a multiple of {needed} ranks, and it has {ranks}; "
+            "see trainer.placement, or torchrun's --nproc-per-node"
+        )
+    STRATEGIES[strategy_of(config, ranks)].check(config, models, role, ranks)
+
+
+def strategy_of(config: SkyRLConfig, ranks: int) -> str:
+    """The name of the strategy to build with.
+
+    One rank that offloads nothing has no use for FSDP2, and holds a plain model.
+    """
+    trainer = config.trainer
+    if trainer.strategy not in (None, "fsdp2"):
+        return str(trainer.strategy)
+    offloads = any(part.fsdp_config.cpu_offload for part in (trainer.policy, trainer.ref, trainer.critic))
+    return "fsdp2" if ranks > 1 or offloads else "plain"
+
+
+def prepare_process(config: SkyRLConfig) -> None:
+    """Checks and sets up a process that will hold learners. Call it before its ranks join."""
+    if config.trainer.strategy == "megatron" and importlib.util.find_spec("megatron") is None:
+        raise ConfigError("trainer.strategy=megatron needs Megatron-Core; install skyrl-train's extra 'mcore'")
+    if config.generator.backend == "sglang":  # it turns NCCL's cuMem off, and both ends of a broadcast must agree
+        os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
+
+
+def learner_settings(config: SkyRLConfig) -> dict[str, Any]:
+    """The settings that the ranks read from a config of their own, and so must have in common with the run's."""
+    trainer = stored_settings(config)["trainer"]
+    return flatten({name: trainer[name] for name in _READ_BY_RANKS if name in trainer}, "trainer.")
+
+
+def build_plain(context: RunContext, role: Role, *, trains: bool = True) -> TorchLearner:
+    """Builds a learner that holds its whole model in this process.
+
+    Without `trains` it has no optimizer, which is enough to load, score and export.
+    """
+    lora, optimizer = _training_keys(context, role)
+    model = load_policy(context.models[role].path, context.device)
+    adapter = add_adapter(model, lora, context.lora_seed) if lora.rank else None
+    return _torch_learner(context, role, model, optimizer if trains else None, adapter)
+
+
+def check_fsdp(config: SkyRLConfig, models: Models, role: Role, ranks: int) -> None:
+    from skyrl_train.learners.fsdp.tensor_parallel import check_divisible
+
+    keys, prefix = getattr(config.trainer, role), f"trainer.{role}"
+    tensor, sequence = keys.tensor_parallel_size, keys.sequence_parallel_size
+    if ranks % (tensor * sequence):
+        raise ConfigError(
+            f"{prefix}.tensor_parallel_size ({tensor}) times {prefix}.sequence_parallel_size ({sequence}) "
+            f"must divide its number of ranks ({ranks})"
+        )
+    check_divisible(models[role].config, tensor, sequence, prefix)
+
+
+def build_fsdp(context: RunContext, role: Role) -> TorchLearner:
+    from skyrl_train.learners.fsdp.loading import ShardedLoader
+
+    (lora, optimizer), source = _training_keys(context, role), context.models[role]
+    keys = getattr(context.config.trainer, role)
+    loader = ShardedLoader(source.path, source.config, keys, context.device, context.hardware.dtype)
+    if role == "ref":
+        model, sharding = loader.frozen()
+        return _torch_learner(context, role, model, None, None, sharding)
+    model, adapter, sharding = loader.trainable(lora, context.lora_seed, value_head=role == "critic")
+    return _torch_learner(context, role, model, optimizer, adapter, sharding)
+
+
+def check_megatron(config: SkyRLConfig, models: Models, role: Role, ranks: int) -> None:
+    """Refuses a Megatron-Core split that cannot work. It does not import Megatron-Core, so a dry run needs none."""
+    own, (splitter, sizes) = getattr(config.trainer, role).megatron_config, megatron_sizes(config, role)
+    if own != MegatronConfig() and own.settled() != sizes.settled():
+        raise ConfigError(
+            f"trainer.{role}.megatron_config differs from the policy's, whose ranks it shares, and Megatron-Core "
+            f"splits a process's models alike. Leave it out, or set trainer.placement.{role}_num_gpus_per_node"
+        )
+    check_split(models[role].config, sizes, ranks, f"trainer.{splitter}.megatron_config", role)
+
+
+def build_megatron(context: RunContext, role: Role) -> Any:
+    from skyrl_train.learners.megatron.learner import MegatronCritic, MegatronLearner, Setup
+
+    (lora, optimizer), source, trainer = _training_keys(context, role), context.models[role], context.config.trainer
+    sizes = megatron_sizes(context.config, role)[1]
+    setup = Setup(sizes, context.execution, context.device, trainer.placement.call_timeout)
+    stock = skeleton(source.config)
+    adapter = add_adapter_to_skeleton(stock, lora, context.lora_seed) if lora.rank else None
+    if role == "critic":
+        return MegatronCritic(source.path, stock, optimizer, setup)
+    return MegatronLearner(source.path, stock, optimizer, setup, adapter, moe_aux_loss_coef=_aux_loss(context, role))
+
+
+def megatron_sizes(config: SkyRLConfig, role: Role) -> tuple[Role, MegatronConfig]:
+    """The role whose Megatron-Core sizes apply to `role`, and those sizes.
+
+    A model on the policy's ranks is split as the policy is.
+    """
+    splitter = role if getattr(config.trainer.placement, f"{role}_num_gpus_per_node") else "policy"
+    return splitter, getattr(config.trainer, splitter).megatron_config
+
+
+STRATEGIES = {
+    "plain": Strategy(lambda *nothing_to_check: None, build_plain),
+    "fsdp2": Strategy(check_fsdp, build_fsdp),
+    "megatron": Strategy(check_megatron, build_megatron),
+}
+
+
+def _torch_learner(
+    context: RunContext, role: Role, model: Any, optimizer: OptimizerConfig | None, adapter: Any, sharding: Any = None
+) -> TorchLearner:
+    if role == "critic":
+        return TorchCritic(model, optimizer, context.execution, sharding=sharding)
+    coefficient = _aux_loss(context, role)
+    return TorchLearner(model, optimizer, context.execution, adapter, moe_aux_loss_coef=coefficient, sharding=sharding)
+
+
+def _training_keys(context: RunContext, role: Role) -> tuple[LoraConfig, OptimizerConfig | None]:
+    keys = getattr(context.config.trainer, role)
+    return (LoraConfig(), None) if role == "ref" else (keys.model.lora, keys.optimizer_config)
+
+
+def _aux_loss(context: RunContext, role: Role) -> float:
+    return context.config.trainer.policy.moe_aux_loss_coef if role == "policy" else 0.0

@@ -1,0 +1,125 @@
+"""Checks the config and the rows as far as that needs neither torch nor a model, so mistakes are refused at once."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from skyrl_gym.envs import load_module, resolve
+from skyrl_train.config import SkyRLConfig
+from skyrl_train.config.effects import Command, check_effects
+from skyrl_train.config.schema import from_mapping
+from skyrl_train.dataset.conversations import Conversations
+from skyrl_train.dataset.prompts import Prompts, unused_env_configs
+from skyrl_train.dataset.rows import Rows
+from skyrl_train.error import ConfigError
+from skyrl_train.generators.base import GeneratorInterface
+from skyrl_train.generators.skyrl_gym_generator import SkyRLGymGenerator
+from skyrl_train.tracking.services import check_trackers
+
+logger = logging.getLogger(__name__)
+
+type Settings = SkyRLConfig | Mapping[str, Any]
+type MakeGenerator = Callable[[SkyRLConfig, Any, Any], GeneratorInterface]  # from the config, tokenizer and engine
+
+
+def default_generator(config: SkyRLConfig, tokenizer: Any, engine: Any) -> GeneratorInterface:
+    name = config.generator.generator_class
+    chosen: Any = SkyRLGymGenerator if name is None else resolve(name).load()
+    if isinstance(chosen, type) and issubclass(chosen, SkyRLGymGenerator):
+        return chosen(
+            config.generator, config.environment.skyrl_gym, engine, tokenizer, config.trainer.policy.model.path
+        )
+    try:
+        generator = chosen(config, tokenizer, engine)
+    except TypeError as error:
+        raise ConfigError(
+            f"generator.generator_class: cannot call {name}(config, tokenizer, engine): {error}"
+        ) from error
+    if not callable(getattr(generator, "generate", None)):
+        raise ConfigError(f"generator.generator_class: {name} has no method 'generate'")
+    return generator
+
+
+@dataclass(frozen=True)
+class Plan[Data: Rows]:
+    command: Command
+    config: SkyRLConfig
+    training: Data
+    validation: Data
+    make_generator: MakeGenerator = default_generator
+
+
+def plan_episodes(command: Command, settings: Settings) -> Plan[Prompts]:
+    config = checked_config(command, settings)
+    training = Prompts.read(() if command == "eval" else required(config, "train_data"), config)
+    held_out = required(config, "val_data") if command == "eval" else config.data.val_data if command == "rl" else ()
+    validation = Prompts.read(held_out, config)
+    if unused := unused_env_configs(config, training, validation):
+        if command == "rl" or not config.data.train_data or not config.data.val_data:
+            raise ConfigError(unused)
+        logger.warning("%s", unused)  # the rows that this command does not read may use it
+    return Plan(command, config, training, validation)
+
+
+def plan_conversations(command: Command, settings: Settings) -> Plan[Conversations]:
+    config = checked_config(command, settings)
+    sources = (required(config, "train_data"), config.data.val_data)
+    training, validation = (Conversations(names, config.data.columns, pairs=command == "dpo") for names in sources)
+    return Plan(command, config, training, validation)
+
+
+def checked_config(command: Command, settings: Settings, *, refuse: bool = True) -> SkyRLConfig:
+    config = settings if isinstance(settings, SkyRLConfig) else from_mapping(settings)
+    trainer, generator = config.trainer, config.generator
+    check_effects(config, command, refuse=refuse)
+    if not (command == "eval" and trainer.eval_checkpoints):
+        require_model(config)
+    if command == "rl" and generator.backend == "openai":
+        raise ConfigError("generator.backend=openai serves eval and synthesize; an endpoint cannot take new weights")
+    if command in ("eval", "synthesize") and generator.backend == "openai" and generator.endpoint.url is None:
+        raise ConfigError("generator.backend=openai needs generator.endpoint.url")
+    if (
+        command == "sft"
+        and trainer.algorithm.own_reduction == "seq_mean_token_sum_norm"
+        and not trainer.algorithm.max_seq_len
+    ):
+        raise ConfigError("in sft, seq_mean_token_sum_norm needs trainer.algorithm.max_seq_len")
+    if command in ("rl", "sft", "dpo"):
+        check_trackers(config)
+    for plugin in trainer.plugins:
+        load_module(plugin)
+    if generator.generator_class is not None:
+        if ":" not in generator.generator_class:
+            raise ConfigError("generator.generator_class must be module:Class or file.py:Class")
+        resolve(generator.generator_class).load()
+    return config
+
+
+def with_servers(config: SkyRLConfig) -> SkyRLConfig:
+    """Fills in the servers' URLs for `orchestrator`.
+
+    A server that the config does not name is on this machine, at its command's usual port.
+    """
+    if config.trainer.placement.on_ray:
+        raise ConfigError("trainer.placement.policy_num_gpus_per_node asks for Ray; run `skyrl-train rl`, or unset it")
+    placement = config.trainer.placement
+    placement = placement.model_copy(update={"trainer_url": placement.trainer_url or "http://127.0.0.1:8001"})
+    urls = config.generator.remote_inference_engine_urls or ("http://127.0.0.1:8000",)
+    return config.model_copy(
+        update={
+            "trainer": config.trainer.model_copy(update={"placement": placement}),
+            "generator": config.generator.model_copy(update={"remote_inference_engine_urls": urls}),
+        }
+    )
+
+
+def require_model(config: SkyRLConfig) -> None:
+    if config.trainer.policy.model.path is None:
+        raise ConfigError("trainer.policy.model.path is required")
+
+
+def required(config: SkyRLConfig, key: str) -> tuple[str, ...]:
+    if not (names := getattr(config.data, key)):
+        raise ConfigError(f"data.{key} is required")
+    return names
