@@ -36,7 +36,7 @@ BLOCKS_NOT_RUN = {
     "docs/adapters.md#an-openenv-server": "It needs a server, so it is only loaded as a config.",
     "docs/agents-backends.md#verl": "It needs verl. The agent's test_verl.py gives verl the same keys.",
     "docs/agents-proxy.md#training-one": "It is compared with the example that test_real_model.py trains.",
-    "docs/architecture.md#architecture": "A list of the packages.",
+    "docs/architecture.md#architecture": "A diagram.",
     "docs/formats.md#the-run-folder": "A list of files.",
     "docs/formats.md#a-checkpoint": "A list of files.",
     "docs/formats.md#txs-state-folder": "A list of files.",
