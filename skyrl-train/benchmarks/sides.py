@@ -20,7 +20,8 @@ def ours(workload: Workload, steps: int, seed: int, folder: Path, settings: list
 
     from skyrl_train import load_config, train
     from skyrl_train.models.cost import Cost
-    from skyrl_train.models.loading import open_model, skeleton
+    from skyrl_train.models.loading import skeleton
+    from skyrl_train.models.source import open_model
 
     data = folder / "prompts.jsonl"
     data.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in workload.prompts()))

@@ -14,6 +14,10 @@ type Ints = NDArray[np.int64]
 
 type Span = tuple[int, int]
 
+STEM_SAVES = 32  # tokens; a shared prefix that saves fewer is repeated, since a call of the model has a cost of its own
+PADDING = 128  # tokens that any batch of leaves may be padded by
+BATCH_CACHE = 8  # times its tree's size
+
 
 @dataclass(frozen=True)
 class TokenSequence:
@@ -123,6 +127,53 @@ def build_tree(branches: Sequence[Branch], shared: Sequence[int]) -> Tree:
             order
         ],
     )
+
+
+class Call(NamedTuple):
+    """One call of a model that runs a tree by forking its cache."""
+
+    rows: list[Ints]  # the nodes of each row of the batch
+    stem: int | None  # the stem whose cache the rows go on from
+
+
+def fork_calls(tree: Tree, *, share: bool) -> tuple[list[Call], list[Call]]:
+    """Divides a tree into stems, whose cache is kept and forked, and batches of the leaves that go on from one.
+
+    A stem comes after the one that it goes on from. Without `share` there is none, and each sequence runs alone.
+    """
+    leaves_before = np.cumsum([0, *(run.stop == run.end for run in tree.runs)])
+    starts = [run.start for run in tree.runs]
+    stems: list[Call] = []
+    leaves: dict[int | None, list[Ints]] = {}
+    above: list[tuple[int, int | None, Ints]] = []  # each ancestor's end, its stem, and the nodes since that stem
+    for at, run in enumerate(tree.runs):
+        while above and above[-1][0] <= run.start:
+            above.pop()
+        _, stem, nodes = above[-1] if above else (0, None, _NONE)
+        nodes = np.concatenate([nodes, np.arange(run.start, run.stop)])
+        sharers = leaves_before[bisect.bisect_left(starts, run.end)] - leaves_before[at]
+        if run.stop == run.end:
+            leaves.setdefault(stem, []).append(nodes)
+        elif share and len(nodes) > 1 and len(nodes) * (sharers - 1) >= STEM_SAVES:
+            stems.append(Call([nodes], stem))
+            above.append((run.end, len(stems) - 1, _NONE))
+        else:
+            above.append((run.end, stem, nodes))
+    room = BATCH_CACHE * len(tree) if share else 0
+    return stems, [Call(rows, stem) for stem, own in leaves.items() for rows in _batches(tree, own, room)]
+
+
+def _batches(tree: Tree, leaves: list[Ints], room: int) -> Iterator[list[Ints]]:
+    """Batches leaves of like length. Each row gets a copy of the stem's cache, and `room` bounds their tokens."""
+    batch: list[Ints] = []
+    for leaf in sorted(leaves, key=len, reverse=True):
+        if batch:
+            real, rows = sum(map(len, batch)) + len(leaf), len(batch) + 1
+            if rows * len(batch[0]) - real > max(PADDING, real // 4) or rows * tree.positions[batch[0][-1]] >= room:
+                yield batch
+                batch = []
+        batch.append(leaf)
+    yield batch
 
 
 def pack(paths: Sequence[TokenSequence], budget: int) -> Iterator[Tree]:

@@ -10,7 +10,8 @@ from skyrl_train.config.trainer import LoraConfig, OptimizerConfig
 from skyrl_train.learners.base import Example, Execution, Objective
 from skyrl_train.learners.fsdp.loading import ShardedLoader
 from skyrl_train.learners.torch_learner import TorchLearner
-from skyrl_train.models.loading import load_policy, open_model
+from skyrl_train.models.loading import load_policy
+from skyrl_train.models.source import open_model
 from skyrl_train.packing import TokenSequence
 
 OBJECTIVE = Objective("cross_entropy", "token_mean", AlgorithmConfig())

@@ -73,4 +73,4 @@ def stock(folder, dtype=torch.float32):
 
 def stock_logprobs(model, ids, targets, temperature=1.0):
     ids, targets = torch.tensor(ids), torch.tensor(list(targets), dtype=torch.int64)
-    return (model(ids[None]).logits[0] / temperature).log_softmax(-1)[targets - 1, ids[targets]]
+    return (model(ids[None], use_cache=False).logits[0] / temperature).log_softmax(-1)[targets - 1, ids[targets]]

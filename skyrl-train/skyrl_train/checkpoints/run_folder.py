@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 # Changing one of these gives another run.
 _IDENTITY = (
     *(f"trainer.policy.model.{key}" for key in ("path", "lora.rank", "lora.alpha", "lora.target_modules")),
-    *("trainer.seed", "environment.env_class"),
+    *("trainer.policy.model.quantization", "trainer.seed", "environment.env_class"),
 )
 _EVALUATION = re.compile(r"data\.val_data|generator\.eval_.*")
 

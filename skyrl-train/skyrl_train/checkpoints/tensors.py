@@ -133,6 +133,14 @@ def load_training_state(
                     state.write(name, part, moments.get_tensor(f"{name}:{part}"))  # type: ignore[union-attr]
 
 
+def export_adapter(folder: Path, adapter: Any, state: TrainingState, ranks: Ranks) -> None:
+    """Writes the LoRA adapter alone, in peft's format. `adapter` is peft's wrapper, which may be around a skeleton."""
+    weights = {f"base_model.model.{name}": state.read(name, "weight").cpu() for name in state.shapes}
+    with ranks.together(), as_os_error():
+        if ranks.rank == 0:
+            adapter.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
+
+
 def frozen_digest(weights: Iterable[Tensor]) -> str:
     """A digest that identifies the weights which a checkpoint leaves out.
 

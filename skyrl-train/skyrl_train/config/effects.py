@@ -136,7 +136,7 @@ def _idle_keys(config: SkyRLConfig, command: Command) -> Iterator[tuple[str, str
     if trainer.strategy == "tinker" and command in ("rl", "sft", "dpo"):
         yield (
             r"trainer\.(device|dtype|max_tokens_per_micro_batch|gradient_checkpointing|placement\..*)"
-            r"|trainer\.(gpu_memory_gb|check_memory)"
+            r"|trainer\.(gpu_memory_gb|check_memory|prefix_sharing|policy\.model\.quantization)"
             rf"|generator\.(model_dtype|max_num_seqs|kv_cache_tokens|{'|'.join(EngineKeys.model_fields)})"
         ), "the Tinker server computes in its own way"
     else:

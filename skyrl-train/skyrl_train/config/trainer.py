@@ -30,6 +30,8 @@ from skyrl_train.config.section import (
     listed,
 )
 
+PrefixSharing = Literal["auto", "flat", "forked", "plain"]
+
 
 class AsynchronyConfig(Section):
     mode: Literal["adaptive", "fixed", "april"] = "adaptive"
@@ -90,13 +92,16 @@ class LoraConfig(Section):
     alpha: Positive | None = None
     """An adapter's output is scaled by `alpha / rank`. Unset: the rank, or 32 on a Tinker server."""
     target_modules: Texts = ()
-    """The linear layers to adapt, such as `q_proj`. Unset: all those of attention and, but in an MoE, of the MLPs."""
+    """The linear layers to adapt, such as `q_proj`; `experts` stands for an MoE's routed experts. Unset: all those of
+    attention, of recurrent layers and, but in an MoE, of the MLPs."""
 
 
 class ModelConfig(Section):
     path: Text | None = None
-    """A Hugging Face model name, or a folder."""
+    """A Hugging Face model name, or a folder. It may be a peft adapter, which is merged into its base."""
     lora: Annotated[LoraConfig, TRAINING | TRAINER] = LoraConfig()
+    quantization: Annotated[Literal["nf4"] | None, TRAINING | TRAINER] = None
+    """`nf4` holds a LoRA run's frozen base in 4 bits, as [QLoRA](gpu.md#one-small-card) does."""
 
 
 class OptimizerConfig(Section):
@@ -192,13 +197,17 @@ class TrainerConfig(AsyncKeys):
     or half of that more than the longest sequence; fewer on a GPU that has no room for them."""
     gradient_checkpointing: Annotated[bool, TRAINING | TRAINER] = False
     """Recompute activations in the backward pass, for less memory and more time. A sequence of over 3,072 tokens
-    on a CPU or 16,384 on a GPU always is, unless `max_tokens_per_micro_batch` holds it."""
+    on a CPU or 16,384 on a GPU always is, unless `max_tokens_per_micro_batch` holds it. Left unset, it is turned on
+    for a GPU that has no room otherwise."""
+    prefix_sharing: Annotated[PrefixSharing, EVERY_RUN | INFERENCE | TRAINER] = "auto"
+    """The fastest [way](model-families.md#three-ways) that the learner and the native engine may take, if it is exact
+    for the model. `auto` is `flat`, with our own layers where they equal the model's."""
     max_prompt_length: Annotated[Count | None, EVERY_RUN] = None
     """Rows whose prompt has more tokens are left out, with a warning. For `sft` and `dpo` the replies count too."""
     device: Annotated[Literal["auto", "cpu", "cuda"], EVERY_RUN | INFERENCE | TRAINER] = "auto"
     """`auto` takes a GPU if there is one."""
     dtype: Annotated[Dtype, EVERY_RUN | INFERENCE | TRAINER] = "auto"
-    """The learner's compute type; its weights are always float32. `auto`: bfloat16 on a GPU that has it."""
+    """The learner's compute type; what it trains is always float32. `auto`: bfloat16 on a GPU that has it."""
     gpu_memory_gb: Annotated[Positive | None, TRAINING] = None
     """The memory of one GPU, in units of 10^9 bytes, that the run [plans for](gpu.md#will-it-fit). With it, `--dry-run`
     plans a GPU run on any machine. Unset: what the GPU has."""

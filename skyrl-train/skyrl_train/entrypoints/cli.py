@@ -1,7 +1,7 @@
 """The `skyrl-train` command. Each subcommand imports what it needs, so that `--help` is instant."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -121,13 +121,15 @@ def export(
     folder: Annotated[Path, typer.Argument(help="A new folder.")],
     adapter: Annotated[bool, typer.Option("--adapter", help="Write the LoRA adapter alone, for peft.")] = False,
     base_model: Annotated[str | None, typer.Option(help="Where the run's first model is now, if it moved.")] = None,
+    dtype: Annotated[Literal["float32", "bfloat16"], typer.Option(help="Of the weights that it writes.")] = "float32",
+    push: Annotated[str | None, typer.Option(help="Also upload it to this owner/name on the Hugging Face hub.")] = None,
 ) -> None:
     """Write a checkpoint as a model that transformers loads."""
     from skyrl_train.entrypoints.export import export_checkpoint
     from skyrl_train.entrypoints.terminal import as_command
 
     with as_command():
-        export_checkpoint(checkpoint, folder, adapter=adapter, base_model=base_model)
+        export_checkpoint(checkpoint, folder, adapter=adapter, base_model=base_model, dtype=dtype, push=push)
         print(f"model:  {folder}")
 
 

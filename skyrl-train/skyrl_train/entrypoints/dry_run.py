@@ -7,7 +7,12 @@ from skyrl_train.checkpoints.folders import folder_of
 from skyrl_train.config.files import to_toml
 from skyrl_train.error import ConfigError
 from skyrl_train.setup.memory import MemoryPlan, Workload, checkpoint_bytes, plan_memory
-from skyrl_train.setup.memory_check import why_it_does_not_fit, with_micro_batch_that_fits, workload_of
+from skyrl_train.setup.memory_check import (
+    notes_on_fitting,
+    why_it_does_not_fit,
+    with_micro_batch_that_fits,
+    workload_of,
+)
 from skyrl_train.setup.plan import Plan
 from skyrl_train.setup.run import plan_run
 
@@ -23,13 +28,13 @@ def print_plan(plan: Plan[Any]) -> None:
         print("# the model is on the Tinker server, which was not asked")
         return
     work = with_micro_batch_that_fits(workload_of(plan, context))
-    memory, tokens = plan_memory(work), work.config.trainer.max_tokens_per_micro_batch
+    memory = plan_memory(work)
     lines = [
         f"run folder: {folder_of(plan.config, plan.command)}",
         f"rows: {len(plan.training)} to train on, {len(plan.validation)} to evaluate on",
         *([] if layout is None else [f"on Ray: {layout.describe(gpus=context.device.type == 'cuda')}"]),
         f"a checkpoint takes {checkpoint_bytes(plan.config, context.models) / 1e9:.3g} GB",
-        *([] if work.config is plan.config else [f"a micro-batch has at most {tokens} tokens, so that it fits"]),
+        *notes_on_fitting(plan.config, work.config),
         *_memory_lines(work, memory),
     ]
     print(*(f"# {line}" for line in lines), sep="\n", flush=True)

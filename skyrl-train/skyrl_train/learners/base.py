@@ -10,6 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from skyrl_train.config import AlgorithmConfig
+from skyrl_train.config.trainer import PrefixSharing
 from skyrl_train.models.tree_attention import Kernel
 from skyrl_train.packing import TokenSequence
 
@@ -72,6 +73,8 @@ class Execution:
     dtype: torch.dtype = torch.float32
     gradient_checkpointing: bool = False
     attention: Kernel | None = None  # None: the best that works
+    prefix_sharing: PrefixSharing = "auto"
+    checks: bool = False  # whether the first update compares a sequence with the stock forward pass
 
     def budget(self, device: torch.device, longest: int) -> int:
         """The most tokens in a micro-batch.

@@ -23,7 +23,7 @@ class Replicas:
     index: int = 0
     count: int = 1
     reports: bool = True  # False on a rank whose outputs repeat those of another rank of its replica
-    whole_trees: bool = True  # False if a tree's targets are divided among a replica's ranks
+    whole_trees: bool = True  # False if a tree's targets are divided among a replica's ranks, or among calls
 
 
 @dataclass
@@ -64,6 +64,7 @@ class Passes:
     backward_passes: int = 2  # the inputs' gradient, and unless the weights are frozen under an adapter, theirs
     router_coef: float = 0.0
     routers: tuple[int, int] = (0, 0)  # layers and experts
+    size: Callable[[Tree], int] = len  # the tokens that go through the model for a tree
 
     def forward(self, examples: Sequence[Example], temperature: float) -> ForwardOutput:
         outputs, trees = self._score(examples, temperature)
@@ -127,7 +128,7 @@ class Passes:
         return shares[self.replicas.index], [tree for share in shares for tree in share if tree is not FILLER]
 
     def _cost(self, tree: Tree) -> int:
-        return self.cost.forward(len(tree), tree.predictions, tree.pairs)
+        return self.cost.forward(self.size(tree), tree.predictions, tree.pairs)
 
     def _sum(self, outputs: RankOutputs, clipped: int = 0) -> int:
         """Makes `outputs` the whole mini-batch's, and returns the sum of `clipped`."""
@@ -140,8 +141,10 @@ class Passes:
 
     def _work(self, scored: Sequence[Tree], trained: Sequence[Tree] = ()) -> tuple[int, int]:
         """Tokens computed, and floating-point operations."""
-        flops = [sum(self.cost.forward(len(tree), tree.predictions) for tree in trees) for trees in (scored, trained)]
-        return sum(map(len, [*scored, *trained])), flops[0] + flops[1] * (1 + self.backward_passes)
+        tokens = [sum(map(self.size, trees)) for trees in (scored, trained)]
+        predictions = [sum(tree.predictions for tree in trees) for trees in (scored, trained)]
+        ahead, forward = map(self.cost.forward, tokens, predictions)
+        return sum(tokens), ahead + forward * (1 + self.backward_passes)
 
 
 def _nothing(examples: Sequence[Example]) -> RankOutputs:

@@ -2,25 +2,28 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Int64
+from numpy.typing import NDArray
 from torch import Tensor
 
 from skyrl_train.learners.passes import Replicas
+from skyrl_train.models.anatomy import shape_of
 from skyrl_train.models.tree_attention import Kernel, TreeLayout
-from skyrl_train.packing import Tree
+from skyrl_train.packing import Ints, Tree
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """One rank's part of a tree, as tensors for the model.
+    """One call's part of a tree, as tensors for the model.
 
     A rank embeds and scores its `own` nodes. Its attention and MLPs get `seen`, more under tensor parallelism.
     """
 
-    layout: TreeLayout
+    layout: Any  # a `TreeLayout`, or None if `ids` and `positions` are a batch of plain rows
     targets: Int64[Tensor, " edges"]  # in host memory
     ids: Int64[Tensor, " own"]
     positions: Int64[Tensor, " seen"]
@@ -37,6 +40,27 @@ class MicroBatch:
         arrays = (tree.ids[own], tree.positions[seen], uses, predictors, rows, tree.edge_labels[edges])
         tensors = [torch.from_numpy(array).to(layout.device) for array in arrays]
         return cls(layout, torch.from_numpy(tree.edge_targets[edges]), *tensors)
+
+    @classmethod
+    def of_rows(cls, tree: Tree, rows: list[Ints], owned: NDArray[np.bool_], device: torch.device) -> "MicroBatch":
+        """A batch of runs of nodes, padded on the right.
+
+        A node may be repeated, and only its first copy is scored: `owned` marks those that have had one.
+        """
+        width = max(len(rows[0]), 2)  # for one token, recurrent layers write into their state in place
+        ids, uses = np.zeros((2, len(rows), width), dtype=np.int64)
+        place = np.full(len(tree), -1)
+        for at, nodes in enumerate(rows):
+            fresh = np.flatnonzero(~owned[nodes])
+            ids[at] = np.pad(tree.ids[nodes], (0, width - len(nodes)), mode="edge")
+            uses[at, fresh], place[nodes[fresh]], owned[nodes] = tree.uses[nodes[fresh]], at * width + fresh, True
+        edges = np.flatnonzero(place[tree.edge_nodes] >= 0)
+        edges = edges[np.argsort(place[tree.edge_nodes[edges]], kind="stable")]
+        predictors, edge_rows = np.unique(place[tree.edge_nodes[edges]], return_inverse=True)
+        positions = np.tile(tree.positions[rows[0][0]] + np.arange(width), (len(rows), 1))
+        arrays = (ids, positions, uses.ravel(), predictors, edge_rows, tree.edge_labels[edges])
+        tensors = [torch.from_numpy(array).to(device) for array in arrays]
+        return cls(None, torch.from_numpy(tree.edge_targets[edges]), *tensors)
 
 
 class Sharding:
@@ -63,7 +87,7 @@ class Sharding:
 
     def shape(self, name: str, parameter: Tensor) -> torch.Size:
         """The shape of the whole parameter."""
-        return parameter.shape
+        return shape_of(parameter)
 
     def whole(self, name: str, local: Tensor) -> Tensor:
         """Joins the shares of a tensor that is divided like this parameter."""

@@ -1,6 +1,8 @@
 """A learner whose adapter is on a Tinker server. The loss is computed here, so every one of ours works there."""
 
 import json
+import logging
+import shutil
 import tempfile
 import uuid
 from collections.abc import Mapping, Sequence
@@ -15,13 +17,19 @@ from torch import Tensor
 from skyrl_train.checkpoints.store import TINKER_FILE
 from skyrl_train.checkpoints.tensors import as_os_error
 from skyrl_train.config.trainer import OptimizerConfig
-from skyrl_train.error import CheckpointError
+from skyrl_train.error import CheckpointError, ModelError
 from skyrl_train.learners.base import Example, ForwardOutput, Objective
 from skyrl_train.learners.losses import MiniBatchLoss
+from skyrl_train.models.anatomy import text_weights
 from skyrl_train.models.cost import Cost
+from skyrl_train.models.distributed import ALONE
 from skyrl_train.models.loading import load_policy
+from skyrl_train.models.saving import export_model
+from skyrl_train.models.source import open_model
 from skyrl_train.models.tinker_service import TinkerService
 from skyrl_train.packing import TokenSequence
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 EXPORT_SECONDS = 3600  # that the server keeps a download, should we fail to delete it
@@ -109,12 +117,20 @@ class TinkerLearner:
         self.client = client
 
     def export(self, folder: Path) -> None:
+        """Writes the merged model, or the adapter alone if its base cannot be loaded here."""
         import peft  # slow to import
 
         with tempfile.TemporaryDirectory(dir=folder) as adapter, as_os_error():
             self._download(Path(adapter))
-            model = load_policy(self._service.base_model, torch.device("cpu"))
-            peft.PeftModel.from_pretrained(model, adapter).merge_and_unload().save_pretrained(folder)
+            try:
+                base = open_model(self._service.base_model)
+                model = load_policy(base.weights_path, torch.device("cpu"))
+            except ModelError as error:
+                logger.warning("the export holds the adapter alone: %s", error)
+                shutil.copytree(adapter, folder, dirs_exist_ok=True)
+                return
+            merged = peft.PeftModel.from_pretrained(model, adapter).merge_and_unload()
+            export_model(folder, base.weights_path, base.config, text_weights(merged), ALONE)
 
     def _download(self, folder: Path) -> None:
         rest, timeout = self._service.rest(), self._service.timeout

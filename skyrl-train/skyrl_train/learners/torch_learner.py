@@ -1,32 +1,44 @@
 """Trains a transformers model over prefix trees: in one process, or with a `Sharding` on each of several ranks.
 
-An update reads from top to bottom: `forward_backward` packs the mini-batch into micro-batches, runs each forward,
-takes its loss and runs it backward; then `optim_step` applies the gradient.
+An update reads from top to bottom: `forward_backward` packs the mini-batch into micro-batches, and `TreeRunner`
+runs each forward, takes its loss and runs it backward; then `optim_step` applies the gradient.
 """
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
 from torch import Tensor, nn
 
-from skyrl_train.checkpoints.exports import export_adapter, export_model
-from skyrl_train.checkpoints.tensors import MOMENTS, Part, frozen_digest, load_training_state, save_training_state
+from skyrl_train.checkpoints.tensors import (
+    MOMENTS,
+    Part,
+    export_adapter,
+    frozen_digest,
+    load_training_state,
+    save_training_state,
+)
 from skyrl_train.config.trainer import OptimizerConfig
+from skyrl_train.error import ConfigError
 from skyrl_train.learners.base import Example, Execution, ForwardOutput, Objective
 from skyrl_train.learners.losses import PolicyLosses, ValueLoss
 from skyrl_train.learners.passes import Passes, RankOutputs
 from skyrl_train.learners.sharding import MicroBatch, Sharding
+from skyrl_train.learners.way_probe import check_against_stock, choose_way
+from skyrl_train.learners.ways import Finish, TreeRunner, Way
 from skyrl_train.models import head
+from skyrl_train.models.anatomy import attention_heads
 from skyrl_train.models.cost import Cost
-from skyrl_train.models.lora import MergedWeights, adapter_off
-from skyrl_train.models.router_loss import expert_loads, recorded_routes, routers_of
+from skyrl_train.models.loading import quantization_of, read_config
+from skyrl_train.models.lora import MergedWeights, adapter_off, base_name
+from skyrl_train.models.router_loss import Routes, expert_loads, routers_of
+from skyrl_train.models.saving import export_model
+from skyrl_train.models.stored_weights import StoredWeights
 from skyrl_train.models.tree_attention import choose_kernel
 from skyrl_train.packing import Tree
 
@@ -34,8 +46,10 @@ from skyrl_train.packing import Tree
 class TorchLearner:
     """Trains a model from `load_policy`, or if `add_adapter` gave one, only its `adapter`.
 
-    Weights, gradients and optimizer state stay float32, whatever the compute type. Without an optimizer it only scores.
+    What is trained stays float32, whatever the compute type. Without an optimizer it only scores.
     """
+
+    _has_logits = True
 
     def __init__(
         self,
@@ -46,68 +60,66 @@ class TorchLearner:
         *,
         moe_aux_loss_coef: float = 0.0,
         sharding: Sharding | None = None,
+        way: Way | None = None,
     ) -> None:
-        self.model, self.adapter, self.updates = model.train(), adapter, 0
+        self.model, self.adapter, self.updates = model.eval(), adapter, 0
+        self.way = way or choose_way(model.config, execution.prefix_sharing)
         self._sharding = sharding = sharding or Sharding(model.device)
         self._ranks, self._execution, self._trains = sharding.replicas.ranks, execution, optimizer is not None
         self._state = TorchState(model, optimizer, sharding)
         self.cost = Cost.of(model, sharding.shape)
-        head_size = model.model.layers[0].self_attn.head_dim
-        self.kernel = execution.attention or choose_kernel(sharding.device, execution.dtype, head_size)
+        sizes = {heads.size for heads in attention_heads(model.config) if self.way.name == "flat"}
+        self.kernel = execution.attention or choose_kernel(sharding.device, execution.dtype, *sizes)
+        self._runner = TreeRunner(model, self.way, sharding, execution.dtype, self.kernel, logits=self._has_logits)
+        self._unchecked = execution.checks and sharding.replicas.whole_trees  # a stock pass cannot be divided
         self._passes = Passes(
             self._score,
             self.cost,
             functools.partial(execution.budget, sharding.device),
-            sharding.replicas,
-            backward_passes=2 if model.model.embed_tokens.weight.requires_grad else 1,
+            sharding.replicas if self.way.name == "flat" else replace(sharding.replicas, whole_trees=False),
+            backward_passes=2 if adapter is None else 1,
             router_coef=moe_aux_loss_coef,
             routers=routers_of(model.config, moe_aux_loss_coef),
+            size=self.way.size,
         )
-        if self._trains:
-            # The engines' extras bring older releases of transformers, which have only the second name.
-            enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-            enable({"use_reentrant": False})
 
     def forward_backward(self, examples: Sequence[Example], objective: Objective) -> ForwardOutput:
         """Adds the gradient of the mini-batch's loss.
 
         `Passes` packs the examples into trees, and gives this rank's share of them to `_train`.
         """
-        return self._passes.train_policy(examples, objective, self._train)
+        result = self._passes.train_policy(examples, objective, self._train)
+        if self._unchecked:
+            self._check(examples, result, objective.temperature)
+        return result
 
     def _train(self, trees: Sequence[Tree], losses: PolicyLosses, outputs: RankOutputs) -> None:
-        for batch in self._micro_batches(trees):
-            loss, logprobs, entropies = self._sharding.run(functools.partial(self._loss, batch, losses))
-            loss.backward()
+        def loss_of(batch: MicroBatch, features: Tensor, routes: Routes) -> Tensor:
+            inputs = self._runner.head_inputs(batch, features, losses.temperature)
+            chunk_loss = losses.over(batch.targets, lambda: head.score(*inputs)[0])
+            loss, logprobs, entropies = head.score_with_loss(*inputs, chunk_loss)
+            if losses.router is not None:
+                loss = loss + sum(losses.router.part(at, logits, batch.uses) for at, (logits, _) in routes.items())
             outputs.add(batch.targets, logprobs, entropies, loss)
+            return loss
 
-    def _micro_batches(self, trees: Sequence[Tree]) -> Iterator[MicroBatch]:
+        self._run(trees, loss_of, routes=losses.router is not None)
+
+    def _run(self, trees: Sequence[Tree], finish: Finish, *, routes: bool = False) -> None:
+        """Runs each tree forward, and backward from the losses that `finish` gives."""
         for tree in trees:
-            # Our models have no dropout, so the mode only turns their checkpointing on and off.
-            self.model.train(self._execution.recomputes(self._sharding.device, len(tree)))
-            yield self._sharding.micro_batch(tree, self.kernel)
+            recompute = self._execution.recomputes(self._sharding.device, len(tree))
+            self._runner.run(tree, finish, recompute=recompute, routes=routes)
         self._sharding.end_pass()
 
-    def _hidden(self, batch: MicroBatch) -> Float[Tensor, "rows hidden"]:
-        """The forward pass. It gives the hidden states of the nodes that predict a target."""
-        dtype, ids, positions = self._execution.dtype, batch.ids[None], batch.positions[None]
-        # Each weight is used once, so autocast's cache would only hold a copy of the whole model until the pass ends.
-        with torch.autocast(self._sharding.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
-            output = self.model.model(ids, position_ids=positions, use_cache=False, tree=batch.layout)
-        return output.last_hidden_state[0].index_select(0, batch.predictors)
-
-    def _head_inputs(self, batch: MicroBatch, temperature: float) -> tuple[Tensor, Tensor, head.Edges]:
-        edges, dtype = head.Edges(batch.rows, batch.labels, temperature), self._execution.dtype
-        return self._hidden(batch).to(dtype), self.model.lm_head.weight.to(dtype), edges
-
-    def _loss(self, batch: MicroBatch, losses: PolicyLosses) -> tuple[Tensor, Tensor, Tensor]:
-        with recorded_routes(self.model, losses.router is not None) as routes:
-            inputs = self._head_inputs(batch, losses.temperature)
-        chunk_loss = losses.over(batch.targets, lambda: head.score(*inputs)[0])
-        loss, logprobs, entropies = head.score_with_loss(*inputs, chunk_loss)
-        if losses.router is not None:
-            loss = loss + sum(losses.router.part(layer, logits, batch.uses) for layer, (logits, _) in routes.items())
-        return loss, logprobs, entropies
+    def _check(self, examples: Sequence[Example], result: ForwardOutput, temperature: float) -> None:
+        for example, scores in zip(examples, result.scores, strict=True):
+            if scores is not None and len(scores):
+                path = [path for path in example.paths if len(path.targets)][-1]
+                ours, dtype = scores[-len(path.targets) :], self._execution.dtype
+                check_against_stock(self.model, self.way, self._sharding, dtype, path, ours, temperature)
+                self._unchecked = False
+                return
 
     def optim_step(self, lr: float) -> float:
         norm = self._state.step(lr)
@@ -121,19 +133,21 @@ class TorchLearner:
         return result
 
     def _score(self, trees: Sequence[Tree], temperature: float, outputs: RankOutputs) -> None:
-        def score(batch: MicroBatch) -> tuple[Tensor, Tensor]:
-            return head.score(*self._head_inputs(batch, temperature))
-
-        for batch in self._micro_batches(trees):
-            with recorded_routes(self.model, outputs.loads is not None) as routes:
-                outputs.add(batch.targets, *self._sharding.run(functools.partial(score, batch)))
+        def score(batch: MicroBatch, features: Tensor, routes: Routes) -> None:
+            outputs.add(batch.targets, *head.score(*self._runner.head_inputs(batch, features, temperature)))
             if outputs.loads is not None:
                 for layer, (logits, chosen) in routes.items():
                     outputs.loads[layer] += expert_loads(chosen, batch.uses, logits.shape[1])
 
+        self._run(trees, score, routes=outputs.loads is not None)
+
     def weights(self) -> Mapping[str, Tensor]:
         """The whole weights, with any adapter merged. On several ranks each read is a collective."""
         return MergedWeights(self.model, self._state.read)
+
+    def trained_weights(self) -> Mapping[str, Tensor]:
+        """Under LoRA, the adapter's factors alone, by their names in `model`."""
+        return {name: self._state.read(name) for name in self._state.shapes}
 
     def save(self, folder: Path) -> None:
         save_training_state(folder, self._state, self._ranks)
@@ -142,8 +156,9 @@ class TorchLearner:
         load_training_state(folder, self._state, self.model.name_or_path, self._ranks, optimizer=self._trains)
         self._free_cache()
 
-    def export(self, folder: Path) -> None:
-        export_model(folder, self.model.name_or_path, self.model.config, self.weights(), self._ranks)
+    def export(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
+        path = self.model.name_or_path
+        export_model(folder, path, read_config(path), self.weights(), self._ranks, dtype)
 
     def export_adapter(self, folder: Path) -> None:
         export_adapter(folder, self.adapter, self._state, self._ranks)
@@ -157,6 +172,8 @@ class TorchLearner:
 class TorchCritic(TorchLearner):
     """Learns values instead of logprobs: a target's score is the value of the state that it was drawn in."""
 
+    _has_logits = False
+
     def __init__(
         self, model: Any, optimizer: OptimizerConfig | None, execution: Execution, *, sharding: Sharding | None = None
     ) -> None:
@@ -168,19 +185,20 @@ class TorchCritic(TorchLearner):
         return self._passes.train_critic(examples, objective, self._train_values)
 
     def _train_values(self, trees: Sequence[Tree], losses: ValueLoss, outputs: RankOutputs) -> None:
-        for batch in self._micro_batches(trees):
-            values = self._sharding.run(functools.partial(self._values, batch))
+        def loss_of(batch: MicroBatch, hidden: Tensor, routes: Routes) -> Tensor:
+            values = self._values(batch, hidden)
             loss = losses.over(batch.targets)(values)
-            loss.backward()
             outputs.add(batch.targets, values, loss=loss)
+            return loss
+
+        self._run(trees, loss_of)
 
     def _score(self, trees: Sequence[Tree], temperature: float, outputs: RankOutputs) -> None:
-        for batch in self._micro_batches(trees):
-            outputs.add(batch.targets, self._sharding.run(functools.partial(self._values, batch)))
+        self._run(trees, lambda batch, hidden, routes: outputs.add(batch.targets, self._values(batch, hidden)))
 
-    def _values(self, batch: MicroBatch) -> Tensor:
-        weight, bias = self.model.lm_head.weight.float(), self.model.lm_head.bias.float()
-        return F.linear(self._hidden(batch).float(), weight, bias)[:, 0].index_select(0, batch.rows)
+    def _values(self, batch: MicroBatch, hidden: Tensor) -> Tensor:
+        layer = self.model.get_output_embeddings()
+        return F.linear(hidden.float(), layer.weight.float(), layer.bias.float())[:, 0].index_select(0, batch.rows)
 
 
 @dataclass(frozen=True)
@@ -196,8 +214,11 @@ class WithoutAdapter:
 
 def add_value_head(model: Any, device: Any) -> None:
     """Puts a value head in the place of the model's own head. It starts at zero."""
-    model.lm_head = nn.Linear(model.config.hidden_size, 1, device=device)
-    for parameter in model.lm_head.parameters():
+    if (own := model.get_output_embeddings()) is None:
+        raise ConfigError(f"a '{model.config.model_type}' model cannot be a critic, since we cannot find its head")
+    layer = nn.Linear(own.weight.shape[1], 1, device=device)
+    model.set_submodule(next(name for name, module in model.named_modules() if module is own), layer)
+    for parameter in layer.parameters():
         nn.init.zeros_(parameter)
 
 
@@ -208,7 +229,7 @@ class TorchState:
     """
 
     def __init__(self, model: Any, config: OptimizerConfig | None, sharding: Sharding) -> None:
-        self._sharding, self._config = sharding, config
+        self._model, self._sharding, self._config = model, sharding, config
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
         self._frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
         self._trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
@@ -248,9 +269,18 @@ class TorchState:
 
     @functools.cached_property
     def frozen(self) -> str:
-        return frozen_digest(self.read(name) for name in self._frozen)
+        """The digest of the files' own numbers, so that it does not depend on the type that they are held in."""
+        path, held = self._model.name_or_path, {name: self._parameters[name] for name in self._frozen}
+        if all(weight.dtype == torch.float32 for weight in held.values()):
+            return frozen_digest(map(self.read, held))
+        if quantization_of(config := read_config(path)):
+            return frozen_digest(weight.data for weight in held.values() if not weight.is_floating_point())
+        stored = StoredWeights(path, config)
+        return frozen_digest(stored.read(base_name(name), self._sharding.shape(name, held[name])) for name in held)
 
     def read(self, name: str, part: Part = "weight") -> Tensor:
+        if name not in self._parameters:  # every rank has the whole of a buffer
+            return self._model.get_buffer(name)
         return self._sharding.whole(name, self._local(name, part))
 
     def write(self, name: str, part: Part, whole: Tensor) -> None:

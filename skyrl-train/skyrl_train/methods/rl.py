@@ -18,6 +18,7 @@ from skyrl_train.methods.examples import to_scored_episode
 from skyrl_train.methods.logprob_check import Probe
 from skyrl_train.methods.policy_update import PolicyUpdate
 from skyrl_train.models.cost import Cost
+from skyrl_train.models.saving import save_tokenizer
 from skyrl_train.rollout.groups import GroupSource, describe_failures
 from skyrl_train.rollout.metrics import pick_samples, rollout_metrics
 from skyrl_train.rollout.prompt_queue import DataState
@@ -124,7 +125,7 @@ class Reinforcement:
 
     def export(self, folder: Path) -> None:
         self.policy_update.learner.export(folder)
-        self.source.chat.tokenizer.save_pretrained(folder)
+        save_tokenizer(folder, self.source.chat.tokenizer, self.source.chat.end_ids)
 
     def _metrics(self, rollouts: RolloutBatch) -> dict[str, float]:
         metrics = {**rollouts.metrics, **rollout_metrics(rollouts.ended, self.source.prompts.envs)}

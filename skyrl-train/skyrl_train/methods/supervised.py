@@ -20,6 +20,7 @@ from skyrl_train.dataset.order import Cursor
 from skyrl_train.learners.base import Example, ForwardOutput, Learner, Objective, Scorer
 from skyrl_train.methods.base import Batch, OptimizerStep, StepMetrics
 from skyrl_train.methods.examples import to_example
+from skyrl_train.models.saving import save_tokenizer
 from skyrl_train.tracking.record import Entry
 
 
@@ -92,7 +93,7 @@ class Supervised:
 
     def export(self, folder: Path) -> None:
         self.learner.export(folder)
-        self.chat.tokenizer.save_pretrained(folder)
+        save_tokenizer(folder, self.chat.tokenizer, self.chat.end_ids)
 
     def _examples(self, rows: Conversations, indices: Iterable[int]) -> list[Example]:
         examples = []

@@ -38,6 +38,13 @@ class Ranks:
             dist.all_reduce(tensor)
         return tensor
 
+    def most(self, *counts: int) -> list[int]:
+        """The greatest of each count over the ranks."""
+        greatest = torch.tensor(counts)
+        if self.count > 1:
+            dist.all_reduce(greatest, dist.ReduceOp.MAX)
+        return greatest.tolist()
+
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """Makes the ranks fail together: if the block raises on one, it raises on all.

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from skyrl_train.error import first_line
 from skyrl_train.packing import Segment
 
 logger = logging.getLogger(__name__)
@@ -62,8 +63,7 @@ def flex_works(device: torch.device, dtype: torch.dtype, head_size: int) -> bool
                 query, key, value, block_mask([Segment(0, 3, 3)], device), head_size**-0.5
             ).sum().backward()
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        logger.warning("FlexAttention does not work here, so attention repeats shared prefixes: %s", reason)
+        logger.warning("FlexAttention does not work here, so attention repeats shared prefixes: %s", first_line(error))
         return False
     return True
 

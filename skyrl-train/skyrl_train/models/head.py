@@ -22,21 +22,27 @@ class Edges:
     rows: Int64[Tensor, " edges"]  # the hidden state that each edge leaves; rising, and leaving no row out
     labels: Int64[Tensor, " edges"]
     temperature: float
+    cap: float | None = None  # the head's logits are `cap * tanh(x / cap)`
 
 
 @torch.no_grad()
-def score(hidden: Tensor, weight: Tensor, edges: Edges) -> tuple[Float[Tensor, " edges"], Float[Tensor, " edges"]]:
-    """Each edge's logprob, and the entropy of the distribution that it was drawn from."""
+def score(hidden: Tensor, weight: Tensor | None, edges: Edges) -> tuple[Tensor, Tensor]:
+    """Each edge's logprob, and the entropy of the distribution that it was drawn from.
+
+    Without a `weight`, `hidden` holds the logits already.
+    """
     if not len(hidden):
         return hidden.new_zeros(0, dtype=torch.float32), hidden.new_zeros(0, dtype=torch.float32)
     chunks = [(chunk.logprobs, chunk.entropies) for chunk in _chunks(hidden, weight, edges)]
     return torch.cat([logprobs for logprobs, _ in chunks]), torch.cat([entropies for _, entropies in chunks])
 
 
-def score_with_loss(hidden: Tensor, weight: Tensor, edges: Edges, loss: ChunkLoss) -> tuple[Tensor, Tensor, Tensor]:
+def score_with_loss(
+    hidden: Tensor, weight: Tensor | None, edges: Edges, loss: ChunkLoss
+) -> tuple[Tensor, Tensor, Tensor]:
     """The summed loss, which alone has a gradient, and then what `score` returns."""
     if not len(hidden):  # a rank with no target must still give every weight a gradient, as the others do
-        return (hidden.sum() + weight[:0].sum()).float(), *score(hidden, weight, edges)
+        return (hidden.sum() + (0 if weight is None else weight[:0].sum())).float(), *score(hidden, weight, edges)
     return _HeadLoss.apply(hidden, weight, edges, loss)
 
 
@@ -49,23 +55,29 @@ class _Chunk:
     p_log_p: Float[Tensor, "rows vocabulary"]
     logprobs: Float[Tensor, " edges"]
     entropies: Float[Tensor, " edges"]
+    cap_slopes: Float[Tensor, "rows vocabulary"] | None  # of the capped logits, by those before the cap
 
 
-def _chunks(hidden: Tensor, weight: Tensor, edges: Edges) -> Iterator[_Chunk]:
-    step = max(1, (GPU_CHUNK_LOGITS if hidden.is_cuda else CHUNK_LOGITS) // len(weight))
+def _chunks(hidden: Tensor, weight: Tensor | None, edges: Edges) -> Iterator[_Chunk]:
+    vocabulary = hidden.shape[1] if weight is None else len(weight)
+    step = max(1, (GPU_CHUNK_LOGITS if hidden.is_cuda else CHUNK_LOGITS) // vocabulary)
     starts = torch.arange(0, len(hidden) + step, step, device=hidden.device)
     bounds = torch.searchsorted(edges.rows, starts).tolist()
     for index, start in enumerate(range(0, len(hidden), step)):
         rows, span = slice(start, start + step), slice(bounds[index], bounds[index + 1])
         edge_rows = edges.rows[span] - start
-        logits = linear(hidden[rows], weight).float()
+        logits = hidden[rows].to(torch.float32, copy=True) if weight is None else linear(hidden[rows], weight).float()
+        cap_slopes = None
+        if edges.cap:
+            cap_slopes = logits.div_(edges.cap).tanh_().square().neg_().add_(1)
+            logits *= edges.cap
         if edges.temperature != 1:
             logits /= edges.temperature
         logprobs = logits.log_softmax(-1)
         probs = torch.exp(logprobs, out=logits)
         chosen = logprobs[edge_rows, edges.labels[span]]
         p_log_p = logprobs.mul_(probs)
-        yield _Chunk(rows, span, edge_rows, probs, p_log_p, chosen, -p_log_p.sum(-1)[edge_rows])
+        yield _Chunk(rows, span, edge_rows, probs, p_log_p, chosen, -p_log_p.sum(-1)[edge_rows], cap_slopes)
 
 
 def _logit_gradient(chunk: _Chunk, labels: Tensor, slopes: Tensor, entropy_slopes: Tensor | None) -> Tensor:
@@ -85,7 +97,7 @@ def _logit_gradient(chunk: _Chunk, labels: Tensor, slopes: Tensor, entropy_slope
         grad = chunk.probs.mul_(-by_row(slopes + entropy_slopes * chunk.entropies))
         grad.addcmul_(chunk.p_log_p, -by_row(entropy_slopes))
     grad.view(-1).index_add_(0, chunk.edge_rows * grad.shape[1] + labels, slopes)
-    return grad
+    return grad if chunk.cap_slopes is None else grad.mul_(chunk.cap_slopes)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -95,7 +107,7 @@ class _HeadLoss(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, edges: Edges, loss: ChunkLoss) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor | None, edges: Edges, loss: ChunkLoss) -> tuple[Tensor, ...]:
         grad_hidden, grad_weight = torch.empty_like(hidden), None
         total, logprobs, entropies = hidden.new_zeros((), dtype=torch.float32), [], []
         for chunk in _chunks(hidden, weight, edges):
@@ -106,8 +118,8 @@ class _HeadLoss(torch.autograd.Function):
             total += part.detach()
             logprobs.append(chunk.logprobs)
             entropies.append(chunk.entropies)
-            grad = _logit_gradient(chunk, edges.labels[chunk.edges], slopes, entropy_slopes).to(weight.dtype)
-            grad_hidden[chunk.rows] = linear(grad, weight.T)
+            grad = _logit_gradient(chunk, edges.labels[chunk.edges], slopes, entropy_slopes).to(hidden.dtype)
+            grad_hidden[chunk.rows] = grad if weight is None else linear(grad, weight.T)
             if ctx.needs_input_grad[1]:
                 grad_weight = weight_gradient(grad, hidden[chunk.rows], grad_weight).float()
         ctx.gradients = grad_hidden, grad_weight

@@ -1,30 +1,62 @@
-"""Replaces two of transformers' layers with ones that keep less for the backward pass.
+"""Computes two kinds of layer so that they keep less for the backward pass, wherever that is shown to be equal.
 
 The RMSNorm keeps only its input, and makes half as many passes over memory. The gated MLP keeps two of its four wide
 activations, and works out the others again. Those four are over half of all that a layer keeps.
 """
 
+import inspect
+import types
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from skyrl_train.models.anatomy import blocks
 from skyrl_train.models.matmul import FastLinear, linear, weight_gradient
 
+type LayerKind = tuple[str, type]  # its name in a block, and its class
 
-class RmsNorm(nn.Module):
-    """An RMSNorm that keeps less for the backward pass.
 
-    It replaces the one before attention or an MLP in the Llama and Qwen families, whose input is float32.
-    """
+@torch.no_grad()
+def equal_layers(twin: Any) -> frozenset[LayerKind]:
+    """The kinds of layer that compute what ours do, on inputs both tiny and huge."""
+    verdicts = [(kind, _is_equal(layer)) for kind, layer in _layers(twin)]
+    return frozenset({kind for kind, _ in verdicts} - {kind for kind, equal in verdicts if not equal})
 
-    def __init__(self, stock: Any) -> None:
-        super().__init__()
-        self.weight, self._eps = stock.weight, stock.variance_epsilon
 
-    def forward(self, x: Tensor) -> Tensor:
-        return _RmsNorm.apply(x.float(), self.weight.float(), self._eps).to(x.dtype)
+def layers_of(model: Any, kinds: frozenset[LayerKind]) -> list[Any]:
+    return [layer for kind, layer in _layers(model) if kind in kinds]
+
+
+def use_our_layers(model: Any, kinds: frozenset[LayerKind]) -> None:
+    for layer in layers_of(model, kinds):
+        if (ours := _ours(layer)) is not None:
+            layer.forward = types.MethodType(ours, layer)
+
+
+def _layers(model: Any) -> list[tuple[LayerKind, Any]]:
+    return [((name, type(each)), each) for block in blocks(model).values() for name, each in block.named_children()]
+
+
+def _is_equal(layer: Any) -> bool:
+    if (ours := _ours(layer)) is None or len(inspect.signature(layer.forward).parameters) != 1:
+        return False
+    x = torch.randn(1, 3, next(layer.parameters()).shape[-1]) * torch.tensor([1e-4, 1, 100])[:, None]
+    if not isinstance(theirs := layer(x), Tensor) or (found := ours(layer, x)).shape != theirs.shape:
+        return False
+    return bool(((found - theirs).norm(dim=-1) <= 1e-5 * theirs.norm(dim=-1)).all())
+
+
+def _ours(layer: Any) -> Callable[[Any, Tensor], Tensor] | None:
+    if hasattr(layer, "variance_epsilon") and [name for name, _ in layer.named_parameters()] == ["weight"]:
+        return _rms_norm if layer.weight.dim() == 1 else None
+    return _gated_mlp if all(hasattr(layer, f"{name}_proj") for name in ("gate", "up", "down")) else None
+
+
+def _rms_norm(layer: Any, x: Tensor) -> Tensor:
+    return _RmsNorm.apply(x.float(), layer.weight.float(), layer.variance_epsilon).to(x.dtype)
 
 
 def inverse_rms(x: Tensor, eps: float) -> Tensor:
@@ -48,21 +80,11 @@ class _RmsNorm(torch.autograd.Function):
         return torch.mul(grad, weight, out=products).addcmul_(x, along_x).mul_(scale), grad_weight, None
 
 
-class GatedMlp(nn.Module):
-    """A gated MLP that keeps less for the backward pass.
-
-    It replaces the MLP of the Llama and Qwen families, when its activation is SiLU.
-    """
-
-    def __init__(self, stock: Any) -> None:
-        super().__init__()
-        self.gate_proj, self.up_proj, self.down_proj = stock.gate_proj, stock.up_proj, stock.down_proj
-
-    def forward(self, x: Tensor) -> Tensor:
-        gate, up, down = self.gate_proj(x), self.up_proj(x), self.down_proj
-        if type(down) is FastLinear and down.bias is None:  # not so under LoRA
-            return _GatedDown.apply(gate, up, down.weight.to(gate.dtype))
-        return down(F.silu(gate) * up)
+def _gated_mlp(layer: Any, x: Tensor) -> Tensor:
+    gate, up, down = layer.gate_proj(x), layer.up_proj(x), layer.down_proj
+    if type(down) is FastLinear and down.bias is None:  # not so under LoRA
+        return _GatedDown.apply(gate, up, down.weight.to(gate.dtype))
+    return down(F.silu(gate) * up)
 
 
 class _GatedDown(torch.autograd.Function):

@@ -1,146 +1,149 @@
-"""Finding a model, refusing one that we cannot compute exactly, and loading it."""
+"""Loads any of transformers' causal language models, or builds one without weights."""
 
 import copy
-from dataclasses import dataclass
-from pathlib import Path
+import importlib.util
 from typing import Any
 
 import torch
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
-from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedConfig
+from torch import Tensor, nn
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    BitsAndBytesConfig,
+    PreTrainedConfig,
+)
 
-from skyrl_train.error import ModelError
-from skyrl_train.models.layers import GatedMlp, RmsNorm
+from skyrl_train.error import ConfigError, ModelError, first_line
+from skyrl_train.models.anatomy import modules_for_text, text_parts
 from skyrl_train.models.matmul import FastLinear
-from skyrl_train.models.tree_attention import TREE_ATTENTION
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3_moe")
-# The others rotate by the length of the whole batch, so a token's value would depend on what it is packed with.
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 # A config.json can name kernels on the hub under these keys, and transformers would fetch and run them.
 _OWN_KERNELS = ("_attn_implementation", "_experts_implementation")
 
 
-@dataclass(frozen=True, eq=False)
-class ModelSource:
-    """A model's config, tokenizer and end ids: all but its weights, so it is cheap to get."""
-
-    path: str
-    config: Any
-    tokenizer: Any
-    end_ids: tuple[int, ...]
-
-
-def open_model(path: str, key: str = "trainer.policy.model.path") -> ModelSource:
-    """Reads a model's config and tokenizer, and refuses an unsupported model.
-
-    `key` is the setting that gave the path.
-    """
-    path = str(Path(path).expanduser()) if path.startswith("~") else path
-    config = _read_config(path, key)
-    check_supported(config, path)
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
-    except Exception as error:
-        raise ModelError(f"cannot load the tokenizer of '{path}': {_first_line(error)}") from error
-    try:
-        ends = GenerationConfig.from_pretrained(path).eos_token_id
-    except OSError:  # the file is optional
-        ends = config.eos_token_id
-    return ModelSource(path, config, tokenizer, (ends,) if isinstance(ends, int) else tuple(ends or ()))
-
-
-def check_supported(config: Any, path: str) -> None:
-    if config.model_type not in ARCHITECTURES:
-        reason = f"its architecture is '{config.model_type}', and the supported ones are {', '.join(ARCHITECTURES)}"
-    elif _slides(config):
-        reason = "it uses sliding-window attention"
-    elif (rope := config.rope_parameters["rope_type"]) not in ROPE_TYPES:
-        reason = f"its RoPE type is '{rope}', and the supported ones are {', '.join(ROPE_TYPES)}"
-    elif getattr(config, "quantization_config", None):
-        reason = "its weights are quantized"
-    else:
-        return
-    raise ModelError(f"cannot train '{path}': {reason}")
-
-
-def skeleton(config: Any) -> Any:
-    """The model's layers and shapes, with no weights behind them."""
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config))
-
-
-def load_policy(path: str, device: torch.device) -> Any:
-    """The model in float32, with tree attention. Its forward needs `tree=` and `position_ids=`."""
-    try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            path,
-            config=_stored_config(path),
-            dtype=torch.float32,
-            attn_implementation=TREE_ATTENTION,
-            use_safetensors=True,
-            trust_remote_code=False,
-            use_kernels=False,  # or on a GPU transformers would run layers that it fetches from the hub
-            output_loading_info=True,
-        )
-    except Exception as error:
-        raise ModelError(f"cannot load the weights of '{path}': {_first_line(error)}") from error
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
-        raise ModelError(f"'{path}' lacks {len(missing)} of its weights, such as {missing[0]}")
-    return _with_our_layers(model).to(device)
-
-
-def build_policy(config: Any, device: torch.device) -> Any:
-    """Builds the same model as `load_policy`, but with random weights, or none on the meta device."""
-    with device:
-        model = AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), dtype=torch.float32, attn_implementation=TREE_ATTENTION
-        )
-    return _with_our_layers(model)
-
-
-def _with_our_layers(model: Any) -> Any:
-    for module in model.modules():
-        if type(module) is nn.Linear:
-            module.__class__ = FastLinear
-    for layer in model.model.layers:
-        layer.input_layernorm = RmsNorm(layer.input_layernorm)
-        layer.post_attention_layernorm = RmsNorm(layer.post_attention_layernorm)
-        if model.config.hidden_act == "silu" and hasattr(layer.mlp, "down_proj"):
-            layer.mlp = GatedMlp(layer.mlp)
-    return model
-
-
-def _stored_config(path: str) -> PreTrainedConfig:
+def read_config(path: str) -> PreTrainedConfig:
     config = AutoConfig.from_pretrained(path, trust_remote_code=False)
     for name in _OWN_KERNELS:
         setattr(config, name, None)
     return config
 
 
-def _read_config(path: str, key: str) -> PreTrainedConfig:
-    if Path(path).is_dir() and not Path(path, "config.json").is_file():
-        raise ModelError(f"{key}: the folder '{path}' has no config.json")
+def auto_classes(config: Any) -> list[Any]:
+    """The kinds of language model that transformers can make of a config. The first is the one that we train."""
+    kinds = (
+        (AutoModelForCausalLM, MODEL_FOR_CAUSAL_LM_MAPPING),
+        (AutoModelForImageTextToText, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
+    )
+    return [auto for auto, mapping in kinds if type(config) in mapping]
+
+
+def quantization_of(config: Any) -> str | None:
+    """The method by which a model's stored weights are quantized."""
+    stored = getattr(config, "quantization_config", None)
+    return (
+        (stored if isinstance(stored, dict) else vars(stored)).get("quant_method", "bitsandbytes") if stored else None
+    )
+
+
+def skeleton(config: Any, auto: Any = None) -> Any:
+    """The stock model's layers and shapes, with no weights behind them."""
+    return _from_config(config, torch.device("meta"), auto)
+
+
+def load_policy(
+    path: str, device: torch.device, dtype: torch.dtype = torch.float32, quantization: str | None = None
+) -> Any:
+    """Loads a model whose matrices are in `dtype`. Its vectors and its residual stream are float32 all the same.
+
+    With `quantization`, which can be `nf4`, its linear layers are quantized as they load.
+    """
+    options: dict[str, Any] = {}
+    if quantization:
+        require_bitsandbytes()
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type=quantization, bnb_4bit_compute_dtype=dtype
+        )
+    model = load_stock(path, dtype, device=device, **options)
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):  # or it repacks its weight in place, for inference alone
+            module.support_avx512bf16_for_cpu = False
+            module.compute_dtype = dtype
+    for parameter in model.parameters():
+        if parameter.dim() < 2 and parameter.is_floating_point():
+            parameter.data = parameter.data.float()
+    model = _as_policy(model)
+    return model if getattr(model, "is_quantized", False) else model.to(device)
+
+
+def load_stock(path: str, dtype: Any, auto: Any = None, *, device: torch.device | None = None, **options: Any) -> Any:
+    """Loads a model as transformers does, into host memory. Only one that is quantized goes straight to `device`."""
     try:
-        return _stored_config(path)
-    except (OSError, HFValidationError, HfHubHTTPError) as error:
-        if not Path(path).is_dir():
-            raise ModelError(
-                f"{key}: '{path}' is not a folder, nor a model that the Hugging Face hub gives us. "
-                "Check the spelling and the connection; a private or gated model needs HF_TOKEN"
-            ) from error
-        raise ModelError(f"cannot read the config of '{path}': {_first_line(error)}") from error
+        config = read_config(path)
+        quantized = "quantization_config" in options or quantization_of(config)
+        model, report = (auto or auto_classes(config)[0]).from_pretrained(
+            path,
+            config=config,
+            dtype=dtype,
+            device_map={"": device or "cpu"} if quantized else None,
+            attn_implementation="eager",
+            use_safetensors=True,
+            trust_remote_code=False,
+            use_kernels=False,  # or on a GPU transformers would run layers that it fetches from the hub
+            output_loading_info=True,
+            **options,
+        )
     except Exception as error:
-        raise ModelError(f"cannot read the config of '{path}': {_first_line(error)}") from error
+        raise ModelError(f"cannot load the weights of '{path}': {first_line(error)}") from error
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
+        raise ModelError(f"'{path}' lacks {len(missing)} of its weights, such as {missing[0]}")
+    return model
 
 
-def _slides(config: Any) -> bool:
-    if layer_types := getattr(config, "layer_types", None):
-        return set(layer_types) != {"full_attention"}
-    return config.model_type != "llama" and config.sliding_window is not None
+def build_policy(config: Any, device: torch.device) -> Any:
+    """Builds the same model as `load_policy`, but with random weights, or none on the meta device."""
+    return _as_policy(_from_config(config, device))
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+def make_tables(model: Any, device: torch.device) -> None:
+    """Works out the buffers that no file holds, such as a rotation's frequencies, for a model on the meta device."""
+    for module in modules_for_text(model).values():
+        for name in module._non_persistent_buffers_set:
+            if (table := module._buffers.get(name)) is not None:
+                module._buffers[name] = torch.zeros_like(table, device="cpu")
+    with torch.random.fork_rng(devices=[]):
+        model.initialize_weights()  # as `from_pretrained` does for them
+    for module in model.modules():
+        for name, table in module._buffers.items():
+            if table is not None and not table.is_meta:
+                module._buffers[name] = table.to(device)
+
+
+def require_bitsandbytes() -> None:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise ConfigError("a quantized model needs bitsandbytes; install skyrl-train's extra 'quantization'")
+
+
+def _from_config(config: Any, device: torch.device, auto: Any = None) -> Any:
+    with device:
+        made = (auto or auto_classes(config)[0]).from_config(
+            copy.deepcopy(config), dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
+        )
+    return made.eval()  # dropout must stay off: the learner computes what the sampler did
+
+
+def _as_policy(model: Any) -> Any:
+    trained = {parameter for part in text_parts(model) for parameter in part.parameters()}
+    for parameter in model.parameters():
+        parameter.requires_grad &= parameter in trained
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = FastLinear
+    model.get_input_embeddings().register_forward_hook(_in_float32)
+    return model
+
+
+def _in_float32(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    return output.float()

@@ -72,7 +72,7 @@ class PackedLinear:
 class FastLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if _takes_onednn(self.weight) and not torch.is_autocast_enabled("cpu"):
-            return _Linear.apply(input, self.weight, self.bias)
+            return (_Linear.apply if torch.is_grad_enabled() else linear)(input, self.weight, self.bias)
         return super().forward(input)
 
 

@@ -6,7 +6,6 @@ that is a weighted sum over nodes, which no split can change.
 """
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,35 +14,48 @@ from jaxtyping import Float, Int64
 from torch import Tensor
 
 from skyrl_train.error import ConfigError
+from skyrl_train.models.anatomy import blocks, expert_counts, layer_configs, mixture_in, router_of
+
+type Routes = dict[int, tuple[Tensor, Tensor]]
 
 
 def check_router_loss(config: Any, coefficient: float) -> None:
-    if coefficient and not getattr(config, "num_experts", 0):
+    if coefficient and not expert_counts(config)[0]:
         raise ConfigError(f"trainer.policy.moe_aux_loss_coef is set, and a '{config.model_type}' model has no experts")
 
 
 def routers_of(config: Any, coefficient: float) -> tuple[int, int]:
     """The layers and the experts whose loads a pass must count: none, if the loss is off."""
     check_router_loss(config, coefficient)
-    return (config.num_hidden_layers, config.num_experts) if coefficient else (0, 0)
+    return (len(layer_configs(config)), expert_counts(config)[0]) if coefficient else (0, 0)
 
 
 @contextlib.contextmanager
-def recorded_routes(model: Any, enabled: bool) -> Iterator[dict[int, tuple[Tensor, Tensor]]]:
+def recorded_routes(model: Any, enabled: bool) -> Iterator[Routes]:
     """Records an MoE's routing within a block.
 
     For each layer of a transformers model it gives the router's logits, and the experts that it chose.
     """
-    routes: dict[int, tuple[Tensor, Tensor]] = {}
+    routes: Routes = {}
+    mixtures = {at: each for at, each in enumerate(map(mixture_in, blocks(model).values() if enabled else ())) if each}
+    seen: dict[int, list[Any]] = {at: [] for at in mixtures}  # what the router gave, and what the experts took
 
-    def record(layer: int, router: Any, inputs: Any, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
-        routes[layer] = outputs[0], outputs[2]
+    def record(at: int, found: Any) -> None:
+        seen[at] += found if isinstance(found, tuple) else [found]
 
     with contextlib.ExitStack() as hooks:
-        for at, layer in enumerate(model.model.layers if enabled else ()):
-            if hasattr(layer.mlp, "gate"):
-                hooks.enter_context(layer.mlp.gate.register_forward_hook(functools.partial(record, at)))
+        for at, mixture in mixtures.items():
+            if (router := router_of(mixture)) is not None:
+                hooks.enter_context(router.register_forward_hook(lambda _, args, out, at=at: record(at, out)))
+            hooks.enter_context(mixture.experts.register_forward_pre_hook(lambda _, args, at=at: record(at, args)))
         yield routes
+    for at, tensors in seen.items():
+        logits = tensors[0] if tensors and tensors[0].shape[-1] == expert_counts(model.config)[0] else None
+        chosen = next((each for each in tensors if isinstance(each, Tensor) and each.dtype == torch.int64), None)
+        if logits is None or chosen is None or not logits.is_floating_point():
+            name = model.config.model_type
+            raise ConfigError(f"trainer.policy.moe_aux_loss_coef is set, and a '{name}' model hides its routing")
+        routes[at] = logits.flatten(0, -2), chosen.flatten(0, -2)
 
 
 def expert_loads(

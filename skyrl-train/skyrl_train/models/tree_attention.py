@@ -1,5 +1,6 @@
 """Attention in which each node of a prefix tree sees itself and its ancestors."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -9,8 +10,10 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from skyrl_train.models.attention import MASKED_QUERIES, AttentionOptions, masked_attention, of_one_size
 from skyrl_train.models.flex_attention import attend_by_blocks, block_mask, flex_works
 from skyrl_train.packing import Segment
 
@@ -20,11 +23,11 @@ BACKWARD_KEYS = 256  # at a time: the CPU kernel skips little of what the causal
 type Kernel = Literal["runs", "flex", "plain"]
 
 
-def choose_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> Kernel:
+def choose_kernel(device: torch.device, dtype: torch.dtype, *head_sizes: int) -> Kernel:
     """Picks the best attention kernel that works here. Call it outside any pass, since it may run one of its own."""
     if device.type == "cpu":
         return "runs"
-    return "flex" if flex_works(device, dtype, head_size) else "plain"
+    return "flex" if all(flex_works(device, dtype, size) for size in head_sizes) else "plain"
 
 
 class TreeLayout:
@@ -43,6 +46,7 @@ class TreeLayout:
             self._plan = PlainPacking(runs, device)
         elif self._kernel == "flex":
             self._plan = block_mask(runs, device)
+        self._chunks: dict[int | None, list[tuple[slice, Tensor]]] = {}  # by window
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Float[Tensor, "1 heads nodes dim"]:
         if self._kernel == "runs":
@@ -51,20 +55,66 @@ class TreeLayout:
             return attend_by_blocks(query, key, value, self._plan, scale)
         return self._plan.attend(query, key, value, scale)
 
+    def attend_with(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        """Attention with a window, a cap or sinks. It takes a chunk of queries at a time, and keeps no scores."""
+        if options.is_plain(self._longest):
+            return self.attend(query, key, value, options.scale)
+        if options.window not in self._chunks:
+            self._chunks[options.window] = self._chunks_within(options.window or self._longest)
+
+        def attend(rows: slice, keys: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            ends, depths = self._on_device
+            nodes = torch.arange(rows.start, rows.stop, device=self.device)[:, None]
+            sees = (keys <= nodes) & (nodes < ends[keys])
+            sees &= depths[rows, None] - depths[keys] < (options.window or self._longest)
+            return masked_attention(query, key.index_select(2, keys), value.index_select(2, keys), sees, options)
+
+        chunks = zip(self._chunks[options.window], query.split(MASKED_QUERIES, 2), strict=True)
+        keeping_nothing: Any = functools.partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
+        return torch.cat([keeping_nothing(*chunk, part, key, value) for chunk, part in chunks], 2)
+
+    @functools.cached_property
+    def _ends_and_depths(self) -> tuple[Tensor, Tensor]:
+        """For each node, where its subtree ends and how many ancestors it has."""
+        starts, stops, run_ends = torch.tensor(self.runs).T
+        ends = run_ends.repeat_interleave(stops - starts)
+        closed = ends.bincount().cumsum(0)[: len(ends)]  # the nodes before each whose subtrees it is not in
+        return ends, torch.arange(len(ends)) - closed
+
+    @functools.cached_property
+    def _on_device(self) -> list[Tensor]:
+        return [each.to(self.device) for each in self._ends_and_depths]
+
+    @functools.cached_property
+    def _longest(self) -> int:
+        return int(self._ends_and_depths[1].max()) + 1
+
+    def _chunks_within(self, window: int) -> list[tuple[slice, Tensor]]:
+        """Each chunk of queries, with the keys that any of them may see."""
+        (ends, depths), chunks = self._ends_and_depths, []
+        for start in range(0, len(ends), MASKED_QUERIES):
+            rows = slice(start, min(start + MASKED_QUERIES, len(ends)))
+            seen = (ends[: rows.stop] > start) & (depths[: rows.stop] > depths[rows].min() - window)
+            chunks.append((rows, seen.nonzero()[:, 0].to(self.device)))
+        return chunks
+
 
 def tree_attention(
     module: nn.Module,
     query: Float[Tensor, "1 heads nodes dim"],
     key: Float[Tensor, "1 kv_heads nodes dim"],
-    value: Float[Tensor, "1 kv_heads nodes dim"],
+    value: Float[Tensor, "1 kv_heads nodes value_dim"],
     attention_mask: None,
     *,
-    scaling: float,
-    tree: TreeLayout,
-    **unused: Any,  # dropout among them: the trainer must compute what the sampler did
-) -> tuple[Float[Tensor, "1 nodes heads dim"], None]:
-    query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, the rotation left them in float32
-    return tree.attend(query, key, value, scaling).transpose(1, 2), None
+    tree: TreeLayout | None = None,
+    **keywords: Any,
+) -> tuple[Float[Tensor, "1 nodes heads value_dim"], None]:
+    if tree is None:
+        raise NotImplementedError("it passes no keywords on to its attention")
+    options = AttentionOptions.of(query, attention_mask, keywords)
+    query, key, padded = of_one_size(query, key, value)
+    out = tree.attend_with(query, key, padded, options)
+    return (out if out.shape[-1] == value.shape[-1] else out[..., : value.shape[-1]]).transpose(1, 2).contiguous(), None
 
 
 AttentionInterface.register(TREE_ATTENTION, tree_attention)

@@ -18,10 +18,11 @@ from skyrl_train.inference_engines.native.kv_cache import default_kv_tokens
 from skyrl_train.inference_engines.remote.sglang import RESERVED_TOKENS
 from skyrl_train.learners.base import Execution
 from skyrl_train.models.hardware import can_use_gpu, choose_device, choose_dtype, gpu_bytes
-from skyrl_train.models.loading import ModelSource, open_model, skeleton
+from skyrl_train.models.loading import skeleton
 from skyrl_train.models.lora import adapted_layers
 from skyrl_train.models.matmul import bound_kernel_caches
 from skyrl_train.models.router_loss import check_router_loss
+from skyrl_train.models.source import ModelSource, open_model
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +65,8 @@ class RunContext:
     @property
     def execution(self) -> Execution:
         trainer = self.config.trainer
-        return Execution(trainer.max_tokens_per_micro_batch, self.hardware.dtype, trainer.gradient_checkpointing)
+        budget, recomputes = trainer.max_tokens_per_micro_batch, trainer.gradient_checkpointing
+        return Execution(budget, self.hardware.dtype, recomputes, prefix_sharing=trainer.prefix_sharing, checks=True)
 
     @property
     def lora_seed(self) -> int:
@@ -83,7 +85,7 @@ class RunContext:
     @functools.cached_property
     def max_sequence_length(self) -> int:
         """The most tokens in a sequence, which is where an episode is cut."""
-        context, wanted = self.model.config.max_position_embeddings, self.config.generator.max_sequence_length
+        context, wanted = self.model.context, self.config.generator.max_sequence_length
         if wanted is not None and wanted > context:
             raise ConfigError(f"generator.max_sequence_length is {wanted}, and the model's context is {context} tokens")
         if wanted is not None and wanted > self.kv_tokens:
@@ -97,7 +99,7 @@ class RunContext:
     @functools.cached_property
     def rollout_config(self) -> SkyRLConfig:
         """The config that a generator gets: what `generator` left to the model and the hardware is filled in."""
-        generator, vocabulary = self.config.generator, self.model.config.vocab_size
+        generator, vocabulary = self.config.generator, self.model.vocabulary
         for token in (*generator.sampling_params.stop_token_ids, *generator.eval_sampling_params.stop_token_ids):
             if token >= vocabulary:
                 raise ConfigError(f"stop_token_ids holds {token}; the model's ids end at {vocabulary - 1}")
@@ -127,7 +129,7 @@ def make_context(config: SkyRLConfig, models: Models, hardware: Hardware, served
     engine_dtype = hardware.dtype if generator.model_dtype == "auto" else getattr(torch, generator.model_dtype)
     sizes_itself = generator.backend == "vllm" or generator.backend == "sglang" and on_gpu
     if served or config.trainer.strategy == "tinker" or sizes_itself and generator.kv_cache_tokens is None:
-        kv_tokens, wanted = served or model.max_position_embeddings, generator.max_sequence_length
+        kv_tokens, wanted = served or models["policy"].context, generator.max_sequence_length
         if wanted is not None and wanted > kv_tokens:
             raise ConfigError(f"generator.max_sequence_length is {wanted}, and the server takes {kv_tokens} tokens")
     else:
@@ -174,8 +176,8 @@ def roles_of(config: SkyRLConfig, command: str) -> list[Role]:
 
 def open_models(config: SkyRLConfig, roles: Iterable[Role] = ()) -> Models:
     """Reads the configs and the tokenizers of the policy and of `roles`, and refuses what cannot be trained."""
-    trainer = config.trainer
-    models: dict[Role, ModelSource] = {"policy": open_model(str(trainer.policy.model.path))}
+    trainer, here = config.trainer, config.trainer.strategy != "tinker"
+    models: dict[Role, ModelSource] = {"policy": open_model(str(trainer.policy.model.path), computed_here=here)}
     check_router_loss(models["policy"].config, trainer.policy.moe_aux_loss_coef)
     for role in roles:
         path, key = getattr(trainer, role).model.path, f"trainer.{role}.model.path"

@@ -40,13 +40,14 @@ def engine_command(context: RunContext, key: str, method: SyncMethod, sleeps: bo
 def _native(context: RunContext, key: str) -> Command:
     generator = context.rollout_config.generator
     settings = {
-        "trainer.policy.model.path": _absolute(context.model.path),
+        "trainer.policy.model.path": absolute(context.model.path),
         "trainer.device": context.device.type,
+        "trainer.prefix_sharing": None if (way := context.config.trainer.prefix_sharing) == "auto" else way,
         "generator.model_dtype": dtype_name(context.engine_dtype),
         "generator.max_num_seqs": generator.max_num_seqs,
         "generator.kv_cache_tokens": context.kv_tokens if context.hardware.gpu_bytes else generator.kv_cache_tokens,
         "generator.max_sequence_length": generator.max_sequence_length,
-        "generator.chat_template": generator.chat_template and _absolute(generator.chat_template),
+        "generator.chat_template": generator.chat_template and absolute(generator.chat_template),
     }
     overrides = [f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in settings.items() if value]
     words = ["{python}", "-m", "skyrl_train", "inference", "--host", "{host}", "--port", "{port}", *overrides]
@@ -61,7 +62,7 @@ def _sglang(context: RunContext, key: str, method: SyncMethod, sleeps: bool, ind
     )
     options: dict[str, Any] = {
         "config": "{folder}/key.yaml",
-        "model-path": _absolute(context.model.path),
+        "model-path": absolute(context.model.weights_path),
         "dtype": dtype_name(context.engine_dtype),
         "tp-size": generator.inference_engine_tensor_parallel_size,
         "mem-fraction-static": context.engine_share,
@@ -116,7 +117,7 @@ def _vllm(context: RunContext, key: str, method: SyncMethod, sleeps: bool) -> Co
         environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     if method == "ipc":  # it takes handles only as a pickle, which the key keeps others from sending
         environment["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
-    words = [_python(context), "-m", "vllm.entrypoints.cli.main", "serve", _absolute(context.model.path)]
+    words = [_python(context), "-m", "vllm.entrypoints.cli.main", "serve", absolute(context.model.weights_path)]
     words += _flags(options, generator.engine_init_kwargs, True)
     return Command(words, environment, {"skyrl_vllm_key.py": Path(vllm_key.__file__).read_text()})
 
@@ -148,10 +149,10 @@ def _flags(options: Mapping[str, Any], users: Mapping[str, Any], negates: bool) 
 
 def _python(context: RunContext) -> str:
     given = context.config.generator.engine_python
-    return "{python}" if given is None else _absolute(given) if os.sep in given else given
+    return "{python}" if given is None else absolute(given) if os.sep in given else given
 
 
-def _absolute(path: str) -> str:
+def absolute(path: str) -> str:
     """Makes a local path absolute.
 
     A name on the hub stays as it is. Links are not resolved, since an environment's Python is one.

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import torch
+
 from skyrl_train.cancellation import run_blocking
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.generator import EngineKeys, SyncMethod
@@ -23,13 +25,17 @@ from skyrl_train.inference_engines.remote.native import NativeClient
 from skyrl_train.inference_engines.remote.router import Ended, Replica, Router
 from skyrl_train.inference_engines.remote.sglang import SglangClient
 from skyrl_train.inference_engines.remote.vllm import VllmClient
+from skyrl_train.models.anatomy import attention_heads
+from skyrl_train.models.loading import skeleton
+from skyrl_train.models.lora import EXPERTS
 from skyrl_train.placement.launcher import Launcher
 from skyrl_train.serving import api_key
 from skyrl_train.setup.context import RunContext
-from skyrl_train.setup.engine_commands import engine_command
+from skyrl_train.setup.engine_commands import absolute, engine_command
+from skyrl_train.setup.learners import strategy_of
 from skyrl_train.weight_sync.base import Send
 from skyrl_train.weight_sync.check import SyncCheck
-from skyrl_train.weight_sync.layout import dtype_name
+from skyrl_train.weight_sync.layout import dtype_name, tied_to
 from skyrl_train.weight_sync.memory import MemorySync
 from skyrl_train.weight_sync.publisher import AdapterSync, BroadcastSync, DeltaSync, DiskSync, IpcSync, Publisher, Route
 
@@ -49,7 +55,16 @@ def sends_adapter(config: SkyRLConfig) -> bool:
     SGLang and vLLM must be started for one, and sample slower with it, so `auto` sends them merged weights.
     """
     chosen, native = config.generator.weight_sync_backend, config.generator.backend == "native"
-    return chosen == "adapter" or chosen == "auto" and native and config.trainer.policy.model.lora.rank > 0
+    return chosen == "adapter" or chosen == "auto" and native and _why_no_adapter(config) is None
+
+
+def _why_no_adapter(config: SkyRLConfig) -> str | None:
+    model = config.trainer.policy.model
+    if not model.lora.rank:
+        return "trainer.policy.model.lora.rank is 0"
+    if model.quantization:
+        return "the engine's base is not quantized as the learner's is"
+    return "the engines take no adapter on experts" if EXPERTS in model.lora.target_modules else None
 
 
 def sync_method(context: RunContext, colocated: bool) -> SyncMethod:
@@ -111,7 +126,7 @@ def check_engines(context: RunContext, trains: bool = True) -> None:
     _check_sync(context)
     if generator.backend == "vllm" and trains:
         _check_vllm_logprobs(config)
-    heads = context.model.config.num_attention_heads
+    heads = min((layer.queries for layer in attention_heads(context.model.config)), default=0)
     if not engine_urls(config) and heads % generator.inference_engine_tensor_parallel_size:
         raise ConfigError(f"generator.inference_engine_tensor_parallel_size must divide the model's {heads} heads")
 
@@ -124,7 +139,7 @@ def _check_sync(context: RunContext) -> None:
     on_cpu = context.device.type == "cpu" and not unseen
     problems = [
         ("memory", True, "the engines are not in the learner's process"),
-        ("adapter", not trainer.policy.model.lora.rank, "trainer.policy.model.lora.rank is 0"),
+        ("adapter", bool(no_adapter := _why_no_adapter(context.config)), no_adapter),
         ("adapter", backend == "sglang" and launches and on_cpu, "SGLang's LoRA needs a GPU"),
         ("delta", backend != "native", "only the native engine can apply our deltas"),
         ("ipc", not launches, "engines at URLs are not on the learner's GPUs"),
@@ -172,9 +187,12 @@ def check_cuda_compiler() -> None:
         )
 
 
-def build_native_engine(context: RunContext) -> NativeEngine:
-    """Builds the engine that runs in this process. It has no weights until the first sync."""
-    return NativeEngine(
+def build_native_engine(context: RunContext, learner: Any = None) -> NativeEngine:
+    """Builds the engine that runs in this process. It has no weights until the first sync.
+
+    It shares the frozen weights of a LoRA `learner`, if it can.
+    """
+    engine = NativeEngine(
         context.model.config,
         context.chat.decode,
         kv_tokens=context.kv_tokens,
@@ -182,11 +200,26 @@ def build_native_engine(context: RunContext) -> NativeEngine:
         dtype=context.engine_dtype,
         max_num_seqs=context.config.generator.max_num_seqs,
         end_ids=context.chat.end_ids,
+        prefix_sharing=context.config.trainer.prefix_sharing,
+        base=(
+            learner.model
+            if learner and shares_base(context.config, context.hardware.dtype, context.engine_dtype)
+            else None
+        ),
     )
+    logger.info("the engine runs %s", engine.decoding)
+    return engine
+
+
+def shares_base(config: SkyRLConfig, dtype: torch.dtype, engine_dtype: torch.dtype) -> bool:
+    """Whether the engine computes with the learner's own frozen weights, and copies only the adapter."""
+    whole = in_process(config) and strategy_of(config, 1) == "plain"
+    return whole and config.trainer.policy.model.lora.rank > 0 and dtype == engine_dtype
 
 
 def build_memory_sync(context: RunContext, learner: Any, engine: Any) -> MemorySync:
-    return MemorySync(learner, engine, SyncCheck() if context.config.generator.weight_sync_check else None)
+    check = SyncCheck() if context.config.generator.weight_sync_check else None
+    return MemorySync(learner, engine, check, adapter_alone=engine.shares_base)
 
 
 class Engines:
@@ -229,7 +262,9 @@ class Engines:
         """Builds the weight sync to these engines. `folder` is its own: it is emptied now, and removed at the end."""
         context, generator = self._context, self._context.config.generator
         shutil.rmtree(folder, ignore_errors=True)
-        tied, bucket_bytes = context.model.config.tie_word_embeddings, int(generator.weight_sync_bucket_mb * 2**20)
+        tied, bucket_bytes = tied_to(skeleton(context.model.config)) is not None, int(
+            generator.weight_sync_bucket_mb * 2**20
+        )
         route = Route(
             send,
             self.engine(),
@@ -238,6 +273,7 @@ class Engines:
             tied,
             bucket_bytes,
             generator.weight_sync_check,
+            None if generator.backend == "native" else absolute(context.model.path),
         )
         self._sync = self._publisher(route), folder
         return self._sync[0]

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.files import stored_settings
 from skyrl_train.config.placement import MegatronConfig, Role
@@ -17,14 +19,17 @@ from skyrl_train.config.trees import flatten
 from skyrl_train.error import ConfigError
 from skyrl_train.learners.megatron.limits import check_split
 from skyrl_train.learners.torch_learner import TorchCritic, TorchLearner, WithoutAdapter
-from skyrl_train.models.loading import load_policy, skeleton
-from skyrl_train.models.lora import add_adapter, add_adapter_to_skeleton
+from skyrl_train.learners.way_probe import choose_way
+from skyrl_train.models.loading import load_policy, require_bitsandbytes, skeleton
+from skyrl_train.models.lora import EXPERTS, add_adapter, add_adapter_to_skeleton
+from skyrl_train.models.source import ModelSource
 from skyrl_train.setup.context import Models, RunContext
 
 _READ_BY_RANKS = (
     *("policy", "ref", "critic", "strategy", "seed"),
-    *("dtype", "max_tokens_per_micro_batch", "gradient_checkpointing"),
+    *("dtype", "max_tokens_per_micro_batch", "gradient_checkpointing", "prefix_sharing"),
 )
+_SPLIT_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,23 @@ def check_ranks(config: SkyRLConfig, models: Models, role: Role, ranks: int) -> 
             f"the parallel sizes of trainer.{role} need a multiple of {needed} ranks, and it has {ranks}; "
             "see trainer.placement, or torchrun's --nproc-per-node"
         )
-    STRATEGIES[strategy_of(config, ranks)].check(config, models, role, ranks)
+    _check_quantized(config, models, role, strategy := strategy_of(config, ranks))
+    STRATEGIES[strategy].check(config, models, role, ranks)
+
+
+def _check_quantized(config: SkyRLConfig, models: Models, role: Role, strategy: str) -> None:
+    keys = getattr(config.trainer, role).model
+    asked = role != "ref" and keys.quantization is not None
+    if not asked and not models[role].quantized:
+        return
+    cause = f"trainer.{role}.model.quantization is set" if asked else f"'{models[role].path}' is quantized"
+    if asked and models[role].quantized:
+        raise ConfigError(f"{cause}, and '{models[role].path}' is quantized already; leave the key out")
+    if role != "ref" and not keys.lora.rank:
+        raise ConfigError(f"{cause}, so only an adapter can be trained; set trainer.{role}.model.lora.rank")
+    if strategy != "plain":
+        raise ConfigError(f"{cause}, and {strategy} cannot shard quantized weights; train it on one GPU")
+    require_bitsandbytes()
 
 
 def strategy_of(config: SkyRLConfig, ranks: int) -> str:
@@ -86,7 +107,10 @@ def build_plain(context: RunContext, role: Role, *, trains: bool = True) -> Torc
     Without `trains` it has no optimizer, which is enough to load, score and export.
     """
     lora, optimizer = _training_keys(context, role)
-    model = load_policy(context.models[role].path, context.device)
+    dtype = context.hardware.dtype if lora.rank or role == "ref" else torch.float32  # no update needs more when frozen
+    quantization = None if role == "ref" else getattr(context.config.trainer, role).model.quantization
+    model = load_policy(context.models[role].weights_path, context.device, dtype, quantization)
+    model = model.requires_grad_(False) if role == "ref" else model
     adapter = add_adapter(model, lora, context.lora_seed) if lora.rank else None
     return _torch_learner(context, role, model, optimizer if trains else None, adapter)
 
@@ -101,7 +125,28 @@ def check_fsdp(config: SkyRLConfig, models: Models, role: Role, ranks: int) -> N
             f"{prefix}.tensor_parallel_size ({tensor}) times {prefix}.sequence_parallel_size ({sequence}) "
             f"must divide its number of ranks ({ranks})"
         )
-    check_divisible(models[role].config, tensor, sequence, prefix)
+    if tensor * sequence > 1:
+        _check_like_llama(config, models[role], "tensor and sequence parallelism")
+        check_divisible(models[role].config, tensor, sequence, prefix)
+
+
+def _check_like_llama(config: SkyRLConfig, model: ModelSource, what: str) -> None:
+    """Refuses a model for a strategy that knows its layers by their names, and runs them flat."""
+    kind, layers = model.config.model_type, getattr(model.config, "layer_types", None)
+    if kind not in _SPLIT_FAMILIES:
+        reason = f"is a '{kind}' model, and only {', '.join(_SPLIT_FAMILIES)} can have {what}"
+    elif set(layers) != {"full_attention"} if layers else kind != "llama" and model.config.sliding_window:
+        reason = f"has a sliding window, which cannot have {what}"
+    elif (way := choose_way(model.config, config.trainer.prefix_sharing)).name != "flat":
+        reason = f"must run flat to have {what}, and it runs {way}"
+    elif EXPERTS in (
+        *config.trainer.policy.model.lora.target_modules,
+        *config.trainer.critic.model.lora.target_modules,
+    ):
+        reason = f"cannot have {what} with an adapter on its experts"
+    else:
+        return
+    raise ConfigError(f"'{model.path}' {reason}; use trainer.strategy=fsdp2, without parallel sizes")
 
 
 def build_fsdp(context: RunContext, role: Role) -> TorchLearner:
@@ -109,7 +154,7 @@ def build_fsdp(context: RunContext, role: Role) -> TorchLearner:
 
     (lora, optimizer), source = _training_keys(context, role), context.models[role]
     keys = getattr(context.config.trainer, role)
-    loader = ShardedLoader(source.path, source.config, keys, context.device, context.hardware.dtype)
+    loader = ShardedLoader(source.weights_path, source.config, keys, context.device, context.hardware.dtype)
     if role == "ref":
         model, sharding = loader.frozen()
         return _torch_learner(context, role, model, None, None, sharding)
@@ -119,6 +164,7 @@ def build_fsdp(context: RunContext, role: Role) -> TorchLearner:
 
 def check_megatron(config: SkyRLConfig, models: Models, role: Role, ranks: int) -> None:
     """Refuses a Megatron-Core split that cannot work. It does not import Megatron-Core, so a dry run needs none."""
+    _check_like_llama(config, models[role], "Megatron-Core")
     own, (splitter, sizes) = getattr(config.trainer, role).megatron_config, megatron_sizes(config, role)
     if own != MegatronConfig() and own.settled() != sizes.settled():
         raise ConfigError(
@@ -137,8 +183,10 @@ def build_megatron(context: RunContext, role: Role) -> Any:
     stock = skeleton(source.config)
     adapter = add_adapter_to_skeleton(stock, lora, context.lora_seed) if lora.rank else None
     if role == "critic":
-        return MegatronCritic(source.path, stock, optimizer, setup)
-    return MegatronLearner(source.path, stock, optimizer, setup, adapter, moe_aux_loss_coef=_aux_loss(context, role))
+        return MegatronCritic(source.weights_path, stock, optimizer, setup)
+    return MegatronLearner(
+        source.weights_path, stock, optimizer, setup, adapter, moe_aux_loss_coef=_aux_loss(context, role)
+    )
 
 
 def megatron_sizes(config: SkyRLConfig, role: Role) -> tuple[Role, MegatronConfig]:

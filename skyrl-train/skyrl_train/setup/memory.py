@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.placement import Role
@@ -13,15 +15,19 @@ from skyrl_train.config.schema import in_process
 from skyrl_train.config.trainer import LoraConfig
 from skyrl_train.inference_engines.native.kv_cache import kv_bytes_per_token
 from skyrl_train.learners.base import Execution
-from skyrl_train.models.cost import Activations
-from skyrl_train.models.loading import ModelSource, skeleton
-from skyrl_train.models.lora import adapted_layers
+from skyrl_train.models.activations import Activations
+from skyrl_train.models.anatomy import attention_heads, blocks
+from skyrl_train.models.loading import skeleton
+from skyrl_train.models.lora import adapter_parameters
+from skyrl_train.models.source import ModelSource
 from skyrl_train.placement.layout import ClusterLayout
 from skyrl_train.setup.context import Models, roles_of
+from skyrl_train.setup.engines import shares_base
 from skyrl_train.setup.learners import megatron_sizes, strategy_of
 
 RUNTIME_BYTES = 1.0e9  # Python with torch and transformers loaded, or a CUDA context
 DECODING_BYTES = 1.5e9  # an engine's logits and activations, on a GPU
+NF4_BYTES = 0.5 + 4 / 64  # of a weight: four bits, and a float32 scale for each block of 64
 # Of a shared GPU, kept out of an engine's share. It covers the error of these estimates and what the engine takes
 # beyond its share: CUDA graphs, and for SGLang its activations too.
 RESERVE = {"native": 0.05, "vllm": 0.05, "sglang": 0.12}
@@ -110,11 +116,21 @@ def _weights(work: Workload, role: Role, ranks: int) -> Sizes:
     elif getattr(trainer, role).fsdp_config.cpu_offload and work.device.type == "cuda":
         return {}
     else:
-        weights = (size if role == "ref" and strategy_of(work.config, ranks) != "plain" else 4) * total / ranks
+        weights = (4 * trained + size * (total - trained) - _saved_in_4_bits(work, role, source)) / ranks
         gradients = 4 * trained / ranks
     if role == "ref":
         return {"reference": weights}
     return {f"{role}, with its gradients": weights + gradients, f"{role}'s optimizer": 8 * trained / ranks}
+
+
+def _saved_in_4_bits(work: Workload, role: Role, source: ModelSource) -> float:
+    """bitsandbytes quantizes the linear layers but for the head. It does not reach an MoE's stacked experts."""
+    if not source.quantized and (role == "ref" or not getattr(work.config.trainer, role).model.quantization):
+        return 0
+    layers = [each for block in blocks(_skeleton(source)).values() for each in block.modules()]
+    return (work.dtype.itemsize - NF4_BYTES) * sum(
+        e.weight.numel() for e in layers if isinstance(e, nn.Linear | Conv1D)
+    )
 
 
 def _megatron_share(work: Workload, role: Role, model: Any, total: int) -> float:
@@ -132,15 +148,17 @@ def _megatron_share(work: Workload, role: Role, model: Any, total: int) -> float
 def _largest_pass(work: Workload, role: Role, ranks: int) -> Sizes:
     trainer, source, lora = work.config.trainer, work.models.get(role, work.models["policy"]), _lora(work, role)
     execution = Execution(trainer.max_tokens_per_micro_batch, work.dtype, trainer.gradient_checkpointing)
-    plain, keys, model = strategy_of(work.config, ranks) == "plain", getattr(trainer, role), source.config
+    plain, keys, model = strategy_of(work.config, ranks) == "plain", getattr(trainer, role), _skeleton(source)
     splitters = keys.tensor_parallel_size * keys.sequence_parallel_size
     if trainer.strategy == "megatron":  # a pipeline's first stage holds a micro-batch for each stage, so it saves none
         split = megatron_sizes(work.config, role)[1]
         splitters = split.tensor_model_parallel_size * split.context_parallel_size
 
+    frozen = role == "ref" or lora.rank > 0
+
     def sizes(nodes: int) -> Sizes:
         recomputes, tokens = execution.recomputes(work.device, nodes), -(-nodes // splitters)
-        one = Activations(model, tokens, work.device, work.dtype, lora.rank, recomputes, autocast=plain)
+        one = Activations(model, tokens, work.device, work.dtype, lora.rank, recomputes, autocast=plain and not frozen)
         saved = {} if role == "ref" else {"activations saved for the backward pass": one.saved()}
         return saved | {"the head's or a layer's work": one.transient()}
 
@@ -148,11 +166,10 @@ def _largest_pass(work: Workload, role: Role, ranks: int) -> Sizes:
     # A shorter tree takes more if only the longest are recomputed.
     largest = max(sizes(most), sizes(min(most, execution.kept_nodes(work.device))), key=lambda s: sum(s.values()))
     if not plain and trainer.strategy != "megatron":
-        total, outer = parameters(source, LoraConfig())[0], model.vocab_size * model.hidden_size
-        outer *= 1 if model.tie_word_embeddings else 2
-        gathered = outer + 2 * (total - outer) / model.num_hidden_layers / keys.tensor_parallel_size
-        trains = role != "ref" and not lora.rank
-        largest["layers that FSDP2 has gathered"] = gathered * (work.dtype.itemsize + (4 if trains else 0))
+        layers = [sum(each.numel() for each in block.parameters()) for block in blocks(model).values()]
+        outer = parameters(source, LoraConfig())[0] - sum(layers)
+        gathered = outer + 2 * max(layers, default=0) / keys.tensor_parallel_size
+        largest["layers that FSDP2 has gathered"] = gathered * (work.dtype.itemsize + (0 if frozen else 4))
     return largest
 
 
@@ -162,7 +179,9 @@ def _add_native(work: Workload, plan: MemoryPlan, device: DeviceMemory) -> None:
     Unless the user has sized the cache, it shrinks to the room that is left.
     """
     config, model = work.config, work.models["policy"].config
-    copied = _policy_parameters(work) + model.tie_word_embeddings * model.vocab_size * model.hidden_size
+    copied = _policy_parameters(work) + getattr(model, "tie_word_embeddings", False) * _embedding(work)
+    if shares_base(config, work.dtype, work.engine_dtype):
+        copied = parameters(work.models["policy"], _lora(work, "policy"))[1]
     own = device.held if config.trainer.max_staleness else device.sampling  # an asynchronous run's never sleeps
     own["engine's weights"] = copied * work.engine_dtype.itemsize
     token = kv_bytes_per_token(model, work.engine_dtype)
@@ -185,7 +204,9 @@ def _add_server(work: Workload, plan: MemoryPlan, device: DeviceMemory) -> None:
     generator, model, size = work.config.generator, work.models["policy"].config, work.engine_dtype.itemsize
     ranks = generator.inference_engine_tensor_parallel_size
     cache = kv_bytes_per_token(model, work.engine_dtype) * (generator.kv_cache_tokens or work.room)
-    least = _policy_parameters(work) * size / ranks + cache / min(ranks, model.num_key_value_heads)
+    least = _policy_parameters(work) * size / ranks + cache / min(
+        ranks, *(heads.keys for heads in attention_heads(model)), ranks
+    )
     least += DECODING_BYTES if generator.backend == "vllm" else 0
     if work.capacity is None:
         device.sampling["engine, at the least"] = least
@@ -209,9 +230,11 @@ def _add_server(work: Workload, plan: MemoryPlan, device: DeviceMemory) -> None:
 
 def _sync_buffers(work: Workload) -> float:
     """The bytes that a weight sync needs: a bucket, and the largest weight as it is gathered and cast."""
-    model = work.models["policy"].config
-    largest = model.vocab_size * model.hidden_size * (4 + work.engine_dtype.itemsize)
-    return largest + work.config.generator.weight_sync_bucket_mb * 2**20
+    return _embedding(work) * (4 + work.engine_dtype.itemsize) + work.config.generator.weight_sync_bucket_mb * 2**20
+
+
+def _embedding(work: Workload) -> int:
+    return _skeleton(work.models["policy"]).get_input_embeddings().weight.numel()
 
 
 def _policy_parameters(work: Workload) -> int:
@@ -225,10 +248,13 @@ def _lora(work: Workload, role: Role) -> LoraConfig:
 @functools.lru_cache(maxsize=8)  # fitting a run to its GPUs asks dozens of times
 def parameters(source: ModelSource, lora: LoraConfig) -> tuple[int, int]:
     """Counts a model's parameters: all of them, and those that are trained."""
-    model = skeleton(source.config)
-    weights = sum(parameter.numel() for parameter in model.parameters())
-    adapters = sum(lora.rank * sum(layer.weight.shape) for layer in adapted_layers(model, lora).values())
+    weights, adapters = _skeleton(source).num_parameters(), adapter_parameters(_skeleton(source), lora)
     return weights + adapters, adapters or weights
+
+
+@functools.lru_cache(maxsize=4)
+def _skeleton(source: ModelSource) -> Any:
+    return skeleton(source.config)
 
 
 def checkpoint_bytes(config: SkyRLConfig, models: Models) -> int:

@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 SAMPLED_ROWS = 64
 MICRO_BATCH = "trainer.max_tokens_per_micro_batch"
 SMALLER_MICRO_BATCHES = (6144, 4096, 2048)
+RECOMPUTE = {"trainer.gradient_checkpointing": True}
 
 
 def workload_of(plan: Plan[Any], context: RunContext) -> Workload:
@@ -69,21 +70,34 @@ def fit_on_gpus(plan: Plan[Any], context: RunContext) -> RunContext:
         logger.info("the engines' share of a GPU is %g, so that the learners fit beside them", memory.engine_share)
     if memory.kv_tokens < context.kv_tokens:
         logger.info("the KV cache holds %d tokens, so that the learners fit beside it", memory.kv_tokens)
-    if (tokens := work.config.trainer.max_tokens_per_micro_batch) != trainer.max_tokens_per_micro_batch:
-        logger.info("a micro-batch has at most %d tokens, so that its activations fit", tokens)
+    for note in notes_on_fitting(plan.config, work.config):
+        logger.info("%s", note)
     return replace(context, config=work.config, engine_share=memory.engine_share, kv_tokens=memory.kv_tokens)
 
 
 def with_micro_batch_that_fits(work: Workload) -> Workload:
-    """Shrinks the micro-batch, if the user has not sized it and the usual one is too large.
+    """Shrinks the micro-batch and then turns on gradient checkpointing, as far as the run needs and the user has left
+    them unset.
 
-    Its size does not change the gradient.
+    Neither changes the gradient.
     """
     trainer = work.config.trainer
-    if work.capacity is None or not trainer.check_memory or trainer.max_tokens_per_micro_batch is not None:
+    if work.capacity is None or not trainer.check_memory:
         return work
-    tried = (work, *(_changed(work, {MICRO_BATCH: max(tokens, work.longest)}) for tokens in SMALLER_MICRO_BATCHES))
+    changes: list[dict[str, Any]] = [{}]
+    if trainer.max_tokens_per_micro_batch is None:
+        changes += [{MICRO_BATCH: max(tokens, work.longest)} for tokens in SMALLER_MICRO_BATCHES]
+    if "gradient_checkpointing" not in trainer.model_fields_set:
+        changes += [change | RECOMPUTE for change in changes]
+    tried = (_changed(work, change) if change else work for change in changes)
     return next((each for each in tried if _overfull(each, plan_memory(each)) is None), work)
+
+
+def notes_on_fitting(asked: SkyRLConfig, fitted: SkyRLConfig) -> Iterator[str]:
+    if (tokens := fitted.trainer.max_tokens_per_micro_batch) != asked.trainer.max_tokens_per_micro_batch:
+        yield f"a micro-batch has at most {tokens} tokens, so that it fits"
+    if fitted.trainer.gradient_checkpointing != asked.trainer.gradient_checkpointing:
+        yield "gradient checkpointing is on, so that a micro-batch fits"
 
 
 def why_it_does_not_fit(work: Workload, memory: MemoryPlan) -> str | None:
@@ -121,9 +135,8 @@ def _remedies(work: Workload) -> list[dict[str, Any]]:
         except ConfigError:  # the placement does not allow it
             return False
 
-    recompute = {"trainer.gradient_checkpointing": True}
-    alone = [change for change in (recompute, *_changes(work)) if fits(change)]
-    return alone or [recompute | change for change in _changes(work) if fits(recompute | change)]
+    alone = [change for change in (RECOMPUTE, *_changes(work)) if fits(change)]
+    return alone or [RECOMPUTE | change for change in _changes(work) if fits(RECOMPUTE | change)]
 
 
 def _changed(work: Workload, change: dict[str, Any]) -> Workload:
@@ -150,3 +163,5 @@ def _changes(work: Workload) -> Iterator[dict[str, Any]]:
         yield offload if trainer.sharding else {"trainer.strategy": "fsdp2", **offload}
     if not trainer.policy.model.lora.rank:
         yield {f"trainer.{role}.model.lora.rank": 32 for role in work.models if role != "ref"}
+    elif not trainer.sharding and not trainer.policy.model.quantization and not work.models["policy"].quantized:
+        yield {"trainer.policy.model.quantization": "nf4"}

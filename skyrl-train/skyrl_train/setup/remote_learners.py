@@ -17,7 +17,7 @@ from skyrl_train.error import ConfigError
 from skyrl_train.learners.remote.client import Connection, RemoteLearner
 from skyrl_train.learners.tinker_learner import TinkerLearner
 from skyrl_train.models.cost import Cost
-from skyrl_train.models.loading import skeleton
+from skyrl_train.models.loading import auto_classes, skeleton
 from skyrl_train.models.tinker_service import TinkerService
 from skyrl_train.placement.launcher import Command
 from skyrl_train.placement.layout import RankGroup
@@ -61,7 +61,8 @@ def load_on_ranks(
 
 
 def build_on_tinker(context: RunContext, service: TinkerService) -> dict[Role, Any]:
-    policy, cost = context.config.trainer.policy, Cost.of(skeleton(context.model.config))
+    policy, model = context.config.trainer.policy, context.model.config
+    cost = Cost.of(skeleton(model)) if auto_classes(model) else Cost(0, 0)  # the server may know more families than we
     learners: dict[Role, Any] = {
         "policy": TinkerLearner(service, policy.model.lora.rank, context.lora_seed, policy.optimizer_config, cost)
     }

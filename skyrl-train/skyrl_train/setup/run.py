@@ -30,6 +30,7 @@ from skyrl_train.inference_engines.remote.router import Router
 from skyrl_train.inference_engines.tinker_engine import TinkerEngine
 from skyrl_train.learners.remote.client import Connection, RemoteLearner
 from skyrl_train.learners.remote.ranks import join_ranks
+from skyrl_train.learners.way_probe import choose_way
 from skyrl_train.methods.policy_update import correction_of
 from skyrl_train.models.cost import peak_memory_gb
 from skyrl_train.models.hardware import can_use_gpu
@@ -115,6 +116,10 @@ def check_run(plan: Plan[Any]) -> tuple[Models, ClusterLayout | None]:
             raise ConfigError(f"`{command}` is one process; under torchrun, start `skyrl-train trainer` instead")
         for role in roles:
             check_ranks(config, models, role, 1)
+    ways = {role: choose_way(source.config, config.trainer.prefix_sharing) for role, source in models.items()}
+    for role, way in ways.items():
+        if role == "policy" or way != ways["policy"]:
+            logger.info("the %s's way is %s", role, way)
     return models, layout
 
 
@@ -213,7 +218,7 @@ def start_sampling(
 def _sampling_in_process(plan: Plan[Any], context: RunContext, tinker: TinkerService | None, policy: Any) -> Sampling:
     engine: InferenceEngine
     if tinker is None:
-        engine = build_native_engine(context)
+        engine = build_native_engine(context, policy)
         sync = build_memory_sync(context, policy, engine)
     else:
         engine = TinkerEngine(tinker, lambda: policy.client, context.chat)
@@ -259,7 +264,7 @@ def _check_with_hardware(plan: Plan[Any], context: RunContext) -> RunContext:
     """Makes the checks that need the hardware, and leaves out the rows that are too long."""
     if plan.command == "rl":
         check_engines(context)
-    room = context.prompt_room if plan.command == "rl" else context.model.config.max_position_embeddings
+    room = context.prompt_room if plan.command == "rl" else context.model.context
     for rows in (plan.training, plan.validation):
         rows.fit(context.chat, plan.config.trainer.max_prompt_length, room)
     return context

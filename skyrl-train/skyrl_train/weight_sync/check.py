@@ -33,7 +33,9 @@ _FUSED = {
 def digests_of(weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> Digests:
     """The SHA-256 of each weight's bytes in `dtype`."""
     return {
-        name: hashlib.sha256(weight.detach().to(dtype).cpu().contiguous().view(torch.uint8).numpy().data).hexdigest()
+        name: hashlib.sha256(
+            weight.detach().to(dtype).cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+        ).hexdigest()
         for name, weight in weights
     }
 

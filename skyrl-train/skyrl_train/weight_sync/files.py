@@ -16,7 +16,7 @@ from skyrl_train.weight_sync.layout import Bucket
 
 FORMAT = "1"
 ADAPTER_CONFIG = "adapter_config.json"
-_CHANGES_THE_MERGE = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "modules_to_save")
+_CHANGES_THE_MERGE = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save", "target_parameters")
 
 
 def write_bucket(folder: Path, kind: str, index: int, bucket: Bucket) -> None:
@@ -56,6 +56,7 @@ def merge_adapter(base: Mapping[str, Tensor], folder: Path, dtype: torch.dtype) 
         scale, merged = settings["lora_alpha"] / settings["r"], {}
         for layer in layers:
             change = factors[f"{layer}.lora_B.weight"] @ factors[f"{layer}.lora_A.weight"] * scale
+            change = change.T.contiguous() if settings.get("fan_in_fan_out") else change
             merged[f"{layer}.weight"] = change.add_(base[f"{layer}.weight"]).to(dtype)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
         raise CheckpointError(f"{folder} holds no LoRA adapter of this model: {error!r}") from error

@@ -1,6 +1,6 @@
 """Lays out weights for a sync, and cuts them into buckets, so that it needs little memory whatever the model's size.
 
-They travel as checkpoints on the hub hold them: each expert by itself, and a tied head left out.
+Each expert travels by itself, and a tied head is left out.
 """
 
 import re
@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from skyrl_train.models.anatomy import text_weights
 from skyrl_train.weight_sync.base import Message
 
-HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 
@@ -30,6 +31,12 @@ def as_stored(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
             yield f"{fused[1]}.{index}.{kind}_proj.weight", part
 
 
+def tied_to(model: Any) -> str | None:
+    """The name of the weight that is the model's head too, if there is one."""
+    weights = text_weights(model)
+    return next((name for name, weight in weights.items() if weight is weights.get(HEAD) and name != HEAD), None)
+
+
 def stored_weights(weights: Mapping[str, Tensor], tied: bool) -> Iterator[tuple[str, Tensor]]:
     for name in weights:
         if not (tied and name == HEAD):
@@ -43,11 +50,11 @@ class ModuleWeights(Mapping[str, Tensor]):
     """
 
     def __init__(self, stored: Mapping[str, Tensor], skeleton: Any) -> None:
-        self._stored, self._shapes = stored, skeleton.state_dict()
+        self._stored, self._shapes, self._tied_to = stored, text_weights(skeleton), tied_to(skeleton)
 
     def __getitem__(self, name: str) -> Tensor:
         if not _FUSED.fullmatch(name):
-            return self._stored[EMBEDDING if name == HEAD and HEAD not in self._stored else name]
+            return self._stored[self._tied_to if name == HEAD and self._tied_to else name]
         like = self._shapes[name]
         return torch.cat([self._stored[part] for part, _ in as_stored(name, like)]).view(like.shape)
 
@@ -68,7 +75,9 @@ def buckets(weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype, limit: in
     """
     bucket: Bucket = {}
     for name, weight in weights:
-        tensor = weight.detach().to(dtype if weight.dim() > 1 else weight.dtype).contiguous()
+        tensor = (
+            weight.detach().to(dtype if weight.dim() > 1 and weight.is_floating_point() else weight.dtype).contiguous()
+        )
         if bucket and size_of(bucket) + tensor.nbytes > limit:
             yield bucket
             bucket = {}

@@ -21,13 +21,15 @@ class MemorySync:
     learner: Any
     engine: Any
     check: SyncCheck | None = None
+    adapter_alone: bool = False  # the engine shares the learner's frozen weights
 
     async def publish(self, version: int) -> dict[str, float]:
-        started, weights = time.perf_counter(), _Counted(self.learner.weights())
+        read = self.learner.trained_weights if self.adapter_alone else self.learner.weights
+        started, weights = time.perf_counter(), _Counted(read())
         await self.engine.update_weights(weights, version)
         metrics = {"sync/bytes": weights.bytes_read, "sync/seconds": time.perf_counter() - started}
         if self.check is not None and self.check.due([ENGINE]):
-            sent = await compute(digests_of, stored_weights(self.learner.weights(), tied=False), self.engine.dtype)
+            sent = await compute(digests_of, stored_weights(read(), tied=False), self.engine.dtype)
             self.check.verify(ENGINE, version, sent, Held(await self.engine.digests(), like_ours=True))
         return metrics
 

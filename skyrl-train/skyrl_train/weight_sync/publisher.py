@@ -32,10 +32,11 @@ class Route:
     tied: bool
     bucket_bytes: int
     checked: bool
+    like_files_of: str | None = None  # the model whose files name the weights for these engines
 
     @property
     def reading(self) -> Message:
-        return {"dtype": self.dtype, "tied": self.tied, "bucket_bytes": self.bucket_bytes}
+        return {name: getattr(self, name) for name in ("dtype", "tied", "bucket_bytes", "like_files_of")}
 
     async def order(self, do: str, **arguments: Any) -> Message:
         return await compute(self.send, {"do": do, **arguments})

@@ -1,5 +1,6 @@
 """The learner's side of a sync. Every rank carries out each order, since reading a weight is a collective."""
 
+import functools
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,6 +11,8 @@ import torch.distributed as dist
 
 from skyrl_train import storage
 from skyrl_train.error import Error
+from skyrl_train.models.source import open_model
+from skyrl_train.models.stored_weights import StoredWeights
 from skyrl_train.weight_sync import delta, handles
 from skyrl_train.weight_sync.base import Message, Source
 from skyrl_train.weight_sync.check import Digests, digests_of
@@ -50,8 +53,11 @@ class Sender:
             raise Error(f"a weight sync has no order {name!r}; the learners and the run must be of one release")
         return orders[name](**arguments)
 
-    def _read(self, dtype: str, tied: bool, bucket_bytes: int) -> Iterator[Bucket]:
-        return buckets(stored_weights(self._source.weights(), tied), getattr(torch, dtype), bucket_bytes)
+    def _read(self, dtype: str, tied: bool, bucket_bytes: int, like_files_of: str | None = None) -> Iterator[Bucket]:
+        """SGLang and vLLM know a weight only by its name and layout in the files of the model `like_files_of`."""
+        weights = self._source.weights()
+        named = stored_weights(weights, tied) if like_files_of is None else _files(like_files_of).as_in_files(weights)
+        return buckets(named, getattr(torch, dtype), bucket_bytes)
 
     def _write(self, folder: str, reading: Message, as_delta: bool = False, remember: bool = False) -> Message:
         failure = None
@@ -148,6 +154,12 @@ class Sender:
             except RuntimeError as error:
                 failed[name] = str(error).partition("\n")[0]
         return failed
+
+
+@functools.lru_cache(maxsize=1)
+def _files(path: str) -> StoredWeights:
+    source = open_model(path)
+    return StoredWeights(source.weights_path, source.config)
 
 
 def _free_gpu_memory() -> None:

@@ -6,7 +6,8 @@ import shutil
 import pytest
 import torch
 
-from skyrl_train.models.loading import load_policy, open_model, skeleton
+from skyrl_train.models.loading import load_policy, skeleton
+from skyrl_train.models.source import open_model
 
 
 @pytest.mark.parametrize("prefix", ["", "_"])

@@ -41,7 +41,7 @@ def install_driver():
     if torch.version.cuda is None:
         raise SystemExit("the pretend device needs a CUDA build of torch, to tell which operators CUDA has")
     c10 = ctypes.CDLL(Path(torch.__file__).with_name("lib") / "libc10_cuda.so")
-    c10["_ZN3c104cuda9_internal20setHasPrimaryContextEPFbaE"](_NO_CONTEXT)
+    c10["_ZN3c104cuda9_internal20setHasPrimaryContextEPFbaE"](_NO_CONTEXT)  # pragma: allowlist secret
     torch.zeros((), requires_grad=True).backward()  # autograd starts its threads now, while there is no device
     torch._C._ensureCUDADeviceGuardSet()
     torch.cuda.is_available = torch._C._accelerator_isAvailable = lambda: False

@@ -1,5 +1,6 @@
 """Attention over the slots of the KV cache. A step's indices are worked out once, and serve every layer."""
 
+import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from skyrl_train.inference_engines.native.kv_cache import PADDING_SLOT, LayerCache
 from skyrl_train.inference_engines.native.scheduler import Span
+from skyrl_train.models.attention import MASKED_QUERIES, AttentionOptions, beside_sinks, capped, masked_attention
 
 QUERY_CHUNK = 1024  # bounds the mask of a prompt that continues a cached prefix
 GATHER_SLOTS = 2**16  # bounds the KV that is copied out of the cache at once
@@ -24,18 +26,20 @@ warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", module
 type Heads = Float[Tensor, "tokens heads dim"]
 
 
-def attend_to_prompt(query: Heads, cache: LayerCache, slots: Tensor) -> Heads:
+def attend_to_prompt(query: Heads, cache: LayerCache, slots: Tensor, options: AttentionOptions) -> Heads:
     """Causal attention of the last tokens of the sequence in `slots`."""
     key, value = cache.index_select(0, slots).permute(1, 2, 0, 3)[:, None]
     query, known = query.transpose(0, 1)[None], len(slots) - len(query)
-    if not known:
-        return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
-    parts = []
-    for chunk in query.split(QUERY_CHUNK, dim=2):
-        seen = known + chunk.shape[2]
-        mask = torch.ones(chunk.shape[2], seen, dtype=torch.bool, device=query.device).tril_(known)
-        parts.append(F.scaled_dot_product_attention(chunk, key[:, :, :seen], value[:, :, :seen], mask, enable_gqa=True))
-        known = seen
+    if not known and options.is_plain(len(slots)):
+        out = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=options.scale, enable_gqa=True)
+        return out[0].transpose(0, 1)
+    parts, window = [], options.window or len(slots)
+    for chunk in query.split(QUERY_CHUNK if options.is_plain(0) else MASKED_QUERIES, dim=2):
+        seen = slice(max(known + 1 - window, 0), known + chunk.shape[2])
+        sees = torch.ones(chunk.shape[2], seen.stop - seen.start, dtype=torch.bool, device=query.device)
+        sees.tril_(known - seen.start).triu_(known - seen.start + 1 - window)
+        parts.append(masked_attention(chunk, key[:, :, seen], value[:, :, seen], sees, options))
+        known = seen.stop
     return torch.cat(parts, dim=2)[0].transpose(0, 1)
 
 
@@ -46,26 +50,28 @@ class DecodeAttention:
     the rest of its own, and the two parts are joined by their log-sum-exps (Juravsky et al. 2024, "Hydragen").
     """
 
-    def __init__(self, spans: Sequence[Span], heads: int, like: LayerCache) -> None:
-        in_place = _reads_in_place(like)
-        splits = _shared_lengths([span.slots for span in spans])
-        splits = [0 if in_place and split < SHARED_FROM else split for split in splits]
+    def __init__(
+        self, spans: Sequence[Span], heads: int, like: LayerCache, window: int | None = None, cap: float | None = None
+    ) -> None:
+        in_place, seen = _reads_in_place(like) and not cap, [span.slots[-(window or 0) :] for span in spans]
+        splits = [0 if in_place and split < SHARED_FROM else split for split in _shared_lengths(seen)]
         sharers = defaultdict(list)
         for row, split in enumerate(splits):
             if split:
-                sharers[spans[row].slots[split - 1]].append(row)
-        shared = [_Read(rows, spans[rows[0]].slots[: splits[rows[0]]]) for rows in sharers.values()]
-        own = [_Read([row], span.slots[splits[row] :]) for row, span in enumerate(spans)]
-        self._own = _ReadsInPlace(own, heads, like) if in_place else _Reads(own, len(spans), like)
-        self._shared = _Reads(shared, len(spans), like) if shared else None
+                sharers[seen[row][0], seen[row][split - 1]].append(row)
+        shared = [_Read(rows, seen[rows[0]][: splits[rows[0]]]) for rows in sharers.values()]
+        own = [_Read([row], slots[splits[row] :]) for row, slots in enumerate(seen)]
+        self._own = _ReadsInPlace(own, heads, like) if in_place else _Reads(own, len(spans), like, cap)
+        self._shared = _Reads(shared, len(spans), like, cap) if shared else None
         self._shares = torch.tensor([split > 0 for split in splits], device=like.device)[:, None]
 
-    def __call__(self, query: Heads, cache: LayerCache) -> Heads:
+    def __call__(self, query: Heads, cache: LayerCache, sinks: Tensor | None = None) -> Heads:
         out, lse = self._own(query, cache)
-        if self._shared is None:
-            return out
-        shared, shared_lse = self._shared(query, cache)
-        return out.lerp_(shared, (torch.sigmoid(shared_lse - lse) * self._shares)[..., None].to(out.dtype))
+        if self._shared is not None:
+            shared, shared_lse = self._shared(query, cache)
+            out.lerp_(shared, (torch.sigmoid(shared_lse - lse) * self._shares)[..., None].to(out.dtype))
+            lse = lse if sinks is None else torch.where(self._shares, torch.logaddexp(lse, shared_lse), lse)
+        return out if sinks is None else beside_sinks(out, lse, sinks)
 
 
 def _shared_lengths(sequences: Sequence[NDArray[np.int64]]) -> list[int]:
@@ -92,7 +98,8 @@ class _Reads:
     A row that is in no read gets another's result.
     """
 
-    def __init__(self, reads: list[_Read], rows: int, like: Tensor) -> None:
+    def __init__(self, reads: list[_Read], rows: int, like: Tensor, cap: float | None) -> None:
+        self._attend = functools.partial(attend_plainly, cap=cap) if cap else _attend
         self._batches = []
         places, filled = np.zeros(rows, dtype=np.int64), 0
         for batch in _batch_by_length(reads):
@@ -114,7 +121,7 @@ class _Reads:
             key, value = cache.index_select(0, slots).view(reads, -1, 2, kv_heads, dim).permute(2, 0, 3, 1, 4)
             # All the query heads of all the rows that read one key head become that head's queries.
             queries = query.index_select(0, rows).view(reads, -1, kv_heads, heads // kv_heads, dim).transpose(1, 2)
-            out, lse = _attend(queries.flatten(2, 3), key, value, bias)
+            out, lse = self._attend(queries.flatten(2, 3), key, value, bias)
             outs.append(out.reshape(queries.shape).transpose(1, 2).reshape(-1, heads, dim))
             lses.append(lse.reshape(queries.shape[:-1]).transpose(1, 2).reshape(-1, heads))
         return torch.cat(outs).index_select(0, self._places), torch.cat(lses).index_select(0, self._places)
@@ -178,7 +185,9 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> tuple[Te
     return attend_plainly(query, key, value, bias)
 
 
-def attend_plainly(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+def attend_plainly(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, cap: float | None = None
+) -> tuple[Tensor, Tensor]:
     """Attention and its log-sum-exp, on any device."""
-    scores = query.float() @ key.float().mT * query.shape[-1] ** -0.5 + bias
+    scores = capped(query.float() @ key.float().mT * query.shape[-1] ** -0.5, cap) + bias
     return scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1)

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from skyrl_gym.rollout import Sample, SamplingParams
 from skyrl_train.compute import compute
+from skyrl_train.config.trainer import PrefixSharing
 from skyrl_train.error import Error
-from skyrl_train.inference_engines.native.decoder import Decoder
-from skyrl_train.inference_engines.native.kv_cache import KVCache, PrefixCache
+from skyrl_train.inference_engines.native.decoders import choose_decoding
 from skyrl_train.inference_engines.native.sampling import draw
-from skyrl_train.inference_engines.native.scheduler import Detokenize, Request, Scheduler, Step
-from skyrl_train.models.loading import check_supported
+from skyrl_train.inference_engines.native.scheduler import Detokenize, Request
+from skyrl_train.models.anatomy import text_config
 from skyrl_train.weight_sync.check import Digests, digests_of
 
 
@@ -24,7 +24,7 @@ class NativeEngine:
 
     Requests join and leave between steps. The result depends only on the order and the steps in which they do.
 
-    It has no weights until `update_weights`.
+    It has no weights until `update_weights`. With `base`, a LoRA learner's model, those are the adapter's alone.
     """
 
     def __init__(
@@ -37,13 +37,16 @@ class NativeEngine:
         dtype: torch.dtype = torch.float32,
         max_num_seqs: int = 256,
         end_ids: Sequence[int] = (),
+        prefix_sharing: PrefixSharing = "auto",
+        base: Any = None,
     ) -> None:
-        check_supported(config, config.name_or_path)
         self.computed_tokens, self.end_ids, self.dtype = 0, tuple(end_ids), dtype
-        self._vocab_size, self._kv_tokens, self._detokenize = config.vocab_size, kv_tokens, detokenize
-        self._cache = KVCache(config, kv_tokens, device, dtype)
-        self._decoder = Decoder(config, self._cache)
-        self._scheduler = Scheduler(kv_tokens, max_num_seqs)
+        self._vocab_size, self._kv_tokens, self._detokenize = text_config(config).vocab_size, kv_tokens, detokenize
+        self.shares_base = base is not None
+        self.decoding = choose_decoding(
+            config, "flat" if self.shares_base and prefix_sharing == "auto" else prefix_sharing
+        )
+        self._decoder, self._scheduler = self.decoding.build(config, kv_tokens, max_num_seqs, device, dtype, base)
         self._version: int | None = None
         self._replies: dict[Request, asyncio.Future[Sample]] = {}
         self._between_steps = asyncio.Lock()
@@ -94,8 +97,8 @@ class NativeEngine:
             self._version = None
             self._decoder.unload()
             if not self._scheduler.running:
-                self._scheduler.cache = PrefixCache(self._kv_tokens)
-                self._cache.release()
+                self._scheduler.reset()
+                self._decoder.release()
 
     async def reset_prefix_cache(self) -> None:
         async with self._between_steps:
@@ -139,13 +142,13 @@ class NativeEngine:
         if not step.requests:
             return
         drawn = await compute(self._run, step)
-        self.computed_tokens += step.prefill_tokens + len(step.decodes)
+        self.computed_tokens += step.computed
         for request, (token, logprob) in zip(step.requests, drawn, strict=True):
             request.append(token, logprob, version, self._detokenize)
             if request.stop_reason and not self._replies[request].done():
                 self._replies[request].set_result(request.result())
 
-    def _run(self, step: Step) -> list[tuple[int, float]]:
+    def _run(self, step: Any) -> list[tuple[int, float]]:
         params = [request.params for request in step.requests]
         drawn = draw(self._decoder(step), step.rows, params, [request.random.random() for request in step.requests])
         if not all(math.isfinite(logprob) for _, logprob in drawn):

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from skyrl_train.error import ConfigError
+from skyrl_train.models.anatomy import attention_heads, text_config
 
 PADDING_SLOT = 0  # always zeros
 SCRATCH_SLOT = 1  # written, never read
@@ -94,13 +95,10 @@ class PrefixCache:
         self._key_of.clear()
 
 
-def _token_shape(config: Any) -> tuple[int, int, int]:
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return 2, config.num_key_value_heads, head_dim
-
-
 def kv_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
-    return config.num_hidden_layers * torch.Size(_token_shape(config)).numel() * dtype.itemsize
+    """A model without attention is counted as if it had one layer of it, so that tokens can measure its state too."""
+    numbers = sum(2 * heads.keys * heads.size for heads in attention_heads(config))
+    return (numbers or 2 * text_config(config).hidden_size) * dtype.itemsize
 
 
 def default_kv_tokens(config: Any, gpu_bytes: float | None, dtype: torch.dtype) -> int:
@@ -114,25 +112,27 @@ class KVCache:
 
     On a CPU it grows with use, a layer at a time, so that it fits in memory that the learner has just freed.
 
-    On a GPU it takes all at once, so that a cache which is too large fails at the start.
+    On a GPU it takes all at once, so that a cache which is too large fails at the first step.
     """
 
-    def __init__(self, config: Any, tokens: int, device: torch.device, dtype: torch.dtype) -> None:
-        self._config, self._limit = config, tokens + RESERVED_SLOTS
-        self.like = torch.zeros((PADDING_SLOT + 1, *_token_shape(config)), device=device, dtype=dtype)
-        self.release()
-        self.reserve(RESERVED_SLOTS)
+    def __init__(self, tokens: int, device: torch.device, dtype: torch.dtype) -> None:
+        self._tokens, self.like = tokens, torch.empty(0, device=device, dtype=dtype)
+        self.layers: list[LayerCache] = []
 
-    def reserve(self, slots: int) -> None:
-        size = min(self._limit, slots * 3 // 2) if self.like.is_cpu else self._limit
-        try:
-            for index, old in enumerate(self.layers):
-                if len(old) < slots:
-                    self.layers[index] = old.new_empty((size, *old.shape[1:]))
-                    self.layers[index][: len(old)] = old
-        except RuntimeError as error:
-            wanted = size * kv_bytes_per_token(self._config, self.like.dtype) / 1e9
-            raise ConfigError(f"no memory for {wanted:.1f} GB of KV cache; lower generator.kv_cache_tokens") from error
+    def layer(self, index: int, heads: tuple[int, int], slots: int) -> LayerCache:
+        """A layer's memory, with at least `slots`. `heads` are the number and the size of its key heads."""
+        if index == len(self.layers):
+            self.layers.append(self.like.new_zeros(PADDING_SLOT + 1, 2, *heads))
+        if len(old := self.layers[index]) < slots:
+            limit = self._tokens + RESERVED_SLOTS
+            try:
+                self.layers[index] = old.new_empty(min(limit, slots * 3 // 2) if old.is_cpu else limit, 2, *heads)
+            except RuntimeError as error:
+                raise ConfigError(
+                    f"no memory for a KV cache of {self._tokens} tokens; lower generator.kv_cache_tokens"
+                ) from error
+            self.layers[index][: len(old)] = old
+        return self.layers[index]
 
     def release(self) -> None:
-        self.layers: list[LayerCache] = [self.like] * self._config.num_hidden_layers
+        self.layers = []

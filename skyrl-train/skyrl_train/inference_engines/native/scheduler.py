@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skyrl_gym.rollout import Sample, SamplingParams
-from skyrl_train.inference_engines.native.kv_cache import RESERVED_SLOTS, ROOT, PrefixCache
+from skyrl_train.inference_engines.native.kv_cache import RESERVED_SLOTS, ROOT, SCRATCH_SLOT, PrefixCache
 
 type Detokenize = Callable[[Sequence[int]], str]
 
@@ -89,6 +89,21 @@ class Step:
         return sum(len(span.ids) for span in self.prefills)
 
     @property
+    def computed(self) -> int:
+        return self.prefill_tokens + len(self.decodes)
+
+    def inputs(self) -> list[list[int]]:
+        """Each token's id, its position, and the slot for its KV."""
+        ids: list[int] = []
+        positions: list[int] = []
+        writes: list[int] = []
+        for span in (*self.prefills, *self.decodes):
+            ids += span.ids
+            positions += range(len(span.slots) - len(span.ids), len(span.slots))
+            writes += [SCRATCH_SLOT] if span.cached else span.slots[-len(span.ids) :].tolist()
+        return [ids, positions, writes]
+
+    @property
     def slots_used(self) -> int:
         """A bound on the slots: all that the step reads or writes are below it."""
         return max(RESERVED_SLOTS, *(int(span.slots.max()) + 1 for span in (*self.prefills, *self.decodes)))
@@ -104,7 +119,7 @@ class Scheduler:
         self.cache = PrefixCache(kv_tokens)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
-        self._max_running = max_running
+        self._kv_tokens, self._max_running = kv_tokens, max_running
 
     def schedule(self) -> Step:
         step = Step()
@@ -132,6 +147,10 @@ class Scheduler:
         self.cache.forget()
         for request in self.running:
             request.stale = True
+
+    def reset(self) -> None:
+        """Starts again from the first slot. No request may be running."""
+        self.cache = PrefixCache(self._kv_tokens)
 
     def _admit(self, request: Request, step: Step) -> bool:
         known = self.cache.match(request.ids)

@@ -11,12 +11,15 @@ from torch import Tensor
 
 from skyrl_train.error import Error
 from skyrl_train.inference_engines.native.engine import NativeEngine
-from skyrl_train.models.loading import ModelSource, load_policy, skeleton
+from skyrl_train.models.anatomy import text_weights
+from skyrl_train.models.loading import load_policy, skeleton
+from skyrl_train.models.lora import MergedWeights
+from skyrl_train.models.source import ModelSource
 from skyrl_train.weight_sync import delta
 from skyrl_train.weight_sync.base import Files
 from skyrl_train.weight_sync.check import Digests, adapter_digests, digests_of
 from skyrl_train.weight_sync.files import merge_adapter, read_tensors
-from skyrl_train.weight_sync.layout import HEAD, Bucket, ModuleWeights, as_stored, buckets, stored_weights
+from skyrl_train.weight_sync.layout import HEAD, Bucket, ModuleWeights, as_stored, buckets, stored_weights, tied_to
 
 _LOADING = threading.Lock()  # transformers patches its own classes while it loads a model
 
@@ -31,8 +34,10 @@ class HeldWeights:
 
     def __init__(self, engine: NativeEngine, model: ModelSource, dtype: torch.dtype) -> None:
         self._engine, self._model, self._dtype = engine, model, dtype
-        self._skeleton, self._tied = skeleton(model.config), model.config.tie_word_embeddings
-        self._shapes = {name: like.shape for name, like in stored_weights(self._skeleton.state_dict(), self._tied)}
+        self._skeleton = skeleton(model.config)
+        self._tied = tied_to(self._skeleton) is not None
+        self._like = dict(stored_weights(text_weights(self._skeleton), self._tied))
+        self._shapes = {name: like.shape for name, like in self._like.items()}
         self._held: Bucket = {}
         self._staged: Bucket = {}
         self._adapter: Digests = {}  # of the one that is merged into the held weights
@@ -64,7 +69,7 @@ class HeldWeights:
         for given, tensor in tensors:
             for name, part in () if self._tied and given == HEAD else as_stored(given, tensor):
                 self.check(name, part.shape)
-                if part.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+                if part.dtype not in (self._like[name].dtype, torch.bfloat16, torch.float16):
                     raise Error(f"{name} is of {part.dtype}, which the engine cannot compute with")
                 self._staged[name] = part.cpu()
 
@@ -105,7 +110,8 @@ class HeldWeights:
 
     def _own_weights(self) -> Bucket:
         with _LOADING:
-            return dict(stored_weights(load_policy(self._model.path, torch.device("cpu")).state_dict(), self._tied))
+            model = load_policy(self._model.weights_path, torch.device("cpu"))
+        return dict(stored_weights(MergedWeights(model), self._tied))
 
     def _stage_cast(self, weights: Bucket) -> None:
         for bucket in buckets(weights.items(), self._dtype, 0):

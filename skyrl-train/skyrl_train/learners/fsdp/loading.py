@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from skyrl_train.config.placement import Parallelism
 from skyrl_train.config.trainer import LoraConfig
 from skyrl_train.learners.fsdp.sharding import FsdpSharding, Grid
 from skyrl_train.learners.torch_learner import add_value_head
+from skyrl_train.models.anatomy import text_weights
 from skyrl_train.models.distributed import Ranks
 from skyrl_train.models.loading import build_policy
 from skyrl_train.models.lora import add_adapter_to_skeleton, base_name
@@ -27,7 +28,7 @@ class ShardedLoader:
     dtype: torch.dtype  # to compute in
 
     def trainable(self, lora: LoraConfig, seed: int, *, value_head: bool = False) -> tuple[Any, Any, FsdpSharding]:
-        """The model in float32, peft's wrapper if it has an adapter, and its sharding."""
+        """The model, peft's wrapper if it has an adapter, and its sharding."""
         model = build_policy(self.config, torch.device("meta"))
         adapter = add_adapter_to_skeleton(model, lora, seed) if lora.rank else None
         if value_head:
@@ -35,17 +36,17 @@ class ShardedLoader:
         return model, adapter, self._load(model)
 
     def frozen(self) -> tuple[Any, FsdpSharding]:
-        """Loads a model that only scores, and its sharding.
-
-        No update needs float32, so it is kept in the compute type.
-        """
-        model = build_policy(self.config, torch.device("meta")).requires_grad_(False).to(self.dtype)
+        """Loads a model that only scores, and its sharding."""
+        model = build_policy(self.config, torch.device("meta")).requires_grad_(False)
         return model, self._load(model)
 
     def _load(self, model: Any) -> FsdpSharding:
         with Ranks.world().together():
             stored = StoredWeights(self.path, self.config)
         model.name_or_path, fresh, keys = self.path, _set_aside(model), self.parallelism
+        for parameter in model.parameters():
+            if not parameter.requires_grad and parameter.dim() > 1:  # no update needs it in float32
+                parameter.data = parameter.data.to(self.dtype)
         grid = Grid.of(self.device.type, keys.tensor_parallel_size, keys.sequence_parallel_size)
         sharding = FsdpSharding(model, grid, self.device, self.dtype, offload=keys.fsdp_config.cpu_offload)
         with Ranks.world().together():
@@ -56,7 +57,12 @@ class ShardedLoader:
                 elif ".experts." not in name:
                     local.copy_(sharding.share(name, stored.read(base_name(name), shape)))
                 elif len(local):
-                    local.copy_(sharding.share_of_rows(name, stored.read(name, shape, sharding.own_rows(name))))
+                    local.copy_(
+                        sharding.share_of_rows(name, stored.read(base_name(name), shape, sharding.own_rows(name)))
+                    )
+            for name, buffer in text_weights(model).items():
+                if not isinstance(buffer, nn.Parameter):
+                    buffer.copy_(stored.read(base_name(name), buffer.shape))
         return sharding
 
 

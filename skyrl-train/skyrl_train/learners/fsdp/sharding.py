@@ -15,7 +15,9 @@ from torch.distributed.tensor import DTensor
 from skyrl_train.learners.fsdp.tensor_parallel import Split, exchange_tokens, split_of
 from skyrl_train.learners.passes import Replicas
 from skyrl_train.learners.sharding import MicroBatch, Sharding
+from skyrl_train.models.anatomy import blocks
 from skyrl_train.models.distributed import Ranks, UlyssesLayout, all_gather
+from skyrl_train.models.loading import make_tables
 from skyrl_train.models.tree_attention import Kernel, TreeLayout
 from skyrl_train.packing import Tree
 
@@ -86,13 +88,13 @@ class FsdpSharding(Sharding):
         self._shapes = {name: weight.shape for name, weight in model.named_parameters(remove_duplicate=False)}
         if grid.tensor is not None:
             self._split_layers(model, grid.tensor, dtype)
-        # As in one process, the residual stream and the rotations stay in float32.
-        model.model.embed_tokens.register_forward_hook(lambda _, args, output: output.float())
+        make_tables(model, device)
+        tables = [(each, *named) for each in model.modules() for named in each.named_buffers(recurse=False)]
         policies: dict[str, Any] = {
             "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
             "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy(),
         }
-        units = [fully_shard(layer, mesh=grid.shards, **policies) for layer in model.model.layers]
+        units = [fully_shard(layer, mesh=grid.shards, **policies) for layer in blocks(model).values()]
         self._root: Any = _Root(model)
         fully_shard(self._root, mesh=grid.everyone, **policies)
         unit: Any
@@ -100,7 +102,8 @@ class FsdpSharding(Sharding):
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
         self._root.to_empty(device="cpu" if offload else device)
-        model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)  # no file has its tables
+        for module, name, table in tables:  # a buffer is whole on every rank, and is never offloaded
+            module._buffers[name] = torch.empty_like(table, device=device) if table.is_meta else table
 
     def micro_batch(self, tree: Tree, kernel: Kernel) -> MicroBatch:
         grid = self._grid

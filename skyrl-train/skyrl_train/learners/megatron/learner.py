@@ -12,8 +12,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 
-from skyrl_train.checkpoints.exports import export_adapter, export_model
-from skyrl_train.checkpoints.tensors import load_training_state, save_training_state
+from skyrl_train.checkpoints.tensors import export_adapter, load_training_state, save_training_state
 from skyrl_train.config.placement import MegatronConfig
 from skyrl_train.config.trainer import OptimizerConfig
 from skyrl_train.learners.base import Example, Execution, ForwardOutput, Objective
@@ -31,6 +30,7 @@ from skyrl_train.models.cost import Cost
 from skyrl_train.models.distributed import Ranks, UlyssesLayout
 from skyrl_train.models.lora import MergedWeights, base_name
 from skyrl_train.models.router_loss import RouterLoss, routers_of
+from skyrl_train.models.saving import export_model
 from skyrl_train.models.stored_weights import StoredWeights
 from skyrl_train.models.tree_attention import TreeLayout, choose_kernel
 from skyrl_train.packing import Tree

@@ -1,4 +1,7 @@
-"""Runs the Llama and Qwen families' forward pass over one step, with their projections fused and packed."""
+"""Runs one step through a Llama layer of our own, whose projections are fused and packed.
+
+It is a shortcut for the models that it is shown to equal. docs/benchmarks.md has what it gains over their own layers.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,8 +14,9 @@ from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from skyrl_train.inference_engines.native.attention import DecodeAttention, Heads, attend_to_prompt
-from skyrl_train.inference_engines.native.kv_cache import SCRATCH_SLOT, KVCache
+from skyrl_train.inference_engines.native.kv_cache import KVCache
 from skyrl_train.inference_engines.native.scheduler import Step
+from skyrl_train.models.attention import AttentionOptions
 from skyrl_train.models.matmul import PackedLinear
 
 type Hidden = Float[Tensor, "tokens hidden"]
@@ -138,10 +142,10 @@ class _Experts:
         return out
 
 
-class Decoder:
+class FusedDecoder:
     def __init__(self, config: Any, cache: KVCache) -> None:
-        self._config, self._cache, self._like = config, cache, cache.like
-        self._rotary = LlamaRotaryEmbedding(config).to(self._like.device)  # the same in all the supported families
+        self._config, self.cache, self._like = config, cache, cache.like
+        self._rotary = LlamaRotaryEmbedding(config).to(self._like.device)
         self._layers: list[Layer] = []
         self._copies: Copies = []
 
@@ -160,6 +164,9 @@ class Decoder:
         """The loaded weights by name, read back from the very tensors that it computes with."""
         return (named for read in self._copies for named in read())
 
+    def release(self) -> None:
+        self.cache.release()
+
     def unload(self) -> None:
         self._copies.clear()
         if self._layers:
@@ -168,16 +175,18 @@ class Decoder:
 
     @torch.inference_mode()
     def __call__(self, step: Step) -> Float[Tensor, "decodes vocabulary"]:
-        ids, positions, writes = self._inputs(step)
+        ids, positions, writes = torch.tensor(step.inputs(), device=self._like.device)
         hidden = self._embedding[ids].float()
         cos, sin = (part[0, :, None] for part in self._rotary(hidden, positions[None]))
         sin[..., : sin.shape[-1] // 2] *= -1
         prompts = [torch.from_numpy(span.slots).to(ids.device) for span in step.prefills]
         sizes = [*(len(span.ids) for span in step.prefills), len(step.decodes)]
-        self._cache.reserve(step.slots_used)
-        attend_to_replies = DecodeAttention(step.decodes, self._config.num_attention_heads, self._cache.layers[0])
+        heads, slots_used = (self._config.num_key_value_heads, cos.shape[-1]), step.slots_used
+        caches = [self.cache.layer(index, heads, slots_used) for index in range(len(self._layers))]
+        attend_to_replies = DecodeAttention(step.decodes, self._config.num_attention_heads, caches[0])
+        plain = AttentionOptions(heads[1] ** -0.5)
 
-        for layer, cache in zip(self._layers, self._cache.layers, strict=True):
+        for layer, cache in zip(self._layers, caches, strict=True):
             query, key_value = layer.project(hidden, cos, sin)
             # Every write comes before any read, so a span may read what another one of this step computes.
             cache.index_copy_(0, writes, key_value)
@@ -186,18 +195,7 @@ class Decoder:
             if layer is self._layers[-1]:  # nothing reads the last layer's output for a prompt
                 hidden = hidden[-len(step.decodes) :]
             elif prompts:
-                parts = [attend_to_prompt(q, cache, slots) for q, slots in zip(prefill_queries, prompts, strict=True)]
+                parts = [attend_to_prompt(q, cache, at, plain) for q, at in zip(prefill_queries, prompts, strict=True)]
                 attended = torch.cat([*parts, attended])
             hidden = layer.finish(hidden, attended)
         return self._head(self._norm(hidden).to(self._like.dtype)).float()
-
-    def _inputs(self, step: Step) -> Tensor:
-        """Each token's id, its position, and the slot for its KV."""
-        ids: list[int] = []
-        positions: list[int] = []
-        writes: list[int] = []
-        for span in (*step.prefills, *step.decodes):
-            ids += span.ids
-            positions += range(len(span.slots) - len(span.ids), len(span.slots))
-            writes += [SCRATCH_SLOT] if span.cached else span.slots[-len(span.ids) :].tolist()
-        return torch.tensor([ids, positions, writes], device=self._like.device)

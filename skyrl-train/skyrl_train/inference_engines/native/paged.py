@@ -1,0 +1,79 @@
+"""Runs one step through transformers' own model, whose attention alone is replaced by one over the KV cache's slots."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from skyrl_train.inference_engines.native.attention import DecodeAttention, attend_to_prompt
+from skyrl_train.inference_engines.native.kv_cache import KVCache
+from skyrl_train.inference_engines.native.model import SamplerModel
+from skyrl_train.inference_engines.native.scheduler import Step
+from skyrl_train.models.attention import AttentionOptions, of_one_size
+
+PAGED_ATTENTION = "skyrl_paged"
+
+
+class PagedDecoder:
+    def __init__(self, model: SamplerModel, cache: KVCache) -> None:
+        self._model, self.cache = model, cache
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        self._model.load(weights)
+
+    def unload(self) -> None:
+        self._model.unload()
+
+    def release(self) -> None:
+        self.cache.release()
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        return self._model.weights()
+
+    @torch.no_grad()
+    def __call__(self, step: Step) -> Float[Tensor, "decodes vocabulary"]:
+        ids, positions, writes = torch.tensor(step.inputs(), device=self._model.device)
+        paged = _PagedStep(step, writes, self.cache)
+        return self._model.logits(ids[None], len(step.decodes), position_ids=positions[None], paged=paged)[0][0]
+
+
+class _PagedStep:
+    """One step's attention. The layers call it in their order, and each gets a cache of the shape that it needs."""
+
+    def __init__(self, step: Step, writes: Tensor, cache: KVCache) -> None:
+        self._step, self._writes, self._cache, self._slots, self._layer = step, writes, cache, step.slots_used, 0
+        self._prompts = [torch.from_numpy(span.slots).to(writes.device) for span in step.prefills]
+        self._sizes = [*(len(span.ids) for span in step.prefills), len(step.decodes)]
+        self._decodes: dict[tuple[Any, ...], DecodeAttention] = {}  # by the kind of layer
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        """Takes and returns tensors of tokens by heads."""
+        cache = self._cache.layer(self._layer, (key.shape[1], key.shape[2]), self._slots)
+        self._layer += 1
+        # Every write comes before any read, so a span may read what another one of this step computes.
+        cache.index_copy_(0, self._writes, torch.stack([key, value], 1))
+        if (kind := (query.shape[1], cache.shape, options.window, options.softcap)) not in self._decodes:
+            self._decodes[kind] = DecodeAttention(self._step.decodes, query.shape[1], cache, *kind[2:])
+        *of_prompts, of_replies = query.split(self._sizes)
+        parts = [
+            attend_to_prompt(own, cache, slots, options) for own, slots in zip(of_prompts, self._prompts, strict=True)
+        ]
+        scaled = of_replies * (options.scale * query.shape[-1] ** 0.5)
+        return torch.cat([*parts, self._decodes[kind](scaled, cache, options.sinks)])
+
+
+def _paged_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, paged: Any = None, **keywords: Any
+) -> tuple[Float[Tensor, "1 tokens heads dim"], None]:
+    if paged is None:
+        raise NotImplementedError("it passes no keywords on to its attention")
+    options = AttentionOptions.of(query, mask, keywords)
+    parts = [part[0].transpose(0, 1) for part in of_one_size(query, key, value)]
+    with torch.autocast(query.device.type, enabled=False):
+        return paged.attend(*parts, options)[None, ..., : value.shape[-1]].contiguous(), None
+
+
+AttentionInterface.register(PAGED_ATTENTION, _paged_attention)
