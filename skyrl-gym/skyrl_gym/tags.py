@@ -2,14 +2,21 @@
 
 import re
 
+from skyrl_gym.thinking import MARKS, is_harmony, split_thinking
+
 __all__ = ["after_thinking", "last_fenced", "last_tagged"]
 
 _FENCE = re.compile(r"^[ \t]*+```++[^`\n]*+$|(?<!`)```++[ \t\r]*+$|```python[ \t\r]*+$", re.MULTILINE)
 
 
 def after_thinking(reply: str) -> str:
-    """What follows the last `</think>`. The opening tag may have been the chat template's."""
-    return reply.rpartition("</think>")[2]
+    """What follows the last `</think>`, or another family's closing mark. The opening may have been the template's.
+
+    Of a gpt-oss reply, it is the text outside the channel `analysis`.
+    """
+    if is_harmony(reply):
+        return split_thinking(reply)[1]
+    return min((reply.rpartition(marks.closing)[2] for marks in MARKS), key=len)
 
 
 def last_tagged(reply: str, name: str) -> str | None:

@@ -30,6 +30,14 @@ PATTERNS = [
     ("<tool_call>{", "}</tool_call>"),
     ("<tool_call><function=a><parameter=", "</tool_call>"),
     ("<guess>", "</guess>"),
+    ("<tool_call>a<arg_key>", "</tool_call>"),
+    ("<|channel|>analysis<|message|>", "<|end|>"),
+    ("<|channel|>commentary to=", ""),
+    ("[TOOL_CALLS]a[ARGS]", ""),
+    ("<|tool_call>call:a{a,", ""),
+    ("<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>", ""),
+    ('<｜DSML｜invoke name="', ""),
+    ('<|python_tag|>a.call(a="", ', ")"),
 ]
 
 

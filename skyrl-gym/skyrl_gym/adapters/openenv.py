@@ -14,7 +14,8 @@ from skyrl_gym.envs.base_text_env import BaseTextEnvStepOutput, ConversationType
 from skyrl_gym.envs.task_env import TaskEnv, finish, stated_answer
 from skyrl_gym.error import DataError, ServerError
 from skyrl_gym.settings import Settings
-from skyrl_gym.tools.calls import ToolCall, parse_tool_calls
+from skyrl_gym.tools.call_formats import ToolCall
+from skyrl_gym.tools.calls import parse_tool_calls
 from skyrl_gym.tools.clipping import clip
 from skyrl_gym.tools.counts import count_call
 

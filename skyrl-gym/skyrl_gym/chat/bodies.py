@@ -41,7 +41,7 @@ class Bodies:
     def whole(self, samples: Sequence[Sample]) -> Body:
         choices = []
         for index, sample in enumerate(samples):
-            _, message = self._new_text().finish(sample.ids)
+            _, message = self._new_text(index).finish(sample.ids)
             said = {"message": message} if self._is_chat else {"text": message["content"]}
             choices.append(self._choice(index, sample, first=True) | said | _ending(sample, message))
         kind = "chat.completion" if self._is_chat else "text_completion"
@@ -54,13 +54,13 @@ class Bodies:
         `part` has the choice's new tokens. Its stop reason counts only if it is the `last` part.
         """
         if first := index not in self._texts:
-            self._texts[index] = self._new_text()
+            self._texts[index] = self._new_text(index)
         self._tokens += len(part.ids)
-        text, message = self._texts[index].finish(part.ids) if last else (self._texts[index].add(part.ids), {})
-        delta: Body = {"role": "assistant", "content": text} if first else {"content": text}
+        new, message = self._texts[index].finish(part.ids) if last else (self._texts[index].add(part.ids), {})
+        delta: Body = {"role": "assistant", **new} if first else {**new}
         if calls := message.get("tool_calls"):
             delta["tool_calls"] = [{"index": at, **call} for at, call in enumerate(calls)]
-        choice = self._choice(index, part, first) | ({"delta": delta} if self._is_chat else {"text": text})
+        choice = self._choice(index, part, first) | ({"delta": delta} if self._is_chat else {"text": new["content"]})
         return self._chunk([choice | (_ending(part, message) if last else {"finish_reason": None})])
 
     def end(self) -> bytes:
@@ -72,9 +72,11 @@ class Bodies:
         kind = "chat.completion.chunk" if self._is_chat else "text_completion"
         return {**self._head, "object": kind, "choices": choices}
 
-    def _new_text(self) -> ReplyText:
-        tools = self._request.offered_tools if isinstance(self._request, ChatRequest) else ()
-        return ReplyText(self._chat, self._request.stop, tools)
+    def _new_text(self, index: int) -> ReplyText:
+        request = self._request
+        if not isinstance(request, ChatRequest):
+            return ReplyText(self._chat, request.stop)
+        return ReplyText(self._chat, request.stop, request.offered_tools, self._prompts[index // request.n])
 
     def _choice(self, index: int, sample: Sample, first: bool) -> Body:
         choice: Body = {"index": index, "logprobs": self._logprobs_of(sample) if self._logprobs else None}

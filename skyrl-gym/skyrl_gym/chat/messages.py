@@ -1,27 +1,16 @@
 """Converts OpenAI's messages and tools to those that a chat template takes."""
 
-import json
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import AliasChoices, BaseModel, Field, model_validator
 
-from skyrl_gym.envs.base_text_env import ConversationType, MessageType
+from skyrl_gym.envs.base_text_env import MessageType
+from skyrl_gym.rollout.messages import THINKING_KEYS, normalized
 
 
 class _Function(BaseModel):
     name: str = Field(min_length=1)
     arguments: str | dict[str, Any] = "{}"
-
-    def for_template(self) -> dict[str, Any]:
-        """Returns the function call in the form that a chat template takes.
-
-        Templates take the arguments as an object. Arguments that are not one stay as the model wrote them.
-        """
-        try:
-            arguments = json.loads(self.arguments) if isinstance(self.arguments, str) else self.arguments
-        except (ValueError, RecursionError):
-            arguments = None
-        return {"name": self.name, "arguments": arguments if isinstance(arguments, dict) else self.arguments}
 
 
 class _Call(BaseModel):
@@ -38,7 +27,7 @@ class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_TextPart] | None = None
     name: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: str | None = Field(None, validation_alias=AliasChoices(*THINKING_KEYS))
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
 
@@ -49,15 +38,8 @@ class Message(BaseModel):
         return self
 
     def for_template(self) -> MessageType:
-        content = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
-        message = {"role": "system" if self.role == "developer" else self.role, "content": content or ""}
-        message |= self.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True)
-        calls = [{"id": call.id, "type": "function", "function": call.function.for_template()} for call in self.calls]
-        return {**message, "tool_calls": calls} if calls else message
-
-    @property
-    def calls(self) -> list[_Call]:
-        return self.tool_calls or []
+        role = "system" if self.role == "developer" else self.role
+        return normalized({**self.model_dump(exclude_none=True), "role": role})
 
 
 def check_tool(tool: dict[str, Any]) -> dict[str, Any]:
@@ -68,17 +50,3 @@ def check_tool(tool: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(function.get("parameters") or {}, dict):
         raise ValueError("a tool's parameters are a JSON schema")
     return tool
-
-
-def with_calls_written(messages: ConversationType) -> ConversationType:
-    """Writes each message's tool calls into its text, for a template that knows nothing of `tool_calls`.
-
-    Each call appears as the model was asked to write it.
-    """
-    return [_written(message) if "tool_calls" in message else message for message in messages]
-
-
-def _written(message: dict[str, Any]) -> MessageType:
-    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message["tool_calls"]]
-    lines = [message["content"], *(f"<tool_call>{call}</tool_call>" for call in calls)]
-    return {"role": message["role"], "content": "\n".join(filter(None, lines))}

@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from skyrl_gym.chat.errors import ApiError
-from skyrl_gym.chat.messages import Message, check_tool, with_calls_written
+from skyrl_gym.chat.messages import Message, check_tool
 from skyrl_gym.envs.base_text_env import ConversationType
 from skyrl_gym.error import Error
 from skyrl_gym.rollout import ChatFormat, SamplingParams, Transcript, derive_seed
+from skyrl_gym.rollout.messages import with_calls_written
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_CHOICES = 256
@@ -141,6 +142,7 @@ class ChatRequest(SamplingRequest):
     tool_choice: Literal["auto", "none"] = "auto"
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
+    chat_template_kwargs: dict[str, Any] = {}  # as in vLLM and SGLang; each wins over the server's own
 
     @property
     def length(self) -> int | None:
@@ -153,17 +155,16 @@ class ChatRequest(SamplingRequest):
     def conversation(self, chat: ChatFormat) -> ConversationType:
         """The messages as the template takes them. If it would drop tool calls, they are written into the text."""
         messages = [message.for_template() for message in self.messages]
-        if not any(message.calls for message in self.messages):
+        if not any("tool_calls" in message for message in messages) or not chat._dialect.prompt:
             return messages
-        bare = [{key: value for key, value in message.items() if key != "tool_calls"} for message in messages]
-        try:
-            dropped = chat.render(messages) == chat.render(bare)
-        except Error:  # it tells the two apart, or `transcript` will give its refusal
-            dropped = False
-        return with_calls_written(messages) if dropped else messages
+        return messages if chat._dialect.shows_calls else [*map(with_calls_written, messages)]
 
     def transcript(self, chat: ChatFormat) -> Transcript:
         """Renders the request's messages and tools as a `Transcript`, whose `ids` are the prompt."""
+        try:
+            chat = chat.with_template_kwargs(self.chat_template_kwargs)  # a copy, so the server's keeps no prompts
+        except Error as error:
+            raise ApiError(str(error), param="chat_template_kwargs") from error
         try:
             return Transcript(chat, self.conversation(chat), self.offered_tools)
         except Error as error:

@@ -130,7 +130,7 @@ def _message(written: Any, number: int) -> dict[str, Any]:
             if value is not None
         }
         if isinstance(message.get("role"), str) and (
-            isinstance(message.get("content"), str | list) or "tool_calls" in message
+            isinstance(message.get("content"), str | list) or message.keys() & {"tool_calls", "function_call"}
         ):
             str(message.get("content")).encode()
             return {"content": "", **message, "role": message["role"].strip().lower()}

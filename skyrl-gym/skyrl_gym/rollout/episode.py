@@ -8,11 +8,12 @@ from typing import Any
 from skyrl_gym.envs.base_text_env import ConversationType
 from skyrl_gym.envs.registration import EnvSpec, resolve
 from skyrl_gym.error import Error
+from skyrl_gym.rollout.chat_format import ChatFormat
 from skyrl_gym.rollout.env_session import EnvSession, RewardError, describe
 from skyrl_gym.rollout.env_thread import DeadlineError, within
 from skyrl_gym.rollout.sampler import Sample, Sampler, SamplingParams, derive_seed
 from skyrl_gym.rollout.trajectory import Failure, Trajectory, Turn
-from skyrl_gym.rollout.transcript import ChatFormat, Transcript
+from skyrl_gym.rollout.transcript import Transcript
 from skyrl_gym.tools.counts import episode_counts
 
 
@@ -102,11 +103,10 @@ class _Episode:
         trajectory = self.trajectory
         room = (self._limits.max_sequence_length or math.inf) - len(transcript.ids)
         turn = Turn(transcript.context, await self._sample(transcript.ids, int(min(self._params.max_tokens, room))))
-        action = self._chat.reply_text(turn.reply.ids)
         trajectory.turns.append(turn)
-        trajectory.messages.append({"role": "assistant", "content": action})
+        trajectory.messages.append({"role": "assistant", "content": self._chat.reply_text(turn.reply.ids)})
 
-        step = await self._session.step(action)
+        step = await self._session.step(self._chat.action(turn.reply.ids, transcript.tools))
         turn.reward, trajectory.success = step.reward, step.success
         trajectory.messages += step.observations
 

@@ -1,98 +1,26 @@
 """Turns chat messages into the exact tokens that the sampler sees."""
 
-import bisect
 import copy
 import json
-import uuid
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
-from skyrl_gym.envs.base_text_env import ConversationType
+from skyrl_gym.envs.base_text_env import ConversationType, MessageType
 from skyrl_gym.error import Error
-from skyrl_gym.rollout.sampler import Sample
+from skyrl_gym.rollout.chat_format import ChatFormat, Piece
+from skyrl_gym.rollout.dialect import Tools
+from skyrl_gym.rollout.messages import MARK, as_call
 from skyrl_gym.rollout.trajectory import Context
-
-_REPLY_MARK = f"reply{uuid.uuid4().hex}"
-_CACHED_PROMPTS = 2048
-
-type Tools = Sequence[dict[str, Any]] | None
-
-
-class ChatFormat:
-    """Converts between messages, text and token ids for one model.
-
-    It holds a transformers tokenizer with its chat template, and the ids that end the assistant's turn.
-
-    With `retokenize_chat_history`, each turn sees the template's rendering of the whole history, which may leave things
-    out, such as earlier thinking. Without it, each turn's tokens are appended to the last one's.
-    """
-
-    def __init__(
-        self, tokenizer: Any, *, end_ids: Collection[int] | None = None, retokenize_chat_history: bool = False
-    ) -> None:
-        self.tokenizer = tokenizer
-        self.end_ids = tuple(sorted({tokenizer.eos_token_id, *(end_ids or ())} - {None}))
-        self.retokenize_chat_history = retokenize_chat_history
-        self._prompts: dict[str, _Piece] = {}
-
-    def render(self, messages: ConversationType, tools: Tools = None) -> str:
-        """The messages as text, ending with the header of the assistant's next turn."""
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages, tools=tools or None, add_generation_prompt=True, tokenize=False
-            )
-        except Exception as error:
-            raise Error(f"the chat template refuses these messages: {error}") from error
-
-    def _prompt(self, messages: ConversationType, tools: Tools) -> "_Piece":
-        """Renders and encodes a prompt. It is cached, so that the work is done once for all the episodes of a group."""
-        key = repr((messages, tools))
-        if (piece := self._prompts.get(key)) is None:
-            if len(self._prompts) >= _CACHED_PROMPTS:
-                self._prompts.clear()
-            text = self.render(messages, tools)
-            piece = self._prompts[key] = _Piece(text, tuple(self.encode(text)))
-        return piece
-
-    def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False)
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
-
-    def reply_text(self, ids: Sequence[int]) -> str:
-        """A reply's text, without the token that ended the turn."""
-        return self.decode(ids[:-1] if ids and ids[-1] in self.end_ids else ids)
-
-    def cut_at_stop(self, sample: Sample, stops: Sequence[str]) -> Sample:
-        """Cuts a sample after the token that completes the first stop string.
-
-        This is for a server that stops only at token ids.
-        """
-
-        def stopped(length: int) -> bool:
-            text = self.decode(sample.ids[:length])
-            return any(stop in text for stop in stops)
-
-        if not stops or not stopped(len(sample.ids)):
-            return sample
-        end = bisect.bisect_left(range(len(sample.ids)), True, key=stopped)
-        return Sample(sample.ids[:end], sample.logprobs[:end], sample.versions[:end], "stop")
-
-
-@dataclass(frozen=True)
-class _Piece:
-    text: str
-    ids: Sequence[int]
+from skyrl_gym.tools.calls import split_calls
 
 
 class Transcript:
     """A conversation as the sampler sees it. Sampled ids are kept as they were drawn, not encoded again from text."""
 
     def __init__(self, chat: ChatFormat, messages: ConversationType, tools: Tools = None) -> None:
-        if tools and chat._prompt(messages, tools).text == chat._prompt(messages, None).text:
-            messages, tools = with_tools_described(messages, tools), None  # the template knows nothing of tools
+        if tools and chat._prompt(messages, tools).text == chat._prompt(messages, None).text:  # it ignores tools
+            messages, tools = with_tools_described(messages, tools, chat._dialect.shows_system), None
+        elif tools:
+            chat._check_calls_are_read()
         self._chat = chat
         self.tools = tools or None  # that the template is given
         self.messages = list(messages)
@@ -109,11 +37,12 @@ class Transcript:
             text, reply_ids = replacement, self._chat.encode(replacement)
         earlier = self.messages
         self.messages = [*earlier, {"role": "assistant", "content": text}, *observations]
-        self._pieces.append(_Piece(text, self._without_end(reply_ids)))
+        self._pieces.append(Piece(text, self._without_end(reply_ids)))
         if self._chat.retokenize_chat_history:
             self._follow_rendering()
         else:
-            self._append(self._text_after_reply(earlier, observations), reply_ids[len(self._pieces[-1].ids) :])
+            after = self._after_calls(earlier, text, observations) or self._after_text(earlier, observations)
+            self._append(after, reply_ids[len(self._pieces[-1].ids) :])
 
         self.ids = [token for piece in self._pieces for token in piece.ids]
         kept = next(
@@ -132,22 +61,38 @@ class Transcript:
     def _without_end(self, ids: Sequence[int]) -> Sequence[int]:
         return ids[:-1] if ids and ids[-1] in self._chat.end_ids else ids
 
-    def _text_after_reply(self, earlier: ConversationType, observations: ConversationType) -> str:
-        # A mark in the reply's place finds its end whatever the template does to real replies (trimming, say).
-        rendering = self._chat.render(
-            [*earlier, {"role": "assistant", "content": _REPLY_MARK}, *observations], self.tools
-        )
-        _, mark, after = rendering.rpartition(_REPLY_MARK)
-        if not mark:
+    def _after_text(self, earlier: ConversationType, observations: ConversationType) -> list[int]:
+        """The tokens that the template puts between a reply and the next one."""
+        if (after := self._after_mark(earlier, {"role": "assistant", "content": MARK}, observations)) is None:
             raise Error("the chat template leaves out the assistant's reply; set retokenize_chat_history")
         return after
 
-    def _append(self, text: str, sampled_end: Sequence[int]) -> None:
-        ids = self._chat.encode(text)
-        # Usually the template ends the turn with the very token that was sampled, and one is enough.
-        if sampled_end and ids[:1] != list(sampled_end):
-            self._pieces.append(_Piece(self._chat.decode(sampled_end), sampled_end))
-        self._pieces.append(_Piece(text, ids))
+    def _after_calls(self, earlier: ConversationType, reply: str, observations: ConversationType) -> list[int]:
+        """The same for a reply that tool results answer, from the token that ends its turn. Otherwise empty.
+
+        A template may end such a turn with another token, name the tool in the result, or need a call before a result.
+        """
+        results, dialect = [one for one in observations if one["role"] == "tool"], self._chat._dialect
+        if not results or not self._chat._ends.ends_calls:
+            return []
+        written = [call.name for call in split_calls(reply)[1]]
+        calls = [
+            as_call(result.get("name") or "".join(written[at : at + 1]), {"text": MARK}, result.get("tool_call_id"))
+            for at, result in enumerate(results if dialect.shows_several_calls else results[:1])
+        ]
+        after = self._after_mark(earlier, {"role": "assistant", "content": "", "tool_calls": calls}, observations) or []
+        return next((after[at:] for at, token in enumerate(after) if token in self._chat.end_ids), [])
+
+    def _after_mark(
+        self, earlier: ConversationType, stand_in: MessageType, observations: ConversationType
+    ) -> list[int] | None:
+        # A mark in the reply's place finds its end whatever the template does to real replies (trimming, say).
+        _, mark, after = self._chat.render([*earlier, stand_in, *observations], self.tools).rpartition(MARK)
+        return self._chat.encode(after) if mark else None
+
+    def _append(self, after: list[int], sampled_end: Sequence[int]) -> None:
+        ids = self._chat._ends.joined(sampled_end[0], after) if sampled_end else after
+        self._pieces.append(Piece(self._chat.decode(ids), ids))
 
     def _follow_rendering(self) -> None:
         """Brings the tokens in line with the template's rendering of the whole history.
@@ -160,18 +105,24 @@ class Transcript:
                 del self._pieces[index:]
                 break
             offset += len(piece.text)
-        self._pieces.append(_Piece(rendering[offset:], self._chat.encode(rendering[offset:])))
+        self._pieces.append(Piece(rendering[offset:], self._chat.encode(rendering[offset:])))
 
 
-def with_tools_described(messages: ConversationType, tools: Tools) -> ConversationType:
-    """The messages with a system prompt that lists the tools and says how to call them."""
+def with_tools_described(messages: ConversationType, tools: Tools, has_system: bool = True) -> ConversationType:
+    """The messages with a system prompt that lists the tools and says how to call them.
+
+    If the template has no system role, that text starts the first message.
+    """
     if not tools:
         return messages
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
     text = (
         f"You can call these tools:\n{listed}\n"
         'To call one, write <tool_call>{"name": "...", "arguments": {...}}</tool_call> and wait for the result.'
     )
-    if messages and messages[0]["role"] == "system" and isinstance(messages[0].get("content"), str):
-        return [{**messages[0], "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
+    if messages and isinstance(content := messages[0].get("content"), str):
+        if messages[0]["role"] == "system":
+            return [{**messages[0], "content": f"{content}\n\n{text}"}, *messages[1:]]
+        if not has_system:
+            return [{**messages[0], "content": f"{text}\n\n{content}"}, *messages[1:]]
     return [{"role": "system", "content": text}, *messages]

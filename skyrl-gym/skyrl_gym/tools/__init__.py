@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from skyrl_gym.tools.calls import ToolCall, parse_tool_calls
+from skyrl_gym.tools.call_formats import ToolCall
+from skyrl_gym.tools.calls import parse_tool_calls
 from skyrl_gym.tools.clipping import clip
 from skyrl_gym.tools.running import result_message, run_tool_call
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from skyrl_gym.tools.calls import ToolCall
+from skyrl_gym.tools.call_formats import ToolCall
 from skyrl_gym.tools.core import ToolFailure, ToolGroup
 from skyrl_gym.tools.counts import count_call
 

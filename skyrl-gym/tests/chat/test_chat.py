@@ -1,8 +1,9 @@
+import inspect
 import json
 import socket
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scripted import CHATML, PROMPT, tokenizer
 
@@ -90,16 +91,57 @@ def test_calls_leave_the_text_and_an_unreadable_one_stays():
 
 
 PIECES = [CALL, "<tool", "</think>", '{"name": "add", "arguments": {}}', "é€😀", " ", "\n", "ST", "OP", "ab", "{"]
+PIECES += ["<think>", "[THINK]", "[/THINK]", "<|channel>thought", "<channel|>", '[TOOL_CALLS]add[ARGS]{"a": 1}']
+PIECES += ["<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"]
+PIECES += [" to=functions.add<|channel|>commentary json<|message|>{}"]
 
 
-@given(st.lists(st.sampled_from(PIECES), max_size=8), st.sampled_from([[], ["STOP"]]), st.sampled_from([[], TOOLS]))
-def test_streamed_text_adds_up_to_the_whole(pieces, stop, tools):
-    text, reply = "".join(pieces), ReplyText(CHAT, stop, tools)
-    given = "".join(reply.add([token]) for token in CHAT.encode(text))
+@settings(max_examples=400)
+@given(
+    st.lists(st.sampled_from(PIECES), max_size=8),
+    st.sampled_from([[], ["STOP"]]),
+    st.sampled_from([[], TOOLS]),
+    st.sampled_from([None, "assistant\n", "assistant\n<think>\n"]),
+)
+def test_streamed_text_adds_up_to_the_whole(pieces, stop, tools, prompt):
+    text, reply = "".join(pieces), ReplyText(CHAT, stop, tools, prompt and CHAT.encode(prompt))
+    deltas = [reply.add([token]) for token in CHAT.encode(text)]
     rest, message = reply.finish(CHAT.end_ids)
-    assert given + rest == (message["content"] or "")
-    assert message["content"] == assistant_message(text.partition("STOP")[0] if stop else text, tools)["content"]
-    assert tools or stop or given == text
+    for key in ("content", "reasoning_content"):
+        assert "".join(delta.get(key, "") for delta in [*deltas, rest]) == (message.get(key) or "")
+    if prompt is None:
+        assert message["content"] == (text.partition("STOP")[0] if stop else text)
+        assert stop or not rest["content"]
+
+
+@pytest.mark.parametrize(
+    ("header", "text"),
+    [
+        ("", "\n<think>\nHm.\n</think>\n\nYes, it is."),
+        ("<think>\n", "Hm.\n</think>\n\nYes, it is."),
+        ("", "[THINK]Hm.[/THINK]Yes, it is."),
+        ("", "<|channel>thought\nHm.\n<channel|>Yes, it is."),
+        ("", "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes, it is."),
+    ],
+)
+def test_thinking_is_streamed_apart_from_the_content(header, text):
+    bodies = Bodies(ChatRequest.parse({"messages": PROMPT}), CHAT, "m", [CHAT.encode(f"assistant\n{header}")])
+    deltas = [bodies.chunk(0, sample(character), False)["choices"][0]["delta"] for character in text]
+    assert "".join(delta.get("reasoning_content", "") for delta in deltas) == "Hm."
+    assert "".join(delta["content"] for delta in deltas) == "Yes, it is."
+
+
+def test_a_requests_template_kwargs_win_over_the_servers_and_cannot_bring_a_template():
+    chat = ChatFormat(tokenizer("{{ a }}{{ b }}" + CHATML)).with_template_kwargs({"a": 1, "b": 2})
+
+    def prompt(**kwargs):
+        return chat.decode(ChatRequest.parse({"messages": PROMPT, "chat_template_kwargs": kwargs}).transcript(chat).ids)
+
+    assert (prompt(b=3)[:2], prompt()[:2]) == ("13", "12")
+    arguments = inspect.signature(chat.tokenizer.apply_chat_template).parameters.keys() - {"documents", "kwargs"}
+    for name in (*arguments, "messages"):
+        with pytest.raises(ApiError, match=f"cannot set '{name}'"):
+            prompt(**{name: "x"})
 
 
 def test_a_whole_body_and_its_chunks_say_the_same():

@@ -71,10 +71,10 @@ async def test_a_reply_without_an_end_of_turn_gets_the_templates():
     assert tokenizer().decode(sampler.seen[1]) == rendering(trajectory.messages[:-1])
 
 
-async def test_another_end_token_stays_in_the_context_and_out_of_the_action():
+async def test_another_end_token_takes_the_templates_place_in_the_context_and_stays_out_of_the_action():
     trajectory, sampler = await converse(ids_of("x", "<|other_end|>"), "y", end_ids=ids_of("<|other_end|>"))
     assert trajectory.messages[1]["content"] == "x"
-    assert f"x<|other_end|>{END}\n" in tokenizer().decode(sampler.seen[1])
+    assert "x<|other_end|>\n<|im_start|>user" in tokenizer().decode(sampler.seen[1])
     assert set(sampler.params[0].stop_token_ids) == set(ids_of(END, "<|other_end|>"))
 
 

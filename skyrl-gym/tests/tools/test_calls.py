@@ -62,12 +62,39 @@ ADD = {"numbers": [1, 2], "start": 3}
         f'[TOOL_CALLS] {json.dumps([{"name": "add", "arguments": ADD}])}',
         "<tool_call>\n<function=add>\n<parameter=numbers>\n[1, 2]\n</parameter>\n<parameter=start>\n3\n</parameter>\n"
         "</function>\n</tool_call>",
+        f"<function=add>{json.dumps(ADD)}</function>",
+        f"[THINK]<shout>no</shout>[/THINK]I will add.[TOOL_CALLS]add[CALL_ID]a1b2c3d4e[ARGS]{json.dumps(ADD)}",
+        "<|channel|>analysis<|message|>Not <shout>this</shout>.<|end|><|start|>assistant"
+        f"<|channel|>commentary to=functions.add <|constrain|>json<|message|>{json.dumps(ADD)}",
+        "<|channel>thought\n<shout>no</shout><channel|><|tool_call>call:add{numbers: [1, 2], start: 3}<tool_call|>",
         f"<think>Not <shout>this</shout>.</think>I will use <add> and not <shout>. <add>{json.dumps(ADD)}</add>",
     ],
 )
 def test_each_format_calls_the_same_tool(reply):
     [call] = parse_tool_calls(reply, SCHEMAS)
     assert KIT.call_as_model(call.name, call.arguments) == "6"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "[TOOL_CALLS]add[ARGS]{",
+        "<|channel|>commentary to=functions.add<|message|>{",
+        "<tool_call>add<arg_key>start</arg_key>3</tool_call>",
+        '<|tool_call>call:add{start:<|"|>3}<tool_call|>',
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>add<｜tool▁sep｜>{",
+        '<｜DSML｜function_calls><｜DSML｜invoke name="add"><｜DSML｜parameter name="start" string="false">3',
+    ],
+)
+def test_a_broken_call_is_an_error_under_its_name(reply):
+    [call] = parse_tool_calls(reply, SCHEMAS)
+    assert call.name == "add" and call.error
+
+
+def test_another_formats_mark_inside_a_call_is_text():
+    assert parse_tool_calls("<shout>[TOOL_CALLS]</shout>", SCHEMAS)[0].arguments == {"text": "[TOOL_CALLS]"}
+    [call] = parse_tool_calls('[TOOL_CALLS]shout[ARGS]{"text": "<add>1</add>"}', SCHEMAS)
+    assert call == ToolCall("shout", {"text": "<add>1</add>"})
 
 
 def test_calls_keep_their_order_and_tags_inside_one_are_text():
@@ -96,6 +123,13 @@ def test_written_calls_are_read_back(calls):
 
 
 PIECES = ["<tool_call>", "</tool_call>", "<add>", "</add>", "<shout>", "</shout>", '{"name":', '"add"', ',"arguments":']
+PIECES += ["<|tool_call>", '<|"|>', "<arg_key>", "[ARGS]", "<|channel|>commentary to=", "<|message|>", "<|python_tag|>"]
+PIECES += [
+    "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>",
+    '<｜DSML｜invoke name="',
+    '<｜DSML｜parameter name="',
+    "a.call(",
+]
 
 
 @given(st.lists(st.sampled_from([*PIECES, "{", "}", "[", "1", '"\\ud800"', "[TOOL_CALLS]", "<function=add>"])))
