@@ -1,6 +1,7 @@
 """Opens a training run's folder, and decides whether the run starts anew or resumes, and from where."""
 
 import contextlib
+import datetime
 import hashlib
 import logging
 import re
@@ -60,7 +61,8 @@ def open_run_folder(config: SkyRLConfig, command: str, fingerprint: str, size: i
             _catch_up(config, checkpoints, uploads, fresh)
         if not checkpoints.all() and (path / "export").exists():
             raise CheckpointError(f"{path} holds a trained model but no checkpoint to go on from; {ELSEWHERE}")
-        start, exports = _find_start(config, checkpoints, fresh), path / "exports"
+        (state, resumes), exports = _find_start(config, checkpoints, fresh), path / "exports"
+        date = config.generator.chat_template_date or state.date or datetime.date.today()
         if config.trainer.export_path is not None:
             _claim_exports(exports := Path(config.trainer.export_path).expanduser(), path)
         if not checkpoints.all():
@@ -70,7 +72,7 @@ def open_run_folder(config: SkyRLConfig, command: str, fingerprint: str, size: i
                 "%s has no room for another checkpoint of %.3g GB; free some before the next", path, size / 1e9
             )
         with _uploading(checkpoints):
-            yield RunFolder(path, exports, checkpoints, *start)
+            yield RunFolder(path, exports, checkpoints, state.model_copy(update={"date": date}), resumes)
 
 
 def _catch_up(config: SkyRLConfig, checkpoints: Checkpoints, uploads: Uploads, fresh: RunState) -> None:

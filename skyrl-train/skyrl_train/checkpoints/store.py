@@ -1,5 +1,6 @@
 """Writes, lists and finds checkpoints. Each is whole or absent."""
 
+import datetime
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -35,6 +36,7 @@ class RunState(BaseModel):
     epoch: int = 0
     offset: int = 0  # rows of this epoch that are done with
     started_from: str | None = None  # the `resume_path` that the run began at
+    date: datetime.date | None = None  # that the chat template is told
 
 
 def read_state(checkpoint: Path) -> RunState:
@@ -121,10 +123,15 @@ def with_model_of(checkpoint: Path, config: SkyRLConfig) -> SkyRLConfig:
             f"the weights of {checkpoint} are on a Tinker server. Use the run's export/ as a model; "
             "trainer.hf_save_interval exports single steps"
         )
-    stored, settings = from_mapping(read_state(checkpoint).settings), plain(config)
+    state = read_state(checkpoint)
+    stored, settings = from_mapping(state.settings), plain(config)
     model = stored.trainer.policy.model.model_dump() | {
         "path": config.trainer.policy.model.path or stored.trainer.policy.model.path
     }
-    template = config.generator.chat_template or stored.generator.chat_template
-    merge(settings, {"trainer": {"policy": {"model": model}}, "generator": {"chat_template": template}})
+    template = {
+        "chat_template": config.generator.chat_template or stored.generator.chat_template,
+        "chat_template_kwargs": stored.generator.chat_template_kwargs | config.generator.chat_template_kwargs,
+        "chat_template_date": config.generator.chat_template_date or state.date,
+    }
+    merge(settings, {"trainer": {"policy": {"model": model}}, "generator": template})
     return from_mapping(settings)

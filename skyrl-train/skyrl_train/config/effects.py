@@ -157,7 +157,7 @@ def _idle_keys(config: SkyRLConfig, command: Command) -> Iterator[tuple[str, str
     if config.generator.backend == "openai":
         yield (
             r"trainer\.(device|dtype|max_prompt_length|eval_checkpoints)|generator\.(model_dtype|max_num_seqs|lockstep"
-            r"|kv_cache_tokens|.*chat_.*|max_(input|sequence)_length|.*\.stop_token_ids)"
+            r"|kv_cache_tokens|(?!chat_template_kwargs).*chat_.*|max_(input|sequence)_length|.*\.stop_token_ids)"
             r"|trainer\.placement\.start_timeout"
         ), "an endpoint runs its own model and tokenizer"
     else:

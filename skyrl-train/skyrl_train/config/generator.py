@@ -1,5 +1,6 @@
 """Defines the `generator` section: sampling, the engines, and how weights reach them."""
 
+import datetime
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -122,6 +123,10 @@ class GeneratorConfig(EngineKeys):
     """An episode is cut here and carries no loss. Unset: what the model and the KV cache can hold."""
     chat_template: Annotated[Text | None, EVERY_RUN | INFERENCE | TRAINER] = None
     """A Jinja file that takes the place of the tokenizer's template, in the export too."""
+    chat_template_kwargs: Annotated[dict[str, Any], EVERY_RUN | INFERENCE] = {}
+    """Variables for the [chat template](chat-templates.md), such as `{enable_thinking: false}`."""
+    chat_template_date: Annotated[datetime.date | None, EVERY_RUN | INFERENCE] = None
+    """The day for a template that writes today's date, such as `2026-01-31`. Unset: the day that the run began."""
     retokenize_chat_history: Annotated[bool, SAMPLING] = False
     """Render the history anew each turn, for templates that drop earlier thinking."""
     step_wise_trajectories: Annotated[bool, RL] = False

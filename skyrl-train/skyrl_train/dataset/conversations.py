@@ -1,17 +1,17 @@
 """Rows for `sft` and `dpo`: conversations whose assistant messages are to be learnt."""
 
 import contextlib
-import itertools
 import json
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 from skyrl_gym.data import Row, read_rows
-from skyrl_gym.envs.base_text_env import ConversationType
-from skyrl_gym.error import DataError
+from skyrl_gym.envs.base_text_env import ConversationType, MessageType
+from skyrl_gym.error import DataError, Error
 from skyrl_gym.records import fold, read_records
 from skyrl_gym.rollout import ChatFormat
+from skyrl_gym.tags import after_thinking
 from skyrl_train.dataset.rows import Rows
 
 _PROMPTS = ("prompt", "question", "problem")
@@ -48,19 +48,29 @@ class Conversations(Rows):
             raise DataError(f"{row.origin}: {error}") from None
 
     def fit(self, chat: ChatFormat, max_prompt_length: int | None, room: int) -> None:
-        """Checks the rows' lengths as `Rows.fit` does, and their tool calls.
+        """Checks the rows' lengths as `Rows.fit` does, and refuses a reply that the template would lose a part of.
 
-        It refuses calls that the template leaves out, which would be learnt as empty replies.
+        Rendering every reply would take minutes, so it tries the first of each shape.
         """
         super().fit(chat, max_prompt_length, room)
-        calling = ((row, each) for row in self for each in self.texts(row) if any(m.get("tool_calls") for m in each))
-        for row, messages in itertools.islice(calling, 1):
-            without = [{key: value for key, value in message.items() if key != "tool_calls"} for message in messages]
-            if chat.render(messages) == chat.render(without):
-                raise DataError(
-                    f"{row.origin}: the chat template leaves out 'tool_calls'. Write the calls into 'content', "
-                    "or give a generator.chat_template that renders them"
-                )
+        tried = set()
+        for row in self:
+            for messages, first, tools in self.of(row):
+                for index in range(max(first, 1), len(messages)):
+                    if messages[index]["role"] == "assistant" and (shape := _shape(messages[index])) not in tried:
+                        tried.add(shape)
+                        try:
+                            chat.reply_ids(messages[: index + 1], tools)
+                        except Error as error:
+                            raise DataError(f"{row.origin}: {error}") from error
+
+    def longest(self, chat: ChatFormat, messages: ConversationType) -> str:
+        """A template may drop thinking from the history, so a reply after its own context can be the longest text."""
+        texts = [chat.render(messages)]
+        for index, message in enumerate(messages):
+            if index and message["role"] == "assistant" and _may_think(message):
+                texts.append(chat.render(messages[:index]) + chat.decode(chat.reply_ids(messages[: index + 1])))
+        return max(texts, key=len)
 
     def texts(self, row: Row) -> list[ConversationType]:
         return [conversation.messages for conversation in self.of(row)]
@@ -104,6 +114,21 @@ class Conversations(Rows):
         return [Conversation(messages, shared, _tools(row)) for messages in (chosen, rejected)]
 
 
+def _shape(reply: MessageType) -> tuple[Any, ...]:
+    """What decides whether a template can show a reply: its keys, its kind of content, and if it has several calls."""
+    content, calls = reply.get("content"), reply.get("tool_calls")
+    if isinstance(content, list):
+        kind: Any = frozenset(str(part.get("type")) for part in content if isinstance(part, dict))
+    else:
+        kind = "none" if not content else "text" if after_thinking(content) == content else "thinking"
+    return frozenset(key for key in reply if reply[key]), kind, isinstance(calls, list) and len(calls) > 1
+
+
+def _may_think(reply: MessageType) -> bool:
+    keys, kind, _ = _shape(reply)
+    return kind not in ("none", "text") or not keys <= {"role", "content", "tool_calls"}
+
+
 def _replies(row: Row, column: str) -> ConversationType:
     value = row.extras.get(column)
     if isinstance(value, str) and value.lstrip().startswith('[{"'):  # a table's cell
@@ -121,7 +146,9 @@ def _replies(row: Row, column: str) -> ConversationType:
 
 def _is_chat(value: Any) -> TypeGuard[ConversationType]:
     def is_message(item: Any) -> bool:
-        said = isinstance(item, dict) and (isinstance(item.get("content"), str) or item.get("tool_calls"))
+        said = isinstance(item, dict) and (
+            isinstance(item.get("content"), str | list) or item.get("tool_calls") or item.get("function_call")
+        )
         return bool(said) and isinstance(item.get("role"), str)
 
     return isinstance(value, list) and bool(value) and all(map(is_message, value))

@@ -1,11 +1,12 @@
 """The rows of several sources as one sequence."""
 
 import bisect
+import functools
 import hashlib
 import itertools
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from skyrl_gym.data import Row
 from skyrl_gym.envs.base_text_env import ConversationType
@@ -47,7 +48,7 @@ class Rows(Sequence[Row]):
 
     def fit(self, chat: ChatFormat, max_prompt_length: int | None, room: int) -> None:
         """Leaves out the rows over `max_prompt_length`, and refuses any other that is over `room` tokens."""
-        lengths = _Lengths(chat, min(room, max_prompt_length or room))
+        lengths = _Lengths(functools.partial(self.longest, chat), chat, min(room, max_prompt_length or room))
         kept, dropped = [], []
         for position, row in zip(self._kept, self, strict=True):
             length = max(lengths.if_over(messages, row) for messages in self.texts(row))
@@ -74,6 +75,10 @@ class Rows(Sequence[Row]):
         """The conversations of a row that must fit the model."""
         return [row.prompt]
 
+    def longest(self, chat: ChatFormat, messages: ConversationType) -> str:
+        """The longest text that the model is given for one of `texts`."""
+        return chat.render(messages)
+
 
 class _Lengths:
     """Finds the rows that are too long, while tokenizing as few as it can.
@@ -81,8 +86,8 @@ class _Lengths:
     Tokenizing a million rows takes minutes. A token is at least a byte, so most are known to fit without that.
     """
 
-    def __init__(self, chat: ChatFormat, limit: int) -> None:
-        self._chat, self._limit = chat, limit
+    def __init__(self, render: Callable[[ConversationType], str], chat: ChatFormat, limit: int) -> None:
+        self._render, self._chat, self._limit = render, chat, limit
         self._template_bytes: dict[tuple[str, ...], int] = {}  # what the template adds, by the messages' roles
 
     def if_over(self, messages: ConversationType, row: Row) -> int:
@@ -92,7 +97,7 @@ class _Lengths:
         if roles in self._template_bytes and size + self._template_bytes[roles] <= self._limit:
             return 0
         try:
-            text = self._chat.render(messages)
+            text = self._render(messages)
         except Error as error:
             raise DataError(f"{row.origin}: {error}") from error
         self._template_bytes[roles] = max(self._template_bytes.get(roles, 0), len(text.encode()) - size)

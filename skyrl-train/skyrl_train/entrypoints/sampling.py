@@ -1,6 +1,7 @@
 """`eval` and `synthesize`: episodes without training, on a local model or an endpoint."""
 
 import contextlib
+import datetime
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -49,12 +50,12 @@ class _LocalModel:
         self.chat = self._context.chat
         self._learner: Any = None
 
-    def start(self, folder: Path, held: contextlib.ExitStack) -> GeneratorInterface:
+    def start(self, folder: Path, held: contextlib.ExitStack, date: datetime.date) -> GeneratorInterface:
         from skyrl_train.placement.launcher import LocalLauncher
         from skyrl_train.setup.engines import Engines, build_memory_sync, build_native_engine
         from skyrl_train.weight_sync.sender import Sender
 
-        context, config = self._context, self._context.config
+        context, config = self._context.on_date(date), self._context.config
         self._engine: InferenceEngine
         self._sync: WeightSync
         if in_process(config):
@@ -95,13 +96,15 @@ class _LocalModel:
 class _EndpointModel:
     def __init__(self, plan: Plan[Prompts], config: SkyRLConfig, prompts: Prompts) -> None:
         generator = config.generator.model_copy(update={"retokenize_chat_history": True})
-        self._endpoint = Endpoint(generator.endpoint, str(config.trainer.policy.model.path))
+        self._endpoint = Endpoint(
+            generator.endpoint, str(config.trainer.policy.model.path), generator.chat_template_kwargs
+        )
         self.chat = ChatFormat(MessageCodec(), retokenize_chat_history=True)
         self._generator = plan.make_generator(
             config.model_copy(update={"generator": generator}), MessageCodec(), self._endpoint
         )
 
-    def start(self, folder: Path, held: contextlib.ExitStack) -> GeneratorInterface:
+    def start(self, folder: Path, held: contextlib.ExitStack, date: datetime.date) -> GeneratorInterface:
         return self._generator
 
     async def load(self, checkpoint: Path | None, version: int) -> None:
@@ -145,7 +148,7 @@ def run_eval(plan: Plan[Prompts]) -> RunResult:
 
     with claim(folder, "eval"), contextlib.ExitStack() as held:
         source = GroupSource(
-            model.start(folder, held),
+            model.start(folder, held, generator.chat_template_date or datetime.date.today()),
             model.chat,
             plan.validation,
             generator.eval_sampling_params,
@@ -174,8 +177,9 @@ def run_synthesis(plan: Plan[Prompts]) -> RunResult:
         progress = Progress.read(folder, plan.training.fingerprint)
         if progress.rows and holds_another(folder, config, "synthesize"):
             raise CheckpointError(f"the data in {folder} was made with other settings; {ELSEWHERE}")
+        progress.date = generator.chat_template_date or progress.date or datetime.date.today()
         source = GroupSource(
-            model.start(folder, held),
+            model.start(folder, held, progress.date),
             model.chat,
             plan.training,
             generator.sampling_params,

@@ -40,6 +40,7 @@ def run_training(plan: Plan[Any]) -> RunResult:
         size = checkpoint_bytes(config, models)
         run = held.enter_context(open_run_folder(config, plan.command, plan.training.fingerprint, size))
         held.enter_context(hardware)  # so that it is given back before the folder's last upload
+        context = context.on_date(run.state.date)
         wait_for_learners = start_learners(context, resources, run.path, held)
         method: Method[Any]
         if plan.command == "rl":

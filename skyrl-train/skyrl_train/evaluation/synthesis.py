@@ -1,5 +1,6 @@
 """Keeping a model's good episodes as data for `sft`."""
 
+import datetime
 import json
 import logging
 import os
@@ -39,6 +40,7 @@ class Progress(BaseModel):
     step: int = 0
     rows: int = 0  # that are done with
     size: int = 0
+    date: datetime.date | None = None  # that the chat template is told
 
     @classmethod
     def read(cls, folder: Path, fingerprint: str) -> "Progress":

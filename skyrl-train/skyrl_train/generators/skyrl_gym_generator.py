@@ -1,7 +1,7 @@
 """The generator that runs skyrl-gym episodes."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,11 @@ from skyrl_train.generators.base import GeneratorInput, GeneratorInterface
 from skyrl_train.generators.samplers import Lockstep, Metered, Occupancy
 
 __all__ = ["SkyRLGymGenerator"]
+
+
+def build_chat_format(config: GeneratorConfig, tokenizer: Any, end_ids: Collection[int] | None) -> ChatFormat:
+    chat = ChatFormat(tokenizer, end_ids=end_ids, retokenize_chat_history=config.retokenize_chat_history)
+    return chat.with_template_kwargs(config.chat_template_kwargs, config.chat_template_date)
 
 
 class SkyRLGymGenerator(GeneratorInterface):
@@ -31,10 +36,7 @@ class SkyRLGymGenerator(GeneratorInterface):
         self.generator_cfg, self.skyrl_gym_cfg = generator_cfg, skyrl_gym_cfg
         self.inference_engine_client, self.tokenizer, self.model_name = inference_engine_client, tokenizer, model_name
         self.requests = Occupancy()
-        end_ids = getattr(inference_engine_client, "end_ids", None)
-        self._chat = ChatFormat(
-            tokenizer, end_ids=end_ids, retokenize_chat_history=generator_cfg.retokenize_chat_history
-        )
+        self._chat = build_chat_format(generator_cfg, tokenizer, getattr(inference_engine_client, "end_ids", None))
         self._limits = EpisodeLimits(
             max_turns=generator_cfg.max_turns,
             max_input_length=generator_cfg.max_input_length,

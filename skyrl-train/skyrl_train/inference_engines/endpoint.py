@@ -9,7 +9,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from skyrl_gym.envs.base_text_env import ConversationType
@@ -20,6 +20,7 @@ from skyrl_train.error import Error
 
 ATTEMPTS = 4
 MAX_REPLY_BYTES = 2**26
+_THINKING = ("<think>\n", "\n</think>\n\n")
 
 
 class MessageCodec:
@@ -38,7 +39,8 @@ class MessageCodec:
 
 
 class Endpoint:
-    def __init__(self, config: EndpointConfig, model: str) -> None:
+    def __init__(self, config: EndpointConfig, model: str, template_kwargs: Mapping[str, Any] | None = None) -> None:
+        self._template_kwargs = dict(template_kwargs or {})
         self._url = str(config.url).rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self._key, self._model = os.environ.get(config.api_key_env, "").strip(), model
         self._turns, self._length_key = asyncio.Semaphore(config.max_concurrency), "max_tokens"
@@ -51,13 +53,14 @@ class Endpoint:
         request |= {"top_p": params.top_p} if params.top_p < 1 else {}
         request |= {"top_k": params.top_k} if params.top_k else {}
         request |= {"seed": params.seed % 2**31} if params.seed is not None else {}
+        request |= {"chat_template_kwargs": self._template_kwargs} if self._template_kwargs else {}
         body = await self._post(request, params.max_tokens)
         try:
             choice = json.loads(body)["choices"][0]
             text, cut_off = choice["message"].get("content") or "", choice.get("finish_reason") == "length"
             # An API strips the stop string and does not say which it was. Environments need it, so we cut here.
             ends = [text.index(stop) + len(stop) for stop in params.stop if stop in text]
-            ids = MessageCodec().encode(text[: min(ends, default=None)])
+            ids = MessageCodec().encode(_thinking_of(choice["message"]) + text[: min(ends, default=None)])
         except (ValueError, LookupError, TypeError, AttributeError):
             raise Error(self._describe(f"did not answer with a chat completion: {body[:200]!r}")) from None
         return Sample(ids, [math.nan] * len(ids), [0] * len(ids), "length" if cut_off and not ends else "stop")
@@ -85,11 +88,19 @@ class Endpoint:
         return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
 
 
+def _thinking_of(message: dict[str, Any]) -> str:
+    """The thinking that a server took out of a reply, written as an environment gets it from a local model."""
+    thinking = message.get("reasoning_content") or message.get("reasoning")
+    return thinking.strip().join(_THINKING) if isinstance(thinking, str) else ""
+
+
 def _as_api_message(message: dict[str, Any]) -> dict[str, Any]:
     """Turns a message into one that an API accepts.
 
-    An API takes a `tool` message only in answer to a call that it parsed itself.
+    An API takes a `tool` message only in answer to a call that it parsed itself, and is not sent earlier thinking.
     """
     if message["role"] == "tool" and "tool_call_id" not in message:
         return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
+    if message["role"] == "assistant" and str(message.get("content")).startswith(_THINKING[0]):
+        return {**message, "content": message["content"].split(_THINKING[1], 1)[-1]}
     return message

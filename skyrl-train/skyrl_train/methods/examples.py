@@ -6,16 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from skyrl_gym.envs.base_text_env import ConversationType
-from skyrl_gym.error import DataError
 from skyrl_gym.rollout import ChatFormat, Sample, Trajectory, Transcript
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.dataset.conversations import Conversation
 from skyrl_train.learners.base import Example
 from skyrl_train.packing import TokenSequence
 from skyrl_train.rollout.groups import is_cut_off
-
-_MARK = "TheReplyStandsHere"
 
 
 @dataclass(frozen=True)
@@ -99,28 +95,10 @@ def to_example(conversation: Conversation, chat: ChatFormat) -> Example:
         transcript = Transcript(chat, messages, tools)
         messages, first, tools = transcript.messages, first + len(transcript.messages) - len(messages), transcript.tools
 
-    def rendering(history: ConversationType) -> str:
-        return chat.tokenizer.apply_chat_template(history, tools=tools, tokenize=False)
-
     paths = []
     for index in range(max(first, 1), len(messages)):
         if messages[index]["role"] == "assistant":
-            context, whole = chat.render(messages[:index], tools), rendering(messages[: index + 1])
-            opening = context
-            if not whole.startswith(opening):  # some templates open the turn with what they never keep, such as <think>
-                opening = rendering([*messages[:index], {"role": "assistant", "content": _MARK}]).partition(_MARK)[0]
-            if not whole.startswith(opening):
-                raise DataError(f"the chat template renders message {index + 1} so that its start cannot be found")
-            text = whole[len(opening) :]
-            seen, reply = chat.encode(context), _through_end_of_turn(chat.encode(text), chat)
+            seen = chat.encode(chat.render(messages[:index], tools))
+            reply = chat.reply_ids(messages[: index + 1], tools)
             paths.append(TokenSequence(seen + reply, range(len(seen), len(seen) + len(reply))))
     return Example(paths, torch.ones(sum(len(path.targets) for path in paths)))
-
-
-def _through_end_of_turn(ids: list[int], chat: ChatFormat) -> list[int]:
-    """Ends a reply with its end-of-turn token.
-
-    The model must learn to stop, and never draws what the template puts after that.
-    """
-    ends = [position for position, token in enumerate(ids) if token in chat.end_ids]
-    return ids[: ends[-1] + 1] if ends else [*ids, chat.tokenizer.eos_token_id]

@@ -1,9 +1,10 @@
 """Settles a run's models, hardware and context length, and freezes them in the `RunContext` that builders take."""
 
+import datetime
 import functools
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jinja2
@@ -14,6 +15,7 @@ from skyrl_train.algorithms.estimators import ESTIMATORS
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.placement import Role
 from skyrl_train.error import ConfigError, ModelError
+from skyrl_train.generators.skyrl_gym_generator import build_chat_format
 from skyrl_train.inference_engines.native.kv_cache import default_kv_tokens
 from skyrl_train.inference_engines.remote.sglang import RESERVED_TOKENS
 from skyrl_train.learners.base import Execution
@@ -113,6 +115,12 @@ class RunContext:
         room = self.max_sequence_length - 1
         return min(room, self.rollout_config.generator.max_input_length or room)
 
+    def on_date(self, date: datetime.date | None) -> "RunContext":
+        """The context of a run whose chat template is always told that it is `date`."""
+        generator = self.config.generator.model_copy(update={"chat_template_date": date})
+        config = self.config.model_copy(update={"generator": generator})
+        return replace(self, config=config, chat=self.chat.with_template_kwargs({}, date))
+
 
 def open_context(config: SkyRLConfig, roles: Iterable[Role] = ()) -> RunContext:
     """The context of a command that computes in this process."""
@@ -208,7 +216,11 @@ def chat_format(config: SkyRLConfig, model: ModelSource) -> ChatFormat:
             f"'{model.path}' has no chat template; choose an instruction-tuned model, "
             "or give a Jinja file as generator.chat_template"
         )
-    return ChatFormat(tokenizer, end_ids=model.end_ids, retokenize_chat_history=generator.retokenize_chat_history)
+    chat = build_chat_format(generator, tokenizer, model.end_ids)
+    for name in generator.chat_template_kwargs:
+        if name not in str(tokenizer.chat_template):
+            logger.warning("generator.chat_template_kwargs.%s has no effect: the chat template never reads it", name)
+    return chat
 
 
 def _read_template(path: Path) -> str:

@@ -48,6 +48,8 @@ def _native(context: RunContext, key: str) -> Command:
         "generator.kv_cache_tokens": context.kv_tokens if context.hardware.gpu_bytes else generator.kv_cache_tokens,
         "generator.max_sequence_length": generator.max_sequence_length,
         "generator.chat_template": generator.chat_template and absolute(generator.chat_template),
+        "generator.chat_template_kwargs": generator.chat_template_kwargs,
+        "generator.chat_template_date": generator.chat_template_date and str(generator.chat_template_date),
     }
     overrides = [f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in settings.items() if value]
     words = ["{python}", "-m", "skyrl_train", "inference", "--host", "{host}", "--port", "{port}", *overrides]

@@ -69,6 +69,16 @@ def test_a_conversation_with_retries_and_stop_strings(server, remote):
     assert (last["model"], last["temperature"], last["max_tokens"]) == ("theirs", 0, 512)
 
 
+def test_template_variables_are_sent_and_thinking_is_kept_but_not_sent_back(server, remote):
+    server.script = [(200, {"choices": [{"message": {"content": "aaaa", "reasoning_content": "Hm."}}]})]
+    folder = synthesize(remote(server.url, "generator.chat_template_kwargs.on=true", "data.min_reward=0")).folder
+    assert {json.dumps(request["chat_template_kwargs"]) for request in server.requests} == {'{"on": true}'}
+    assert {one["content"] for request in server.requests for one in request["messages"][1::2]} == {"aaaa"}
+    assert (
+        json.loads((folder / "data.jsonl").read_text())["completion"][0]["content"] == "<think>\nHm.\n</think>\n\naaaa"
+    )
+
+
 def test_synthesis(server, remote):
     server.script = [(400, {"error": "use max_completion_tokens"}), completion("aaaa")]
     [line] = (synthesize(remote(server.url)).folder / "data.jsonl").read_text().splitlines()

@@ -32,6 +32,7 @@ def model(tmp_path_factory):
     folder = tiny.save(tmp_path_factory.mktemp("caller"), vocab_size=len(tiny.TOKENS) + 1, max_position_embeddings=4096)
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens([AddedToken(CALL)])
+    tokenizer.chat_template = "{{ greeting }}" + tiny.CHATML
     tokenizer.save_pretrained(folder)
     return folder
 
@@ -78,6 +79,12 @@ def test_chat_starts_from_the_models_own_weights(client, model):
         assert_drawn_from(model, prompt, choice.token_ids, [one.logprob for one in choice.logprobs.content], 0.7)
     assert answer.choices[0].token_ids != answer.choices[1].token_ids
     assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (len(prompt), 10)
+
+
+def test_a_requests_variables_reach_the_template(client, model):
+    extra = IDS | {"chat_template_kwargs": {"greeting": "hi"}}
+    [choice] = client.chat.completions.create(model=model, messages=HELLO, max_tokens=1, extra_body=extra).choices
+    assert tiny.tokenizer().decode(choice.prompt_token_ids).startswith("hi<|im_start|>user")
 
 
 def test_completions_are_greedy_as_transformers_is_and_stop_at_a_string(client, model):

@@ -46,9 +46,7 @@ class SamplingRoutes:
 
     async def chat_completions(self, request: Request) -> Response:
         asked = await asyncio.to_thread(ChatRequest.parse, await read_body(request))
-        # A format of its own, since a format keeps the prompts that it has seen.
-        chat = ChatFormat(self._chat.tokenizer, end_ids=self._chat.end_ids)
-        return await self._answer(request, asked, [(await asyncio.to_thread(asked.transcript, chat)).ids])
+        return await self._answer(request, asked, [(await asyncio.to_thread(asked.transcript, self._chat)).ids])
 
     async def generate(self, request: Request) -> Response:
         asked = await read_as(_Generate, request)
