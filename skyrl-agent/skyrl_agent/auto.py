@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from skyrl_agent.config.reading import TaskSource
-from skyrl_agent.episode.policy import Policy, TokenPolicy
+from skyrl_agent.episode.policy import Policy, TokenPolicy, with_template_kwargs
 from skyrl_agent.episode.result import Result
 from skyrl_agent.job import EpisodeJob
 from skyrl_agent.plan import Plan
@@ -27,7 +27,8 @@ class AutoAgentRunner:
     def __init__(self, plan: Plan, policy: Policy, context: int | None = None) -> None:
         """Prepares to run `plan` with `policy`. `context` is the model's context length, in tokens."""
         limits = plan.recipe.limits.within(context)
-        self._plan, self._recipe, self._policy = plan, replace(plan.recipe, limits=limits), policy
+        self._plan, self._recipe = plan, replace(plan.recipe, limits=limits)
+        self._policy = with_template_kwargs(policy, limits.chat_template_kwargs)
         self._dispatcher, self._played = plan.dispatcher(), 0
 
     @classmethod

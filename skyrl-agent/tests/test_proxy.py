@@ -94,6 +94,27 @@ async def test_a_tool_call_is_parsed_and_comes_back_as_it_was_written(start, fin
     assert tokenizer().decode(second.context.new_ids) == "\n<|im_start|>tool\ndark<|im_end|>\n<|im_start|>assistant\n"
 
 
+async def test_the_template_gets_the_task_files_variables_and_a_requests_own(start):
+    proxy = await start(APART, template="{{ a }}{{ b }}" + CHATML, chat_template_kwargs={"a": 1, "b": 2})
+    own = {"extra_body": {"chat_template_kwargs": {"b": 3}}}
+    said = await proxy.ask(user("Go."), **own)
+    await proxy.ask(user("Go."), said, user("More."), **own)
+    await proxy.ask(user("Go."), said, user("More."))
+    first, second, _ = proxy.sampler.seen
+    assert [tokenizer().decode(ids[:2]) for ids in proxy.sampler.seen] == ["13", "13", "12"]
+    assert second[: len(first) + 3] == first + APART
+    with pytest.raises(openai.BadRequestError, match="cannot set 'chat_template'"):
+        await proxy.ask(user("Go."), extra_body={"chat_template_kwargs": {"chat_template": "x"}})
+
+
+async def test_thinking_that_a_program_does_not_send_back_stays_in_the_context(start):
+    proxy = await start("<think>Hm.</think>Yes.")
+    said = await proxy.ask(user("Go."))
+    assert (said["reasoning_content"], said["content"]) == ("Hm.", "Yes.")
+    await proxy.ask(user("Go."), {"role": "assistant", "content": "Yes."}, user("More."))
+    assert "<think>Hm.</think>Yes." in tokenizer().decode(proxy.sampler.seen[1])
+
+
 async def test_a_history_that_is_rewritten_compacted_or_retried_still_trains_on_true_contexts(start, finish):
     proxy = await start(APART)
     one = await proxy.ask(user("Go."))

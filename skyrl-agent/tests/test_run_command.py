@@ -1,6 +1,8 @@
 """`skyrl-agent run`, on a server that speaks OpenAI's chat protocol."""
 
+import datetime
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 from repository import make_instance
+from scripted import CHATML, tokenizer
 from typer.testing import CliRunner
 
 from skyrl_agent import load_result
@@ -80,6 +83,25 @@ def test_the_apis_own_tool_calls_are_answered_by_their_ids(write):
     write(respond, tools="bash")
     assert "4 solved" in run()[1]
     assert load_result("out/episodes/000001-0.json").trajectory.messages[3]["content"] == "1"
+
+
+def test_template_variables_go_to_the_api(write):
+    write(lambda body: completion(f"<answer>{asked(body) * body['chat_template_kwargs']['times']}</answer>"))
+    assert "4 solved" in run("generator.chat_template_kwargs.times=1")[1]
+
+
+def test_a_resumed_run_tells_the_template_its_first_day(write, tiny_model):
+    shutil.copytree(tiny_model, "model")
+    Path("model/chat_template.jinja").write_text("{{ strftime_now('%Y-%m-%d') }} {{ mood }}" + CHATML)
+    generator = {"model": "model", "max_generate_length": 1, "chat_template_kwargs": {"mood": "calm"}}
+    write(None, generator=generator, backend={"name": "skyrl-train", "engine": {"kv_cache_tokens": 2048}})
+    run()
+    Path("out/run.json").write_text(json.dumps(json.loads(Path("out/run.json").read_text()) | {"date": "2001-02-03"}))
+    Path("out/episodes/000001-0.json").unlink()
+    run()
+    results = [load_result(f"out/episodes/00000{row}-0.json") for row in (0, 1)]
+    starts = [tokenizer().decode(result.trajectory.context_ids(0))[:15] for result in results]
+    assert starts == [f"{datetime.date.today()} calm", "2001-02-03 calm"]
 
 
 def test_swe_bench_predictions_are_in_the_official_format(write):

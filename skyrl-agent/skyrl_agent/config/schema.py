@@ -70,6 +70,7 @@ class GeneratorConfig(Section):
     top_k: Count | None = None
     stop: Several[Annotated[str, Field(min_length=1)]] = ()
     retokenize_chat_history: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
 
     max_generate_length: Count = 1024
     max_turns: Count | None = None

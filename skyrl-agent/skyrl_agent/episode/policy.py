@@ -1,10 +1,12 @@
 """The policy that an episode samples from: a model that takes tokens, or one behind a chat API."""
 
-from collections.abc import Sequence
+import datetime
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, runtime_checkable
 
 from skyrl_gym.envs.base_text_env import ConversationType
+from skyrl_gym.error import ConfigError
 from skyrl_gym.rollout import ChatFormat, Sample, Sampler, SamplingParams, Transcript
 
 type Tools = Sequence[dict[str, Any]] | None
@@ -61,6 +63,20 @@ class TokenPolicy:
     def count_tokens(self, text: str) -> int:
         return len(self.chat.encode(text))
 
+    def with_template_kwargs(self, kwargs: Mapping[str, Any], date: datetime.date | None = None) -> "TokenPolicy":
+        return replace(self, chat=self.chat.with_template_kwargs(kwargs, date))
+
+
+def with_template_kwargs(policy: Policy, kwargs: Mapping[str, Any], date: datetime.date | None = None) -> Policy:
+    """The policy with these variables for its chat template. Only a template that is rendered here gets the `date`."""
+    if isinstance(policy, TokenPolicy):
+        return policy.with_template_kwargs(kwargs, date)
+    if not kwargs:
+        return policy
+    if not hasattr(policy, "with_template_kwargs"):
+        raise ConfigError(f"generator.chat_template_kwargs cannot reach the template of {type(policy).__name__}")
+    return policy.with_template_kwargs(kwargs)
+
 
 @dataclass(frozen=True)
 class _TokenPrompt:
@@ -89,4 +105,4 @@ class _TokenPrompt:
         chat = self.policy.chat
         ends = tuple(dict.fromkeys((*params.stop_token_ids, *chat.end_ids)))
         sample = await self.policy.sampler.sample(self.ids, replace(params, stop_token_ids=ends))
-        return Reply(chat.reply_text(sample.ids), sample.stop_reason == "length", len(sample.ids), sample)
+        return Reply(chat.action(sample.ids, self.tools), sample.stop_reason == "length", len(sample.ids), sample)

@@ -1,6 +1,7 @@
 """An evaluation's output folder. One process locks it at a time, and a later one may resume the run in it."""
 
 import contextlib
+import datetime
 import hashlib
 import inspect
 import json
@@ -53,8 +54,11 @@ def held(folder: Path) -> Iterator[Path]:
         lock.release()
 
 
-def claim(folder: Path, file: TaskFile, rows: Sequence[Row]) -> None:
-    """Writes `run.json`, or checks that the episodes which are there belong to this run."""
+def claim(folder: Path, file: TaskFile, rows: Sequence[Row]) -> datetime.date:
+    """Writes `run.json`, or checks that the episodes which are there belong to this run.
+
+    It returns the day that the run began, which is what a chat template is told from then on.
+    """
     digest = hashlib.sha256()
     for row in rows:
         digest.update(json.dumps([row.prompt, row.extras], default=str).encode())
@@ -65,14 +69,18 @@ def claim(folder: Path, file: TaskFile, rows: Sequence[Row]) -> None:
     settings["weights"] = {path.name: path.stat().st_mtime_ns for path in model}  # training rewrites an export in place
     settings["files"] = _file_digests(file)
     ours, path = {"version": VERSION, "rows": digest.hexdigest(), **settings}, folder / "run.json"
+    date = datetime.date.today()
     if episodes := list((folder / "episodes").glob("*.json")):
         theirs = read_versioned(path) if path.exists() else {}
+        with contextlib.suppress(KeyError, TypeError, ValueError):  # an older run has none
+            date = datetime.date.fromisoformat(theirs.pop("date"))
         changed = changed_keys(ours, theirs)
         # Failures are played again in any case, so mending what broke them all needs no new folder.
         if changed and (not theirs or any(read_versioned(one).get("outcome") != "failed" for one in episodes)):
             what = f"a run with other {', '.join(changed)}" if theirs else "something else"
             raise ConfigError(f"{folder} holds the episodes of {what}; give another --output-dir, or remove it")
-    write_whole(path, json.dumps(ours, indent=2) + "\n")
+    write_whole(path, json.dumps(ours | {"date": str(date)}, indent=2) + "\n")
+    return date
 
 
 def _file_digests(file: TaskFile) -> dict[str, str]:

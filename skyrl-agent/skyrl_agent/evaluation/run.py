@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import datetime
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from skyrl_agent.auto import AutoAgentRunner
+from skyrl_agent.episode.policy import with_template_kwargs
 from skyrl_agent.episode.result import OUTCOMES, VERSION, Result, save_result, write_whole
 from skyrl_agent.evaluation.folder import claim, finished, held
 from skyrl_agent.integrations.backends import Backend, backend_of
@@ -49,17 +51,17 @@ class Evaluation:
     async def run(self) -> dict[str, Any]:
         backend = backend_of(self._plan.file)
         with held(self._folder):
-            claim(self._folder, self._plan.file, self._rows)
+            date = claim(self._folder, self._plan.file, self._rows)
             for name in self._names:
                 if result := finished(self._path(name)):
                     self._count(name, result)
             if missing := [name for name in self._names if name not in self._lines]:
-                await self._play_all(backend, missing)
+                await self._play_all(backend, missing, date)
             return self._sum_up()
 
-    async def _play_all(self, backend: Backend, names: list[Name]) -> None:
+    async def _play_all(self, backend: Backend, names: list[Name], date: datetime.date) -> None:
         async with backend.open(self._plan.file) as model:
-            runner = AutoAgentRunner(self._plan, model.policy, model.context)
+            runner = AutoAgentRunner(self._plan, with_template_kwargs(model.policy, {}, date), model.context)
             self._report(self._outcomes, len(self._names))
             try:
                 async with asyncio.TaskGroup() as group:

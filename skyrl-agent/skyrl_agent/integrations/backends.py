@@ -57,7 +57,8 @@ class SkyRLTrain(Backend):
             [*self.trainer_settings(), f"trainer.policy.model.path={json.dumps(file.model)}"]
         )
         async with skyrl_train.open_engine(config) as (engine, tokenizer, context):
-            yield Model(token_policy(engine, tokenizer, file.generator.retokenize_chat_history), context)
+            policy, own = token_policy(engine, tokenizer, file.generator.retokenize_chat_history), config.generator
+            yield Model(policy.with_template_kwargs(own.chat_template_kwargs), context)
 
     def trainer_settings(self) -> list[str]:
         return [f"generator={json.dumps(self.engine, default=str)}"]

@@ -1,8 +1,10 @@
 """A model behind an OpenAI-compatible chat API. It gives no tokens, so its episodes cannot be trained on."""
 
+import copy
 import json
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,6 +28,13 @@ class ChatApi:
         self._url = url.rstrip("/").removesuffix("/chat/completions")
         waits = openai.Timeout(None, connect=30)  # generator.max_seconds bounds the whole
         self._client = openai.AsyncOpenAI(base_url=self._url, api_key=self._key or "none", timeout=waits)
+        self._template_kwargs: dict[str, Any] = {}
+
+    def with_template_kwargs(self, kwargs: Mapping[str, Any]) -> "ChatApi":
+        """A copy, on the same connections, whose requests have these `chat_template_kwargs`."""
+        other = copy.copy(self)
+        other._template_kwargs = {**self._template_kwargs, **kwargs}
+        return other
 
     def prompt(self, messages: ConversationType, tools: Tools = None) -> Prompt:
         return _ApiPrompt(
@@ -51,7 +60,8 @@ class ChatApi:
         request: dict[str, Any] = {"model": self._model, "messages": messages, "temperature": params.temperature}
         request |= {"tools": tools} if tools else {}
         request |= {"top_p": params.top_p} if params.top_p < 1 else {}
-        request |= {"extra_body": {"top_k": params.top_k}} if params.top_k else {}
+        extra = {"top_k": params.top_k, "chat_template_kwargs": self._template_kwargs}
+        request["extra_body"] = {key: value for key, value in extra.items() if value}
         request |= {"seed": params.seed % 2**31} if params.seed is not None else {}
         length_key = self._length_key
         request[length_key] = params.max_tokens

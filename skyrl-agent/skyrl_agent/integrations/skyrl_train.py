@@ -36,6 +36,7 @@ class AgentGenerator(GeneratorInterface):
     def __init__(self, task_yaml: TaskSource, config: SkyRLConfig, tokenizer: Any, engine: Sampler) -> None:
         plan = Plan(task_yaml)
         policy = token_policy(engine, tokenizer, plan.file.generator.retokenize_chat_history)
+        policy = policy.with_template_kwargs(config.generator.chat_template_kwargs, config.generator.chat_template_date)
         self._runner = AutoAgentRunner(plan, policy, config.generator.max_sequence_length)
 
     async def generate(self, input_batch: GeneratorInput) -> list[Trajectory]:
@@ -92,6 +93,7 @@ def _settings(file: TaskFile) -> list[str]:
         "data.train_data": file.data.train_data,
         "generator.n_samples_per_prompt": generator.n_samples_per_prompt,
         "generator.max_sequence_length": generator.max_sequence_length,
+        "generator.chat_template_kwargs": generator.chat_template_kwargs,
         "generator.sampling_params": _sampling(file, training=True),
     }
     if file.data.val_data:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from skyrl_gym.rollout import ChatFormat, Sample, SamplingParams
 __all__ = ["TinkerSampler"]
 
 CONNECT_SECONDS = 120
+_chat_format = functools.lru_cache(maxsize=8)(ChatFormat)  # making one studies the template
 
 
 class TinkerSampler:
@@ -35,7 +37,7 @@ class TinkerSampler:
         )
         [reply] = (await client.sample(tinker.ModelInput.from_ints(list(prompt_ids)), 1, asked)).sequences
         whole = Sample(list(reply.tokens), list(reply.logprobs), [version] * len(reply.tokens), reply.stop_reason)
-        return ChatFormat(self.tokenizer).cut_at_stop(whole, params.stop)
+        return _chat_format(self.tokenizer).cut_at_stop(whole, params.stop)
 
 
 @contextlib.asynccontextmanager

@@ -29,6 +29,9 @@ class _Segment:
     logprobs: list[float | None] = field(default_factory=list)  # of the response; None where it was not sampled
 
 
+_chat_format = functools.lru_cache(maxsize=8)(ChatFormat)  # making one studies the template
+
+
 class _Server:
     """Samples from verl's servers for one episode. It keeps each segment within verl's prompt and response lengths."""
 
@@ -70,7 +73,7 @@ class _Server:
         whole = Sample(
             drawn, list(output.log_probs), [min(steps, default=0)] * len(drawn), "length" if full else "stop"
         )
-        return ChatFormat(self._loop.tokenizer).cut_at_stop(whole, params.stop)
+        return _chat_format(self._loop.tokenizer).cut_at_stop(whole, params.stop)
 
 
 _server: ContextVar[_Server] = ContextVar("server")

@@ -8,7 +8,7 @@ from typing import Any
 from skyrl_agent.episode.episode import Broken, Cut, Episode
 from skyrl_agent.episode.policy import Prompt, Reply, TokenPolicy
 from skyrl_gym.chat import ApiError, Bodies, ChatRequest, event
-from skyrl_gym.error import ConfigError
+from skyrl_gym.error import ConfigError, Error
 
 REMEMBERED_TURNS = 16  # a request that goes on from an older one is encoded from its text
 
@@ -17,6 +17,7 @@ REMEMBERED_TURNS = 16  # a request that goes on from an older one is encoded fro
 class _Exchange:
     history: list[Any]  # the request's messages, and the reply as the program got it
     tools: list[dict[str, Any]]
+    template_kwargs: dict[str, Any]
     prompt: Prompt
     reply: Reply
 
@@ -33,7 +34,7 @@ class Recording:
     def __init__(self, episode: Episode, model: str) -> None:
         if not isinstance(episode.policy, TokenPolicy):
             raise ConfigError("the proxy records tokens, and the back end 'openai' gives none; choose another")
-        self.episode, self.model, self._chat = episode, model, episode.policy.chat
+        self.episode, self.model, self._policy, self._chat = episode, model, episode.policy, episode.policy.chat
         self.ending: Cut | Broken | None = None
         self.overflow: Cut | Broken | None = None
         self._exchanges: collections.deque[_Exchange] = collections.deque(maxlen=REMEMBERED_TURNS)
@@ -59,7 +60,9 @@ class Recording:
         bodies = Bodies(request, self._chat, self.model, [prompt.ids])
         whole = bodies.whole([reply.sample])
         said = _essence(ChatRequest.parse({"messages": [whole["choices"][0]["message"]]}))
-        self._exchanges.append(_Exchange(history + said, request.offered_tools, prompt, reply))
+        self._exchanges.append(
+            _Exchange(history + said, request.offered_tools, request.chat_template_kwargs, prompt, reply)
+        )
         return event(bodies.chunk(0, reply.sample, last=True)) + bodies.end() if request.stream else whole
 
     def check(self) -> None:
@@ -71,19 +74,23 @@ class Recording:
             raise Cut("max_tokens", "generator.max_generate_length")
 
     def _prompt(self, request: ChatRequest, history: list[Any]) -> Prompt:
-        messages = request.conversation(self._chat)
+        messages, kwargs = request.conversation(self._chat), request.chat_template_kwargs
         repeated = [
             one
             for one in reversed(self._exchanges)
-            if one.tools == request.offered_tools and history[: len(one.history)] == one.history
+            if (one.tools, one.template_kwargs) == (request.offered_tools, kwargs)
+            and history[: len(one.history)] == one.history
         ]
         if last := max(repeated, key=lambda one: len(one.history), default=None):
-            with contextlib.suppress(Broken):  # some templates take a tool's result only after a parsed call
+            with contextlib.suppress(Broken):  # the template may still take the history as a whole
                 return self.episode.extend(last.prompt, last.reply, messages[len(last.history) :])
         try:
-            return self.episode.start(messages, request.offered_tools)
-        except Broken as refused:
-            raise ApiError(str(refused), param="messages") from None
+            policy = self._policy.with_template_kwargs(kwargs) if kwargs else self._policy
+            return policy.prompt(messages, request.offered_tools)
+        except Error as refused:
+            raise ApiError(
+                str(refused), param="chat_template_kwargs" if isinstance(refused, ConfigError) else "messages"
+            ) from None
 
 
 def _essence(request: ChatRequest) -> list[Any]:

@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from skyrl_agent.config.schema import GeneratorConfig
 from skyrl_agent.episode.episode import Broken, Cut, Episode
-from skyrl_agent.episode.policy import Policy
+from skyrl_agent.episode.policy import Policy, with_template_kwargs
 from skyrl_agent.episode.result import Result, save_result
 from skyrl_agent.proxy.recording import Recording
 from skyrl_agent.proxy.server import chat_routes, route
@@ -37,7 +37,8 @@ class Episodes:
     """
 
     def __init__(self, policy: Policy, limits: GeneratorConfig, model: str, folder: Path) -> None:
-        self._policy, self._limits, self._model, self._folder = policy, limits, model, folder
+        self._policy = with_template_kwargs(policy, limits.chat_template_kwargs)
+        self._limits, self._model, self._folder = limits, model, folder
         self._open: dict[str, _Open] = {}
         self._record("trial")  # a back end without tokens is refused now
 
