@@ -33,6 +33,7 @@ nav:
       - docs/training.md
       - docs/algorithms.md
       - docs/supervised.md
+      - docs/chat-templates.md
       - docs/evaluation.md
       - docs/monitoring.md
       - docs/async.md
