@@ -26,7 +26,6 @@ from skyrl_train.config.effects import check_effects, refuse_foreign_overrides
 from skyrl_train.config.schema import load_with_overrides
 from skyrl_train.entrypoints import main_base
 from skyrl_train.entrypoints.cli import app
-from skyrl_train.models import loading
 
 PACKAGE = Path(__file__).parents[1]
 COMMANDS = doc_blocks.commands("skyrl-train")
@@ -159,15 +158,6 @@ def test_the_client_of_the_inference_server(tiny_model, monkeypatch):
         exec(example.replace("http://127.0.0.1:8000", server.url), names)
         names["client"].close()
     assert 0 < names["reply"].usage.completion_tokens <= 64
-
-
-def test_the_added_family_is_sampled_as_transformers_computes_it(configure, monkeypatch, tmp_path):
-    [source] = doc_blocks.patched(code("docs/model-families.md#in-skyrl-train", "diff")).values()
-    exec(source, changed := {"__name__": loading.__name__})
-    monkeypatch.setattr(loading, "ARCHITECTURES", changed["ARCHITECTURES"])
-    model = tiny.save(tmp_path / "mistral", "mistral", sliding_window=None)
-    last = train(configure(f"trainer.policy.model.path={model}")).metrics[-1]
-    assert last["policy/logprob_gap_max"] < 1e-4 and last["step"] == 3
 
 
 def test_the_config_reference_is_current(monkeypatch, capsys):

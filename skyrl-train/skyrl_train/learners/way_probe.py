@@ -88,7 +88,8 @@ def _differs(way: Way, stock: Any, twin: Any) -> str | None:
         def loss(logprobs: Tensor, entropies: Tensor, edges: slice) -> Tensor:
             return (logprobs * _SLOPES[batch.targets[edges]]).sum()
 
-        total, found[batch.targets], _ = head.score_with_loss(*runner.head_inputs(batch, features, 1.0), loss)
+        inputs = runner.head_inputs(batch, features, 1.0)
+        total, found[batch.targets], _ = head.score_with_loss(*inputs, loss)
         return total
 
     twin.zero_grad()
@@ -170,7 +171,9 @@ def _head_differs(twin: Any) -> str | None:
     hidden = calls.hidden_states(twin, torch.tensor([_STEM]))[0][0]
     logits = hidden @ layer.weight.T * found["head_scale"]
     logits = (logits / found["head_cap"]).tanh() * found["head_cap"] if found["head_cap"] else logits
-    return "differs" if getattr(layer, "bias", None) is not None or _unlike(twin, logits, _logits(twin, _STEM)) else None
+    return (
+        "differs" if getattr(layer, "bias", None) is not None or _unlike(twin, logits, _logits(twin, _STEM)) else None
+    )
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ activations, and works out the others again. Those four are over half of all tha
 
 import inspect
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch

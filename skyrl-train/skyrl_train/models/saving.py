@@ -84,7 +84,7 @@ def save_tokenizer(folder: Path, tokenizer: Any, end_ids: Sequence[int] = ()) ->
 
 def _write_files(folder: Path, tensors: Iterator[tuple[str, Tensor]]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    written, total = [], 0
+    written, total = list[list[str]](), 0
     for part in _by_file(tensors):
         try:
             save_file(part, folder / f"{len(written)}.part", {"format": "pt"})

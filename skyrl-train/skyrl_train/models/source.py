@@ -86,7 +86,7 @@ def open_model(path: str, key: str = "trainer.policy.model.path", *, computed_he
         if computed_here or not _find(path, "tokenizer_config.json"):
             raise
         tokenizer = _read_tokenizer(path, config=PreTrainedConfig())
-        config = PreTrainedConfig(vocab_size=len(tokenizer))
+        config = PreTrainedConfig.from_dict({"vocab_size": len(tokenizer)})
     try:
         ends = GenerationConfig.from_pretrained(path).eos_token_id
     except OSError:  # the file is optional
@@ -180,7 +180,7 @@ def _merge_adapter(source: ModelSource, folder: Path) -> None:
         model = model.dequantize() if source.base.quantized else model
         settings = peft.PeftConfig.from_pretrained(source.path)
         adapted = peft.get_peft_model(model, settings)
-        report = peft.set_peft_model_state_dict(adapted, factors)
+        report: Any = peft.set_peft_model_state_dict(adapted, factors)
         if unused := report.unexpected_keys:
             raise ValueError(f"its base has no place for {unused[0]}")
         merged = adapted.merge_and_unload()

@@ -45,7 +45,7 @@ def detached(cache: Any) -> Any:
 
 def keep_read_states(cache: Any) -> Any:
     """Makes a cache fit for autograd: a recurrent layer would overwrite the state that it has just read."""
-    cache.__class__ = _keeping(type(cache))
+    cache.__class__ = _keeping(cache.__class__)
     return cache
 
 

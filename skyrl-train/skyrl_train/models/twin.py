@@ -113,7 +113,9 @@ def _shrunk(config: Any, *, sizes: bool) -> Any:
         _narrow(keys)
         _lower(keys, _SIZES)
         keys |= {name: 0 for name, value in keys.items() if name.endswith("token_id") and isinstance(value, int)}
-    vocabularies = {name: size for name, size in keys.items() if "vocab_size" in name and isinstance(size, int) and size}
+    vocabularies = {
+        name: size for name, size in keys.items() if "vocab_size" in name and isinstance(size, int) and size
+    }
     for name, size in vocabularies.items():  # a smaller one stays so, since a head may cut its padding off
         if sizes or size < VOCABULARY:
             keys[name] = VOCABULARY - 8 * (size < vocabularies.get("vocab_size", 0))
@@ -136,7 +138,9 @@ def _first_layers(config: Any, depth: int, of: int) -> Any:
     text = text_config(config := copy.deepcopy(config))
     own = text.to_dict().get("per_layer_config")
     keys = vars(text)
-    keys |= {name: value[:depth] for name, value in keys.items() if isinstance(value, list | tuple) and len(value) == of}
+    keys |= {
+        name: value[:depth] for name, value in keys.items() if isinstance(value, list | tuple) and len(value) == of
+    }
     keys |= {"num_kv_shared_layers": depth // 2} if keys.get("num_kv_shared_layers") else {}
     text.num_hidden_layers = depth
     if own:

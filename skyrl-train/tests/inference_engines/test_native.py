@@ -92,9 +92,9 @@ async def test_long_shared_prompts_beside_short_and_lone_ones(tiny_model):
 async def test_the_kv_cache_takes_what_is_used_and_sleep_gives_it_back(tiny_model):
     engine = await engine_of(tiny.stock(tiny_model()), kv_tokens=10**12)
     await sample_all(engine, [STEM])
-    assert len(STEM) < len(engine._cache.layers[0]) < 100
+    assert len(STEM) < len(engine._decoder.cache.layers[0]) < 100
     await engine.sleep()
-    assert len(engine._cache.layers[0]) == 1
+    assert len(engine._decoder.cache.layers[0]) == 1
 
 
 async def test_bfloat16_is_close(tiny_model, device):

@@ -5,8 +5,8 @@ import tiny
 import torch
 from safetensors.torch import load_file
 
-from skyrl_train.checkpoints import exports
 from skyrl_train.error import ModelError
+from skyrl_train.models import saving
 from skyrl_train.models.distributed import ALONE
 from skyrl_train.models.stored_weights import StoredWeights
 
@@ -35,10 +35,10 @@ def test_files_that_are_absent_damaged_or_of_another_shape_are_named(tmp_path):
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
 def test_an_export_in_several_files_holds_what_transformers_writes(tiny_model, tmp_path, monkeypatch, architecture):
-    monkeypatch.setattr(exports, "FILE_BYTES", 10_000)
+    monkeypatch.setattr(saving, "FILE_BYTES", 10_000)
     folder = tiny_model(architecture)
     model = tiny.stock(folder)
-    exports.export_model(tmp_path, folder, model.config, model.state_dict(), ALONE)
+    saving.export_model(tmp_path, folder, model.config, model.state_dict(), ALONE)
     files = [load_file(file) for file in tmp_path.glob("*.safetensors")]
     written = {name: tensor for file in files for name, tensor in file.items()}
     assert len(files) > 3

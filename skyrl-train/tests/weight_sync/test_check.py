@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,21 +11,30 @@ from servers import native_server, policy_on
 from skyrl_train import train
 from skyrl_train.entrypoints.preflight import run_preflight
 from skyrl_train.error import Error, TrainingError
-from skyrl_train.inference_engines.native.decoder import Decoder
+from skyrl_train.inference_engines.native.decoders import choose_decoding
+from skyrl_train.inference_engines.native.fused import FusedDecoder
+from skyrl_train.inference_engines.native.paged import PagedDecoder
+from skyrl_train.models.loading import read_config
 from skyrl_train.weight_sync.check import Held, SyncCheck
 
-BFLOAT16 = ["trainer.dtype=bfloat16", "trainer.policy.optimizer_config.lr=1e-6"]
+VARIETY = f"environment.env_class={Path(__file__).parents[1] / 'envs.py'}:Variety"  # every step has a gradient
+BFLOAT16 = ["trainer.dtype=bfloat16", "trainer.policy.optimizer_config.lr=1e-6", VARIETY]
 
 
 @pytest.fixture
 def keeps_old_weights(monkeypatch):
     """From when it is called, each engine loads again what it was first given, and reports success."""
-    load, first = Decoder.load, {}
+    first = {}
 
-    def load_the_first(decoder, weights):
-        load(decoder, first.setdefault(decoder, {name: weights[name].clone() for name in weights}))
+    def keep():
+        for kind in (FusedDecoder, PagedDecoder):
 
-    return lambda: monkeypatch.setattr(Decoder, "load", load_the_first)
+            def load_the_first(decoder, weights, load=kind.load):
+                load(decoder, first.setdefault(decoder, {name: weights[name].clone() for name in weights}))
+
+            monkeypatch.setattr(kind, "load", load_the_first)
+
+    return keep
 
 
 @pytest.mark.parametrize("more", [[], ["trainer.policy.model.lora.rank=2"], ["trainer.max_staleness=1"]], ids=str)
@@ -66,12 +76,13 @@ async def test_a_server_is_found_out_by_each_method(tiny_model, tmp_path, keeps_
 
 @pytest.mark.parametrize("name", ["model.layers.1.mlp.experts.down_proj", "model.norm.weight", "lm_head.weight"])
 def test_one_wrong_number_is_found_at_the_first_sync(configure, tiny_model, monkeypatch, name):
-    def load(decoder, weights, load=Decoder.load):
+    def load(decoder, weights, load=FusedDecoder.load):
         wrong = weights[name].detach().clone()
         wrong.view(-1)[-1] *= 1.01
         load(decoder, {**weights, name: wrong})
 
-    monkeypatch.setattr(Decoder, "load", load)
+    choose_decoding(read_config(tiny_model("qwen3_moe")))  # or the probe would find the fault, and avoid it
+    monkeypatch.setattr(FusedDecoder, "load", load)
     with pytest.raises(TrainingError, match=r"version 0, the engine holds other weights .* of 1 of"):
         train(configure(*BFLOAT16, f"trainer.policy.model.path={tiny_model('qwen3_moe')}"))
 
