@@ -31,6 +31,7 @@ nav:
       - docs/public-skyrl.md
   - Training:
       - docs/training.md
+      - docs/model-families.md
       - docs/algorithms.md
       - docs/supervised.md
       - docs/chat-templates.md
@@ -47,7 +48,6 @@ nav:
       - docs/writing-environments.md
       - docs/writing-algorithms.md
       - docs/writing-generators.md
-      - docs/model-families.md
   - Scaling out:
       - docs/gpu.md
       - docs/scaling.md

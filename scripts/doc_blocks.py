@@ -28,6 +28,8 @@ COMMANDS_NOT_RUN = {
     r"placement\.policy_num": "It needs Ray, and gets a dry run. See test_ray.py.",
     r"generator\.(backend|num_inference_engines|remote_inference)": "It needs engines. See tests/inference_engines.",
     r"trainer\.(logger|remote_ckpt_path)=": "It needs a service. See test_services.py and test_remote.py.",
+    r"--push ": "It needs the hub. test_in_and_out.py pushes to a stand-in.",
+    r"one-card\.toml": "It needs a GPU. test_examples.py gives it a dry run.",
     r"^tx serve|tinker\.toml|backend\.name=tinker": "It is, or needs, a tx server. The integration tests use one.",
     r"^(skyrl-agent proxy|my-agent|curl)\b": "These run together, in the agent's test of the proxy's example.",
 }
@@ -40,6 +42,7 @@ BLOCKS_NOT_RUN = {
     "docs/formats.md#the-run-folder": "A list of files.",
     "docs/formats.md#a-checkpoint": "A list of files.",
     "docs/formats.md#txs-state-folder": "A list of files.",
+    "docs/model-families.md#models": "A run's output. See test_ways.py.",
     "docs/async.md#the-controller": "A formula.",
     "learnings/training-mechanics.md#appended-turns": "A diagram.",
     "learnings/training-mechanics.md#re-rendered-history": "A diagram.",

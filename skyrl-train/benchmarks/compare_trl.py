@@ -11,8 +11,8 @@ from typing import Any
 
 from workloads import DATA, WORKLOADS
 
-# On short, the fastest of 2, 4 and 8. On long, no other size was tried.
-TRL_SETTINGS = {"short": ["per_device_train_batch_size=4"], "long": ["per_device_train_batch_size=1"]}
+# TRL's micro-batch. On short, the fastest of 2, 4 and 8. On the others, no other size was tried.
+TRL_SETTINGS = {name: [f"per_device_train_batch_size={4 if name == 'short' else 1}"] for name in WORKLOADS}
 
 
 def run(side: str, workload: str, steps: int, seed: int, settings: list[str]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from compare_trl import run, summarise
-from workloads import DATA, MODEL, WORKLOADS, HashEnv, hash_reward
+from workloads import DATA, WORKLOADS, HashEnv, hash_reward
 
 from skyrl_gym.envs.base_text_env import BaseTextEnvStepOutput
 
@@ -41,13 +41,13 @@ def tenfold(workload: str) -> None:
         print(f"| {figure} | {one[figure]:.1f} | {ten[figure]:.1f} | {ten[figure] / one[figure]:.2f} |")
 
 
-def long_episode(folder: Path) -> dict[str, Any]:
+def long_episode(folder: Path, model: str) -> dict[str, Any]:
     """The `rl` command at its defaults, on a group of two. Only the second step has the optimizer's state in memory."""
     (folder / "prompt.jsonl").write_text(json.dumps({"prompt": "Ask me for some problems."}))
     settings = [
         f"data.train_data={folder / 'prompt.jsonl'}",
         f"environment.env_class={__file__}:LongEnv",
-        f"trainer.policy.model.path={MODEL}",
+        f"trainer.policy.model.path={model}",
         f"trainer.output_dir={folder / 'run'}",
         "trainer.train_batch_size=1",
         "trainer.max_training_steps=2",
@@ -61,13 +61,13 @@ def long_episode(folder: Path) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=[*WORKLOADS, "episode"])
+    parser.add_argument("parts", nargs="+", choices=[*WORKLOADS, "episode", "hybrid-episode"])
     for part in parser.parse_args().parts:
         if part in WORKLOADS:
             tenfold(part)
             continue
         with tempfile.TemporaryDirectory() as folder:
-            line = long_episode(Path(folder))
+            line = long_episode(Path(folder), WORKLOADS["long" if part == "episode" else "hybrid"].model(Path(folder)))
         if (tokens := line["tokens/engine"]) < EPISODE_TOKENS:
             sys.exit(f"the episode had only {tokens:.0f} tokens")
         seconds, peak, gap = (line[key] for key in ("timing/step", "perf/peak_memory_gb", "policy/logprob_gap"))

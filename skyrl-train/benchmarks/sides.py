@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from workloads import GROUP_SIZE, LEARNING_RATE, MODEL, TENFOLD, WORKLOADS, Workload, hash_reward
+from workloads import GROUP_SIZE, LEARNING_RATE, TENFOLD, WORKLOADS, Workload, hash_reward
 
 from skyrl_train.compute import tune_allocator
 
@@ -23,12 +23,12 @@ def ours(workload: Workload, steps: int, seed: int, folder: Path, settings: list
     from skyrl_train.models.loading import skeleton
     from skyrl_train.models.source import open_model
 
-    data = folder / "prompts.jsonl"
+    data, model = folder / "prompts.jsonl", workload.model(folder)
     data.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in workload.prompts()))
     config = [
         f"data.train_data={data}",
         "environment.env_class=workloads:HashEnv",
-        f"trainer.policy.model.path={MODEL}",
+        f"trainer.policy.model.path={model}",
         f"trainer.policy.optimizer_config.lr={LEARNING_RATE}",
         f"trainer.output_dir={folder / 'run'}",
         f"trainer.seed={seed}",
@@ -40,7 +40,7 @@ def ours(workload: Workload, steps: int, seed: int, folder: Path, settings: list
     ]
     with (watch := Stopwatch()).running():
         lines = train(load_config([*config, *settings])).metrics
-    rate, cost = flops_a_second(), Cost.of(skeleton(open_model(MODEL).config))
+    rate, cost = flops_a_second(), Cost.of(skeleton(open_model(model).config))
     return [
         {
             "seconds": line["timing/step"],
@@ -99,7 +99,7 @@ def trl(workload: Workload, steps: int, seed: int, folder: Path, settings: list[
         **options,
     )
     TimedTrainer(
-        MODEL,
+        workload.model(folder),
         lambda completions, **unused: [hash_reward(completion[-1]["content"]) for completion in completions],
         config,
         train_dataset=Dataset.from_list([{"prompt": prompt} for prompt in workload.prompts()]),

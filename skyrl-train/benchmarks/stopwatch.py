@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from skyrl_train.inference_engines.native import engine, fused
+from skyrl_train.inference_engines.native import engine, fused, paged
 from skyrl_train.inference_engines.native.attention import DecodeAttention
 from skyrl_train.learners.torch_learner import TorchLearner
 from skyrl_train.models import head, layers, matmul, tree_attention
@@ -19,13 +19,13 @@ PHASES = {
     "sampling": (engine.NativeEngine, "_run"),
     "gradient": (TorchLearner, "forward_backward"),
     "optimizer": (TorchLearner, "optim_step"),
-    "weights to the engine": (fused.FusedDecoder, "load"),
+    "weights to the engine": (engine.NativeEngine, "_load"),
 }
 KERNELS = [
     ("matrix products", matmul.PackedLinear, "__call__"),
     *(("matrix products", user, name) for user in (matmul, head, layers) for name in ("linear", "weight_gradient")),
     ("attention", DecodeAttention, "__call__"),
-    ("attention", fused, "attend_to_prompt"),
+    *(("attention", user, "attend_to_prompt") for user in (fused, paged)),
     ("attention", tree_attention._AttentionByRuns, "forward"),
     ("attention", tree_attention._AttentionByRuns, "backward"),
 ]

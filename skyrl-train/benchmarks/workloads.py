@@ -1,4 +1,4 @@
-"""The two workloads of a GRPO step. Rewards are a hash of the reply, so no group is uniform and no work is skipped."""
+"""The workloads of a GRPO step. Rewards are a hash of the reply, so no group is uniform and no work is skipped."""
 
 import json
 import os
@@ -10,6 +10,11 @@ from typing import Any
 from skyrl_gym.envs.base_text_env import BaseTextEnv, BaseTextEnvStepOutput
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HYBRID = {  # three gated delta layers to each attention layer
+    **{"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 24},
+    **{"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64, "tie_word_embeddings": True},
+    **{"linear_num_key_heads": 9, "linear_num_value_heads": 9, "linear_key_head_dim": 64, "linear_value_head_dim": 64},
+}
 GROUP_SIZE, LEARNING_RATE = 8, 1e-6
 DATA = Path(os.environ.get("SKYRL_TEST_DATA", Path(__file__).parents[3] / "shared" / "data")) / "gsm8k"
 
@@ -19,6 +24,22 @@ class Workload:
     questions: int
     worked_examples: int  # before each question, and its own
     max_tokens: int
+    hybrid: bool = False
+
+    def model(self, folder: Path) -> str:
+        """SmolLM2, or a random Qwen3.5 of about its size and with its tokenizer, which is written under `folder`."""
+        if not self.hybrid:
+            return MODEL
+        import torch
+        from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(MODEL)
+        ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_5_text", **HYBRID, **ids))
+        for part in (model, tokenizer):
+            part.save_pretrained(folder / "hybrid")
+        return str(folder / "hybrid")
 
     def prompts(self) -> list[list[dict[str, str]]]:
         test, train = (
@@ -37,7 +58,7 @@ class Workload:
         return prompts
 
 
-WORKLOADS = {"short": Workload(4, 0, 128), "long": Workload(2, 4, 32)}
+WORKLOADS = {"short": Workload(4, 0, 128), "long": Workload(2, 4, 32), "hybrid": Workload(2, 4, 32, hybrid=True)}
 TENFOLD = {f"{name} x10": replace(each, questions=10 * each.questions) for name, each in WORKLOADS.items()}
 
 

@@ -5,13 +5,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import families
 import pytest
 import tiny
 import torch
 from hypothesis import settings
 
 from skyrl_train import load_config
+from skyrl_train.models.loading import import_bitsandbytes
 
+import_bitsandbytes()  # before a test's own use of peft does
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny tensors gain nothing from more, and lose much when the cores are busy
@@ -46,6 +49,12 @@ def tiny_model(tmp_path_factory):
         return tiny.save(tmp_path_factory.mktemp(architecture), architecture, seed)
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def family_model(tmp_path_factory):
+    """Gives the folder of a tiny model of any type, whose windows are shorter than the tests' prompts."""
+    return functools.cache(lambda model_type: families.save(tmp_path_factory.mktemp(model_type), model_type))
 
 
 @pytest.fixture(scope="session")

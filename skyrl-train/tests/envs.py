@@ -39,6 +39,15 @@ class Chatty(Letter):
         return {**super().step(action), "observations": [observation], "done": self.turns == 3}
 
 
+class Twice(Variety):
+    """Two turns."""
+
+    def step(self, action):
+        self.turns += 1
+        observation = {"role": "user", "content": "once more"}
+        return {**super().step(action), "observations": [observation], "done": self.turns == 2}
+
+
 class Noting(Letter):
     """Writes down which rows were played."""
 

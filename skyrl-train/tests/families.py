@@ -4,7 +4,8 @@ import tiny
 import torch
 from transformers import AutoConfig
 
-from skyrl_train.models.loading import auto_classes
+from skyrl_train.models.loading import auto_classes, skeleton
+from skyrl_train.models.lora import EXPERTS, _adaptable, _stacked_experts
 
 _SMALL = {
     "vocab_size vocab_size_per_layer_input": 64,
@@ -95,3 +96,18 @@ def stock(folder):
     """The reference: transformers as it comes."""
     kind = auto_classes(AutoConfig.from_pretrained(folder))[0]
     return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+# The families that people train most, and the way that each takes. Those of a multimodal model come with its towers.
+NAMED = {
+    **dict.fromkeys(["gpt_oss", "gemma3", "gemma4", "deepseek_v3", "glm4_moe", "mistral"], "flat"),
+    **dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text", "qwen3_5", "qwen4_text", "nemotron_h", "lfm2"], "forked"),
+}
+
+
+def lora(model_type):
+    """The settings for an adapter on all that can have one: recurrent layers and experts too."""
+    model = skeleton(config(model_type))
+    names = {name.rpartition(".")[2] for name in _adaptable(model)[0]}
+    names |= {EXPERTS} if _stacked_experts(model) else set()
+    return [f"trainer.policy.model.lora={{rank: 2, target_modules: [{', '.join(sorted(names))}]}}"]

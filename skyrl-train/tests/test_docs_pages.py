@@ -70,7 +70,12 @@ def test_the_config_keys_in_the_text_exist():
     foreign = ("public-skyrl.md", "agents.md", "agents-backends.md")  # these also have other programs' keys
     text = "".join(page.read_text() for page in PAGES if page.name not in foreign)
     named = set(re.findall(r"`((?:data|trainer|generator)(?:\.\w+)+)[`=]", text)) - {"trainer.py", "data.jsonl"}
-    free = ("data.columns.", "generator.engine_init_kwargs.", "trainer.algorithm.params.")
+    free = (
+        "data.columns.",
+        "generator.chat_template_kwargs.",
+        "generator.engine_init_kwargs.",
+        "trainer.algorithm.params.",
+    )
     assert len(named) > 30 and [key for key in named - known if not key.startswith(free)] == []
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import tiny
 import yaml
+from transformers import AutoConfig
 
 from skyrl_train import load_config
 from skyrl_train.entrypoints.api import dry_run
@@ -34,6 +35,8 @@ def workplace(tmp_path, monkeypatch, write_rows):
         shape = dict(zip(_SIZES, sizes, strict=True)) | own
         tiny.config(architecture, vocab_size=151936, max_position_embeddings=32768, **shape).save_pretrained(name)
         tiny.tokenizer().save_pretrained(name)
+    AutoConfig.for_model("qwen3_5").save_pretrained("Qwen/Qwen3.5-9B")  # its defaults are that model's
+    tiny.tokenizer().save_pretrained("Qwen/Qwen3.5-9B")
     one, other = (write_rows([{"question": f"{n} and 0?", "answer": f"#### {n}"}], f"{n}.jsonl") for n in (1, 2))
     gym = Path(sys.executable).with_name("skyrl-gym")
     subprocess.run([gym, "prepare", "gsm8k", "--train", one, "--validation", other], check=True)
@@ -55,9 +58,16 @@ def check(printed, gpus, billions):
     assert float(re.search(r"([\d.]+)  at the peak", printed)[1]) < 80
 
 
-@pytest.mark.parametrize("name, gpus, billions", [("qwen3-8b", 8, 8.19), ("qwen3-30b-a3b", 64, 30.5)])
+@pytest.mark.parametrize(
+    "name, gpus, billions", [("qwen3-8b", 8, 8.19), ("qwen3.5-9b", 8, 8.95), ("qwen3-30b-a3b", 64, 30.5)]
+)
 def test_a_config(planned, name, gpus, billions):
     check(planned(f"@{EXAMPLES / name}.toml"), gpus, billions)
+
+
+def test_the_config_for_one_small_card(capsys):
+    dry_run(plan_episodes("rl", load_config([f"@{EXAMPLES}/qwen3-8b-one-card.toml", "trainer.gpu_memory_gb=24"])))
+    assert "# it fits on GPUs of 24 GB" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("recipe, gpus", [("reverse_text", 1), ("alphabet_sort", 1), ("wordle", 8), ("wiki_search", 4)])

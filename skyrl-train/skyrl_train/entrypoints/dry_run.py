@@ -14,7 +14,7 @@ from skyrl_train.setup.memory_check import (
     workload_of,
 )
 from skyrl_train.setup.plan import Plan
-from skyrl_train.setup.run import plan_run
+from skyrl_train.setup.run import describe_ways, plan_run
 
 
 def print_plan(plan: Plan[Any]) -> None:
@@ -33,6 +33,7 @@ def print_plan(plan: Plan[Any]) -> None:
         f"run folder: {folder_of(plan.config, plan.command)}",
         f"rows: {len(plan.training)} to train on, {len(plan.validation)} to evaluate on",
         *([] if layout is None else [f"on Ray: {layout.describe(gpus=context.device.type == 'cuda')}"]),
+        *describe_ways(plan.config, context.models),
         f"a checkpoint takes {checkpoint_bytes(plan.config, context.models) / 1e9:.3g} GB",
         *notes_on_fitting(plan.config, work.config),
         *_memory_lines(work, memory),

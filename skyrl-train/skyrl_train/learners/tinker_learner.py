@@ -24,6 +24,7 @@ from skyrl_train.models.anatomy import text_weights
 from skyrl_train.models.cost import Cost
 from skyrl_train.models.distributed import ALONE
 from skyrl_train.models.loading import load_policy
+from skyrl_train.models.lora import import_peft
 from skyrl_train.models.saving import export_model
 from skyrl_train.models.source import open_model
 from skyrl_train.models.tinker_service import TinkerService
@@ -118,8 +119,7 @@ class TinkerLearner:
 
     def export(self, folder: Path) -> None:
         """Writes the merged model, or the adapter alone if its base cannot be loaded here."""
-        import peft  # slow to import
-
+        peft = import_peft()
         with tempfile.TemporaryDirectory(dir=folder) as adapter, as_os_error():
             self._download(Path(adapter))
             try:

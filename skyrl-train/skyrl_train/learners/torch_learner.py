@@ -270,10 +270,10 @@ class TorchState:
     @functools.cached_property
     def frozen(self) -> str:
         """The digest of the files' own numbers, so that it does not depend on the type that they are held in."""
-        path, held = self._model.name_or_path, {name: self._parameters[name] for name in self._frozen}
+        held = {name: self._parameters[name] for name in self._frozen}
         if all(weight.dtype == torch.float32 for weight in held.values()):
             return frozen_digest(map(self.read, held))
-        if quantization_of(config := read_config(path)):
+        if quantization_of(config := read_config(path := self._model.name_or_path)):
             return frozen_digest(weight.data for weight in held.values() if not weight.is_floating_point())
         stored = StoredWeights(path, config)
         return frozen_digest(stored.read(base_name(name), self._sharding.shape(name, held[name])) for name in held)

@@ -1,7 +1,10 @@
 """Loads any of transformers' causal language models, or builds one without weights."""
 
 import copy
+import functools
 import importlib.util
+import logging
+import sys
 from typing import Any
 
 import torch
@@ -72,8 +75,8 @@ def load_policy(
             module.support_avx512bf16_for_cpu = False
             module.compute_dtype = dtype
     for parameter in model.parameters():
-        if parameter.dim() < 2 and parameter.is_floating_point():
-            parameter.data = parameter.data.float()
+        if parameter.dim() < 2 and parameter.is_floating_point() and parameter.dtype != torch.float32:
+            torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().float()))
     model = _as_policy(model)
     return model if getattr(model, "is_quantized", False) else model.to(device)
 
@@ -82,7 +85,8 @@ def load_stock(path: str, dtype: Any, auto: Any = None, *, device: torch.device 
     """Loads a model as transformers does, into host memory. Only one that is quantized goes straight to `device`."""
     try:
         config = read_config(path)
-        quantized = "quantization_config" in options or quantization_of(config)
+        if quantized := "quantization_config" in options or quantization_of(config):
+            import_bitsandbytes()
         model, report = (auto or auto_classes(config)[0]).from_pretrained(
             path,
             config=config,
@@ -122,8 +126,26 @@ def make_tables(model: Any, device: torch.device) -> None:
 
 
 def require_bitsandbytes() -> None:
-    if importlib.util.find_spec("bitsandbytes") is None:
+    if not import_bitsandbytes():
         raise ConfigError("a quantized model needs bitsandbytes; install skyrl-train's extra 'quantization'")
+
+
+@functools.cache
+def import_bitsandbytes() -> bool:
+    """Imports bitsandbytes if it is installed. Call this before peft or transformers can.
+
+    Its import would fetch a kernel from the hub through the `kernels` package, so that is hidden meanwhile.
+    """
+    if importlib.util.find_spec("bitsandbytes") is None:
+        return False
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # or it asks for that package
+    modules: dict[str, Any] = sys.modules
+    kernels, modules["kernels"] = modules.get("kernels"), None
+    try:
+        importlib.import_module("bitsandbytes")
+    finally:
+        modules.update(kernels=kernels) if kernels else modules.pop("kernels")
+    return True
 
 
 def _from_config(config: Any, device: torch.device, auto: Any = None) -> Any:

@@ -1,5 +1,6 @@
 """Low-rank adapters, through peft."""
 
+import importlib
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -12,9 +13,16 @@ from transformers.pytorch_utils import Conv1D
 from skyrl_train.config.trainer import LoraConfig
 from skyrl_train.error import ConfigError
 from skyrl_train.models.anatomy import blocks, mixture_in, router_of, shape_of, text_weights
+from skyrl_train.models.loading import import_bitsandbytes
 
 EXPERTS = "experts"  # among the target modules, it stands for the stacked weights of an MoE's routed experts
 _IN_MLP = re.compile(r"\.(mlp|feed_forward|ffn|\w*moe|shared_\w+|experts)\.")
+
+
+def import_peft() -> Any:
+    """peft is slow to import, so only a run with an adapter does."""
+    import_bitsandbytes()
+    return importlib.import_module("peft")
 
 
 def adapted_layers(model: Any, config: LoraConfig) -> dict[str, nn.Module]:
@@ -44,18 +52,17 @@ def adapter_parameters(model: Any, config: LoraConfig) -> int:
 
 def add_adapter(model: Any, config: LoraConfig, seed: int) -> Any:
     """Adds a LoRA adapter to `model` in place, and returns peft's wrapper around it."""
-    import peft  # slow to import
-
+    peft = import_peft()
     layers, experts = adapted_layers(model, config), adapted_experts(model, config)
     kinds = {_kind(name) for name in layers}
     # peft matches the ends of names, and takes the name of an expert's projection to mean the stacked weights too.
     everything = (*dict(model.named_modules()), *_stacked_experts(model))
     unambiguous = all(name in layers for name in everything if _kind(name) in kinds)
-    alpha: Any = config.alpha or config.rank  # peft's annotation says int, and it only divides by the rank
+    targets = sorted(kinds if unambiguous else layers)
     settings = peft.LoraConfig(
         r=config.rank,
-        lora_alpha=alpha,
-        target_modules=sorted(kinds if unambiguous else layers),
+        lora_alpha=config.alpha or config.rank,
+        target_modules=targets,
         target_parameters=sorted(experts) or None,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
         task_type="CAUSAL_LM",
@@ -63,6 +70,7 @@ def add_adapter(model: Any, config: LoraConfig, seed: int) -> Any:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         adapter = peft.get_peft_model(model, settings)
+    adapter.active_peft_config.target_modules = set(targets)  # peft shortens a long list, and would misread its own
     model.eval()
     return adapter
 
@@ -108,7 +116,7 @@ class MergedWeights(Mapping[str, Tensor]):
         held = text_weights(model)
         self._model, self._read = model, read or (lambda name: held[name].detach())
         self._base = {base_name(name): name for name in held if ".lora_" not in name}
-        self._quantized = {name for name in held if type(held[name]).__module__.startswith("bitsandbytes")}
+        self._quantized = {name for name, each in held.items() if hasattr(each, "quant_state") or hasattr(each, "SCB")}
         self._adapters = {
             f"{base_name(name)}.{getattr(each, 'parameter_name', 'weight')}": (name, each)
             for name, each in model.named_modules()
@@ -116,7 +124,15 @@ class MergedWeights(Mapping[str, Tensor]):
         }
 
     def __getitem__(self, name: str) -> Tensor:
-        base = self._dequantized(held) if (held := self._base[name]) in self._quantized else self._read(held)
+        if (held := self._base[name]) not in self._quantized:
+            return self._merged(name, self._read(held))
+        from peft.utils.integrations import dequantize_module_weight
+
+        layer = self._model.get_submodule(held.removesuffix(".weight"))
+        merged = self._merged(name, dequantize_module_weight(layer))
+        return merged.T.contiguous() if layer.source_cls is Conv1D else merged  # it was transposed to be quantized
+
+    def _merged(self, name: str, base: Tensor) -> Tensor:
         if name not in self._adapters:
             return base
         layer, adapter = self._adapters[name]
@@ -136,11 +152,6 @@ class MergedWeights(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._base)
-
-    def _dequantized(self, name: str) -> Tensor:
-        from peft.utils.integrations import dequantize_module_weight
-
-        return dequantize_module_weight(self._model.get_submodule(name.removesuffix(".weight")))
 
 
 def _adaptable(model: Any) -> tuple[dict[str, nn.Module], list[str]]:

@@ -22,6 +22,7 @@ from skyrl_train.error import ModelError, first_line
 from skyrl_train.models.anatomy import context_length, text_config, text_weights
 from skyrl_train.models.distributed import ALONE
 from skyrl_train.models.loading import auto_classes, load_stock, quantization_of, read_config, skeleton
+from skyrl_train.models.lora import import_peft
 from skyrl_train.models.saving import copy_configs, export_model, save_tokenizer
 from skyrl_train.models.stored_weights import weight_files
 
@@ -168,8 +169,7 @@ def _prepared(source: ModelSource, made_of: list[str], write: Callable[[ModelSou
 
 
 def _merge_adapter(source: ModelSource, folder: Path) -> None:
-    import peft  # slow to import
-
+    peft = import_peft()
     assert source.base is not None
     base, factors = source.base.weights_path, peft.load_peft_weights(source.path, device="cpu")
     layers = {name.removeprefix("base_model.model.").partition(".lora_")[0] for name in factors}

@@ -5,6 +5,7 @@ Files often name, split or join weights otherwise than transformers' modules do.
 
 import copy
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -65,7 +66,9 @@ class StoredWeights:
         stacks = isinstance(converter.operations[0], MergeModulelist) and len(group.names) == 1
         for pattern, keys in by_pattern.items():
             if stacks and len(keys) != shape[0]:
-                raise ModelError(f"'{self._path}' lacks some of its weights, such as an expert of {name}")
+                wanted = (re.sub(r"(?<=experts\.)\d+", str(at), keys[0]) for at in range(shape[0]))
+                missing = next((key for key in wanted if key not in keys), name)
+                raise ModelError(f"'{self._path}' lacks some of its weights, such as {missing}")
             for key in keys[experts] if stacks else keys:
                 converter.add_tensor(group.names[0], key, pattern, self._read(key, opened))
         weight = converter.convert(group.names[0], model=self._model, config=self._model.config)[stored]

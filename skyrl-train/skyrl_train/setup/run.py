@@ -116,11 +116,14 @@ def check_run(plan: Plan[Any]) -> tuple[Models, ClusterLayout | None]:
             raise ConfigError(f"`{command}` is one process; under torchrun, start `skyrl-train trainer` instead")
         for role in roles:
             check_ranks(config, models, role, 1)
-    ways = {role: choose_way(source.config, config.trainer.prefix_sharing) for role, source in models.items()}
-    for role, way in ways.items():
-        if role == "policy" or way != ways["policy"]:
-            logger.info("the %s's way is %s", role, way)
+    describe_ways(config, models)  # which refuses a model that is not causal
     return models, layout
+
+
+def describe_ways(config: SkyRLConfig, models: Models) -> list[str]:
+    """Says how each model is run, where that differs from the policy."""
+    ways = {role: choose_way(source.config, config.trainer.prefix_sharing) for role, source in models.items()}
+    return [f"the {role}'s way is {way}" for role, way in ways.items() if role == "policy" or way != ways["policy"]]
 
 
 def settle_run(
@@ -130,6 +133,8 @@ def settle_run(
     config, placement = plan.config, plan.config.trainer.placement
     if plan.command == "rl":
         check_launch(config)
+    for line in () if config.trainer.strategy == "tinker" else describe_ways(config, models):
+        logger.info("%s", line)
     resources, served = Resources(), None
     if config.trainer.strategy == "tinker":
         service = TinkerService(config.trainer.tinker, str(config.trainer.policy.model.path))

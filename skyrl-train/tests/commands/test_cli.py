@@ -72,9 +72,7 @@ def test_an_unknown_model_gives_one_line(command, arguments):
         ({}, "trainer.policy.model.lora={rank: 2, target_modules: [qproj]}", "no layer 'qproj' .*q_proj"),
         ({}, "generator.max_sequence_length=513", "context is 512"),
         ({}, "generator.sampling_params.stop_token_ids=[999]", "holds 999"),
-        ({"architecture": "gemma"}, "trainer.seed=0", "architecture is 'gemma'"),
-        ({"architecture": "qwen2", "use_sliding_window": True, "max_window_layers": 0}, "trainer.seed=0", "sliding"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "trainer.seed=0", "RoPE type is 'dynamic'"),
+        ({"architecture": "bert"}, "trainer.seed=0", "no causal language model"),
     ],
 )
 def test_what_needs_no_weights_is_checked_without_them(configure, tmp_path, model, mistake, message):

@@ -94,12 +94,18 @@ def test_a_share_is_only_ever_cut_and_the_user_can_overrule_that(settings):
 
 def test_what_is_unset_shrinks_to_fit_and_what_is_set_does_not(settings):
     words = settings("8B", "trainer.policy.model.lora.rank=32")
-    assert fitted(*words).execution.token_budget == 2048
-    recomputing = fitted(*words, "trainer.gradient_checkpointing=true", "trainer.gpu_memory_gb=60")
-    assert recomputing.execution.token_budget is None and 10_000 < recomputing.kv_tokens < 40_000  # a fifth is 81,000
-    for key in ("trainer.max_tokens_per_micro_batch=8192", "generator.kv_cache_tokens=300000"):
+    assert fitted(*words).execution.token_budget == 6144
+    small = fitted(*words, "trainer.gpu_memory_gb=32")
+    assert small.execution.gradient_checkpointing and 10_000 < small.kv_tokens < 100_000
+    for key in ("trainer.max_tokens_per_micro_batch=16384", "generator.kv_cache_tokens=600000"):
         with pytest.raises(ConfigError, match=f"It would fit with .*{key.partition('=')[0]}"):
-            fitted(*words, key)
+            fitted(*words, "trainer.gradient_checkpointing=false", key)
+
+
+@pytest.mark.parametrize(("gb", "more"), [(24, ["trainer.policy.model.quantization=nf4"]), (32, [])], ids=str)
+def test_an_8b_model_with_lora_fits_one_card_with_no_other_key(settings, gb, more):
+    planned = dry_run(*settings("8B", "trainer.policy.model.lora.rank=32", *more, gb=gb))
+    assert planned.exit_code == 0 and f"# it fits on GPUs of {gb} GB" in planned.output
 
 
 def test_a_run_is_refused_before_it_loads_a_weight(settings, monkeypatch):

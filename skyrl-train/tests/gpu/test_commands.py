@@ -1,9 +1,13 @@
 """The real commands on a GPU, in bfloat16, on a dense model and an MoE. Stock transformers reads the exports."""
 
 import functools
+import importlib
 import json
+import shutil
 from pathlib import Path
 
+import families
+import pretend_cuda
 import pytest
 import tiny
 import torch
@@ -11,6 +15,7 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from skyrl_train.entrypoints.cli import app
+from skyrl_train.models.loading import import_bitsandbytes
 
 pytestmark = pytest.mark.gpu
 
@@ -63,7 +68,7 @@ def rl(model, steps, *overrides):
 def assert_trained(lines, model, *roles):
     assert all(0 < line[f"{role}/grad_norm"] < torch.inf for line in lines for role in ("policy", *roles))
     ids = [1, *range(3, 12)]
-    before, after = (tiny.stock_logprobs(tiny.stock(each), ids, range(1, 10)) for each in (model, "run/export"))
+    before, after = (tiny.stock_logprobs(families.stock(each), ids, range(1, 10)) for each in (model, "run/export"))
     assert 1e-3 < (after - before).abs().max() < 20
 
 
@@ -92,6 +97,30 @@ def test_rl_with_truncated_sampling_and_gradient_checkpointing(model_of):
 
 def test_asynchronous_rl(model_of):
     assert_trained(rl(model_of("qwen3"), 2, "trainer.max_staleness=1"), model_of("qwen3"))
+
+
+@pytest.mark.parametrize("model_type", families.NAMED)
+def test_each_family_over_two_turns(tmp_path, model_type):
+    """With LoRA. One of each way trains every weight too."""
+    model, turns = families.save(tmp_path / "model", model_type), f"environment.env_class={ENVS}:Twice"
+    settings = [turns, "generator.n_samples_per_prompt=2", "generator.sampling_params.max_generate_length=2"]
+    for lora in [families.lora(model_type), *([[]] if model_type in ("gpt_oss", "qwen3_5_moe_text") else [])]:
+        shutil.rmtree("run", ignore_errors=True)
+        [line] = rl(model, 1, *settings, *lora)
+        assert line["policy/logprob_gap"] < 0.1
+        assert_trained([line], model)
+
+
+def test_lora_over_an_nf4_base(tmp_path, monkeypatch):
+    if pretend_cuda.is_on():
+        assert import_bitsandbytes()
+        importlib.import_module("pretend_cuda.four_bits").install(monkeypatch)
+    elif not import_bitsandbytes():
+        pytest.skip("this GPU's machine has no bitsandbytes")
+    model = tiny.save(tmp_path / "model", "qwen3", hidden_size=64, intermediate_size=128)
+    lines = rl(model, 2, LORA[0], "trainer.policy.model.quantization=nf4")
+    assert all(line["policy/logprob_gap"] < 0.05 for line in lines)
+    assert_trained(lines, model)
 
 
 def test_sft(model):

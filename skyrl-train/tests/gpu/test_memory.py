@@ -40,6 +40,8 @@ def foreseen(config, folder, rank, checkpointing):
 
 def measured(config, rank, checkpointing):
     model = build_policy(config, torch.device("meta" if pretend_cuda.is_on() else "cuda"))
+    for weight in model.parameters() if rank else ():  # as `load_policy` holds a frozen base
+        weight.data = weight.data.to(torch.bfloat16 if weight.dim() > 1 else torch.float32)
     adapter = add_adapter(model, LoraConfig(rank=rank), seed=0) if rank else None
     learner = TorchLearner(model.to("cuda"), OptimizerConfig(), Execution(None, torch.bfloat16, checkpointing), adapter)
     saved = []

@@ -94,7 +94,7 @@ async def test_the_kv_cache_takes_what_is_used_and_sleep_gives_it_back(tiny_mode
     await sample_all(engine, [STEM])
     assert len(STEM) < len(engine._decoder.cache.layers[0]) < 100
     await engine.sleep()
-    assert len(engine._decoder.cache.layers[0]) == 1
+    assert not engine._decoder.cache.layers
 
 
 async def test_bfloat16_is_close(tiny_model, device):

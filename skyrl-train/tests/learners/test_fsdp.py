@@ -241,7 +241,7 @@ def test_exports_and_weights_give_the_learners_logprobs(on, tiny_model, tmp_path
 
 @pytest.mark.parametrize("action", ["save", "export"])
 def test_a_full_disk_raises_on_every_rank_and_they_go_on(ranks, tiny_model, tmp_path, action):
-    (tmp_path / "model.safetensors").symlink_to("/dev/full")
+    (tmp_path / ("model.safetensors" if action == "save" else "config.json")).symlink_to("/dev/full")
     for error, norm in ranks.run(2, cases.after_a_failure, tiny_model(), action, [tmp_path] * 2):
         assert isinstance(error, OSError) and "No space left" in str(error) and norm > 0
 

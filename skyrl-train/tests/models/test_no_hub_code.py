@@ -2,11 +2,12 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 import torch
 
-from skyrl_train.models.loading import load_policy, skeleton
+from skyrl_train.models.loading import import_bitsandbytes, load_policy, skeleton
 from skyrl_train.models.source import open_model
 
 
@@ -19,3 +20,13 @@ def test_kernels_that_a_config_names_are_not_fetched(tiny_model, tmp_path, monke
     for model in (skeleton(open_model(str(folder)).config), load_policy(str(folder), torch.device("cpu"))):
         assert not model.use_kernels and model.config._experts_implementation != "sonicmoe"
         assert "/" not in model.config._attn_implementation
+
+
+def test_bitsandbytes_is_imported_without_the_package_that_fetches_kernels(tmp_path, monkeypatch):
+    """With a stand-in, since the real one reaches for that package only on some processors."""
+    (tmp_path / "bitsandbytes.py").write_text("try:\n import kernels\nexcept ImportError:\n kernels = None")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "bitsandbytes")
+    monkeypatch.setitem(sys.modules, "kernels", json)
+    assert import_bitsandbytes.__wrapped__() and sys.modules["bitsandbytes"].kernels is None
+    assert sys.modules["kernels"] is json

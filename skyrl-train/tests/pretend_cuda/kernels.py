@@ -7,11 +7,17 @@ import torch
 from pretend_cuda.tensor import CudaTensor
 
 
-def scaled_dot_product_attention(query, key, value, attn_mask=None, is_causal=False, scale=None, enable_gqa=False):
+def scaled_dot_product_attention(
+    query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False
+):
     if not enable_gqa and query.shape[1] != key.shape[1]:
         raise RuntimeError("the numbers of query and key heads differ, and enable_gqa is not set")
-    if is_causal:
-        attn_mask = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).tril()
+    assert not dropout_p
+    if torch.is_autocast_enabled("cuda"):
+        query, key, value = (part.to(torch.get_autocast_dtype("cuda")) for part in (query, key, value))
+    if attn_mask is None:
+        attn_mask = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device)
+        attn_mask = attn_mask.tril() if is_causal else attn_mask
     return _Attention.apply(query, key, value, attn_mask.held, scale or query.shape[-1] ** -0.5)
 
 
@@ -62,7 +68,8 @@ class _Attention(torch.autograd.Function):
 
 def _attend(query, key, value, sees, scale):
     key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1).float() for part in (key, value))
-    scores = (query.float() @ key.mT * scale).masked_fill(~sees, -torch.inf)
+    scores = query.float() @ key.mT * scale
+    scores = scores + sees if sees.is_floating_point() else scores.masked_fill(~sees, -torch.inf)
     return (scores.softmax(-1) @ value).to(query.dtype)
 
 

@@ -91,7 +91,8 @@ def _dispatch(operator, args, kwargs):
     if weightless:
         held_args, held_kwargs = tree_map_only(torch.Tensor, lambda each: each.to("meta"), (held_args, held_kwargs))
     if target == "cuda":
-        held_kwargs["device"] = torch.device("meta" if weightless or any(each.is_meta for each in tensors) else "cpu")
+        moved_from_meta = operator is aten._to_copy.default and args[0].is_meta
+        held_kwargs["device"] = torch.device("meta" if weightless or moved_from_meta else "cpu")
     with torch._C._DisableAutocast():
         result = _ON_THE_CPU.get(operator, operator)(*held_args, **held_kwargs)
 

@@ -82,9 +82,7 @@ class NativeEngine:
         """Copies in new weights between two steps. A request in flight goes on over its own older KV."""
         async with self._between_steps:
             self._scheduler.forget_prefixes()
-            self._version = None  # in case loading fails halfway
-            await compute(self._decoder.load, weights)
-            self._version = version
+            await compute(self._load, weights, version)
 
     async def digests(self) -> Digests:
         """The digests of the weights that it samples with. It has none while it sleeps."""
@@ -112,6 +110,11 @@ class NativeEngine:
                 f"a prompt of {len(prompt_ids)} tokens and a reply of up to {params.max_tokens} do not fit in a KV "
                 f"cache of {self._kv_tokens}; raise generator.kv_cache_tokens"
             )
+
+    def _load(self, weights: Mapping[str, Tensor], version: int) -> None:
+        self._version = None  # in case loading fails halfway
+        self._decoder.load(weights)
+        self._version = version
 
     def _submit(self, prompt_ids: Sequence[int], params: SamplingParams) -> tuple[Request, asyncio.Future[Sample]]:
         self.check(prompt_ids, params)
