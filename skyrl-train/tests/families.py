@@ -34,6 +34,7 @@ _SMALL = {
 }
 _LATENT = {"kv_lora_rank": 16, "q_lora_rank": 24, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
 _GEMMA4 = {"global_head_dim": 32, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 16, "budget": 8, "compress_ratio": 2}
 _OWN = {  # what the defaults leave out, such as a second kind of layer
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
@@ -46,6 +47,10 @@ _OWN = {  # what the defaults leave out, such as a second kind of layer
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "num_heads": 4},
     "mamba2": {"num_heads": 8, "state_size": 8},
     "dots1": {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1},
+    "minicpm3": {"scale_emb": 1},  # or it is sure of every token, and its gradient is rounding alone
+    "qwen4_exp_text": {f"indexer_{key}": size for key, size in _INDEXER.items()},
+    "kimi_linear": {"num_experts_per_tok": 2},
+    **dict.fromkeys(["inkling2_text", "inkling2_loop_text"], {"unpadded_vocab_size": 60}),
     "deepseek_v2": {"num_experts_per_tok": 2},
 }
 _TOWER = {"depth": 1, "num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 64}

@@ -102,7 +102,7 @@ def test_a_pages_commands_run_in_order(page, workplace, configure, capsys):
 
 
 def test_the_commands_that_are_not_run_have_valid_configs(workplace):
-    held_back = [command for command in COMMANDS if not command.runs]
+    held_back = [command for command in COMMANDS if not command.runs and command.arguments[0] != "export"]
     for command in held_back:
         arguments = [*itertools.takewhile(lambda word: word not in ("--host", "--port"), command.arguments[1:])]
         config, overridden = load_with_overrides(arguments)

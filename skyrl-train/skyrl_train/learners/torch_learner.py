@@ -276,7 +276,7 @@ class TorchState:
         if quantization_of(config := read_config(path := self._model.name_or_path)):
             return frozen_digest(weight.data for weight in held.values() if not weight.is_floating_point())
         stored = StoredWeights(path, config)
-        return frozen_digest(stored.read(base_name(name), self._sharding.shape(name, held[name])) for name in held)
+        return frozen_digest(stored.read(name, stored.shapes[name]) for name in map(base_name, held))
 
     def read(self, name: str, part: Part = "weight") -> Tensor:
         if name not in self._parameters:  # every rank has the whole of a buffer

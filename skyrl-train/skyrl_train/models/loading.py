@@ -153,6 +153,10 @@ def _from_config(config: Any, device: torch.device, auto: Any = None) -> Any:
         made = (auto or auto_classes(config)[0]).from_config(
             copy.deepcopy(config), dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
         )
+    for module in made.modules() if device.type == "meta" else ():
+        for name, weight in module._parameters.items():
+            if weight is not None and not weight.is_meta:  # some ways to draw one pass over the default device
+                module._parameters[name] = nn.Parameter(weight.to(device), weight.requires_grad)
     return made.eval()  # dropout must stay off: the learner computes what the sampler did
 
 

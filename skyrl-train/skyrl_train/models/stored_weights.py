@@ -44,6 +44,7 @@ class StoredWeights:
         self._path, self._model = path, skeleton(config, auto)
         self._files = {key: file for file in weight_files(path) for key in self._keys_in(file)}
         weights = self._model.state_dict(keep_vars=True)
+        self.shapes = {name: weight.shape for name, weight in weights.items()}
         self._groups = self._grouped(weights)
         self._group_of = {name: group for group in self._groups for name in group.names}
         stored = {id(weights[name]): name for name in self._group_of}

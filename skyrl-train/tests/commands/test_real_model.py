@@ -57,7 +57,7 @@ def test_the_reward_rises_on_released_weights_of_another_family(tmp_path, write_
     (tmp_path / "chat.jinja").write_text(template + "{% endfor %}{{ 'assistant:' if add_generation_prompt }}")
     rows = write_rows([{"prompt": f"Tell me about the number {row}.", "row": row} for row in range(24)])
     keys = [f"data.train_data={rows}", f"environment.env_class={PACKAGE}/tests/envs.py:Letter"]
-    keys += ["trainer.policy={model: {path: distilbert/distilgpt2}, optimizer_config: {lr: 5e-5}}"]
+    keys += ["trainer.policy={model: {path: distilbert/distilgpt2}, optimizer_config: {lr: 2e-4}}"]
     keys += [f"trainer={{output_dir: {tmp_path / 'run'}, train_batch_size: 2, max_training_steps: 12, device: cpu}}"]
     keys += [f"generator.chat_template={tmp_path / 'chat.jinja'}", "generator.sampling_params.max_generate_length=6"]
     lines = train(load_config([*keys, "generator.n_samples_per_prompt=16"])).metrics

@@ -76,7 +76,7 @@ def assert_trained(lines, model, *roles):
 def test_rl_with_a_kl_term_and_a_critic_then_a_resume_and_an_export(model, lora):
     first = rl(model, 2, PPO_WITH_KL, *lora)
     lines = rl(model, 3, PPO_WITH_KL, *lora)
-    assert lines[:2] == first and lines[2]["policy/kl"] > 0  # a run that began anew would be at its reference
+    assert lines[:2] == first and lines[2]["policy/ref_kl"] > 1e-3  # a run that began anew would be at its reference
     assert all(1e-5 < line["policy/logprob_gap"] < 0.05 for line in lines)  # bfloat16's, and not float32's
     assert_trained(lines, model, "critic")
     invoke("export", "run", "exported")

@@ -54,7 +54,7 @@ def test_lora_over_two_turns_then_a_resume_and_an_export(configure, family_model
     settings += ["generator.kv_cache_tokens=100000"]
     train(configure(*settings, "trainer.max_training_steps=1"))
     last = train(configure(*settings, "trainer.max_training_steps=2")).metrics[-1]
-    assert last["step"] == 2 and last["policy/kl"] > 0  # a run that began anew would be at its reference
+    assert last["step"] == 2 and last["policy/ref_kl"] > 1e-6  # a run that began anew would be at its reference
     assert last["policy/logprob_gap_max"] < 5e-4
 
     export_checkpoint(tmp_path / "run", tmp_path / "adapter", adapter=True, base_model=None)

@@ -43,7 +43,7 @@ def test_training_starts_from_an_adapter_and_its_base(configure, family_model, t
 
     keys = [f"trainer.policy.model.path={tmp_path / 'adapter'}", VARIETY, "trainer.policy.optimizer_config.lr=1e-9"]
     *_, line = train(configure(*keys, "trainer.algorithm.use_kl_loss=true", "trainer.max_training_steps=1")).metrics
-    assert line["policy/kl"] < 1e-8  # the reference has the adapter too
+    assert line["policy/ref_kl"] < 1e-8  # the reference has the adapter too
     torch.testing.assert_close(logprobs(families.stock(tmp_path / "run/export")), logprobs(adapted), rtol=0, atol=1e-4)
 
 

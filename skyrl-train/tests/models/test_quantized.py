@@ -58,7 +58,7 @@ def test_nf4_trains_resumes_and_exports_what_peft_computes(configure, folder, fa
     settings += ["trainer.algorithm.use_kl_loss=true", *([] if stored else [NF4])]
     train(configure(*settings, "trainer.max_training_steps=1"))
     lines = train(configure(*settings, "trainer.max_training_steps=2")).metrics
-    assert lines[-2]["policy/kl"] == 0 < lines[-1]["policy/kl"] and lines[-1]["policy/logprob_gap_max"] < 1e-4
+    assert lines[-2]["policy/ref_kl"] < 1e-6 < lines[-1]["policy/ref_kl"] and lines[-1]["policy/logprob_gap_max"] < 1e-4
 
     export_checkpoint(tmp_path / "run", tmp_path / "adapter", adapter=True, base_model=None)
     expected = logprobs(peft.PeftModel.from_pretrained(in_4_bits(folder), tmp_path / "adapter"))

@@ -66,11 +66,18 @@ class _PagedStep:
 
 
 def _paged_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, paged: Any = None, **keywords: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    paged: Any = None,
+    **keywords: Any,
 ) -> tuple[Float[Tensor, "1 tokens heads dim"], None]:
     if paged is None:
         raise NotImplementedError("it passes no keywords on to its attention")
-    options = AttentionOptions.of(query, mask, keywords)
+    options = AttentionOptions.of(query, attention_mask, keywords)
     parts = [part[0].transpose(0, 1) for part in of_one_size(query, key, value)]
     with torch.autocast(query.device.type, enabled=False):
         return paged.attend(*parts, options)[None, ..., : value.shape[-1]].contiguous(), None
