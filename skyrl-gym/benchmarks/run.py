@@ -1,4 +1,4 @@
-"""The gym's figures. Run `uv run --extra dev python benchmarks/run.py [episodes|sandbox|reader|parsers|import]...`."""
+"""The gym's figures. Run `uv run --extra dev python benchmarks/run.py [NAME]...`; `BENCHMARKS` has the names."""
 
 import asyncio
 import csv
@@ -13,7 +13,9 @@ from pathlib import Path
 
 import skyrl_gym
 from skyrl_gym.data import read_rows
-from skyrl_gym.rollout import ChatFormat, Sample, SamplingParams, run_episode
+from skyrl_gym.envs import EnvSpec
+from skyrl_gym.envs.base_text_env import BaseTextEnv
+from skyrl_gym.rollout import ChatFormat, EpisodeLimits, Sample, SamplingParams, run_episode
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / os.environ.get("SKYRL_TEST_DATA", "../shared/data")
@@ -62,6 +64,35 @@ def episodes():
         f"episodes a second, replies of {length:.0f} tokens: {first:.0f} with new prompts; with cached ones, ", end=""
     )
     print(f"median {statistics.median(rates):.0f} ({min(rates):.0f} to {max(rates):.0f})")
+
+
+class Talk(BaseTextEnv):
+    never_blocks = True
+
+    def __init__(self, env_config, extras):
+        super().__init__()
+
+    def step(self, action):
+        return {"observations": [{"role": "user", "content": "That is not it. " * 10}], "reward": 0, "done": False}
+
+
+def turns():
+    """The CPU time of one episode by its number of turns, with SmolLM2's tokenizer and an instant sampler."""
+    from transformers import AutoTokenizer
+
+    chat = ChatFormat(AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    sampler = Instant([*chat.encode("Let me try another way. " * 5), *chat.end_ids])
+
+    async def cost(count):
+        limits, start = EpisodeLimits(max_turns=count), time.process_time()
+        prompt = [{"role": "user", "content": "Guess."}]
+        played = await run_episode(EnvSpec("talk", Talk), prompt, sampler=sampler, chat=chat, limits=limits)
+        assert len(played.turns) == count
+        return (time.process_time() - start) * 1000
+
+    rounds = [[asyncio.run(cost(count)) for count in (10, 100, 200)] for _ in range(9)]
+    few, more, most = map(min, zip(*rounds, strict=True))  # the least, since other work only adds to it
+    print(f"CPU ms for 10, 100 and 200 turns: {few:.1f}, {more:.1f}, {most:.1f}; 200 cost {most / few:.1f} times 10")
 
 
 def sandbox():
@@ -139,7 +170,14 @@ def importing():
     print(f"import skyrl_gym: median {statistics.median(times):.0f} ms, at most {max(times):.0f} ms")
 
 
-BENCHMARKS = {"episodes": episodes, "sandbox": sandbox, "reader": reader, "parsers": parsers, "import": importing}
+BENCHMARKS = {
+    "episodes": episodes,
+    "turns": turns,
+    "sandbox": sandbox,
+    "reader": reader,
+    "parsers": parsers,
+    "import": importing,
+}
 
 if __name__ == "__main__":
     for name, *options in (argument.split(":") for argument in sys.argv[1:] or BENCHMARKS):

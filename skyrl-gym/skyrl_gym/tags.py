@@ -2,7 +2,7 @@
 
 import re
 
-from skyrl_gym.thinking import MARKS, is_harmony, split_thinking
+from skyrl_gym.thinking import after_last_closing, ends_in_thinking, is_harmony, split_thinking
 
 __all__ = ["after_thinking", "last_fenced", "last_tagged"]
 
@@ -12,11 +12,12 @@ _FENCE = re.compile(r"^[ \t]*+```++[^`\n]*+$|(?<!`)```++[ \t\r]*+$|```python[ \t
 def after_thinking(reply: str) -> str:
     """What follows the last `</think>`, or another family's closing mark. The opening may have been the template's.
 
-    Of a gpt-oss reply, it is the text outside the channel `analysis`.
+    A reply that ends while it is thinking has said nothing. Of a gpt-oss reply, it is the text outside the channel
+    `analysis`.
     """
     if is_harmony(reply):
         return split_thinking(reply)[1]
-    return min((reply.rpartition(marks.closing)[2] for marks in MARKS), key=len)
+    return "" if ends_in_thinking(reply) else after_last_closing(reply)
 
 
 def last_tagged(reply: str, name: str) -> str | None:

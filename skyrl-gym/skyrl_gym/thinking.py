@@ -21,6 +21,7 @@ class Marks(NamedTuple):
 
 THINK = Marks("<think>", "</think>", "\n", "\n\n")
 MARKS = (THINK, Marks("[THINK]", "[/THINK]"), Marks("<|channel>thought", "<channel|>", "\n"))  # Mistral's, Gemma's
+_OPENINGS = {marks: re.compile("{0}(?<![\"'`]{0})".format(re.escape(marks.opening))) for marks in MARKS}
 
 # gpt-oss writes a reply as several messages, each on a channel. OpenAI calls that format Harmony.
 HARMONY_CALL = "<|channel|>commentary to="
@@ -64,6 +65,16 @@ def left_open(reply: str) -> Marks | None:
         if closing and marks.opening not in before:
             return marks
     return None
+
+
+def ends_in_thinking(reply: str) -> Marks | None:
+    """The marks that a reply opens and never closes. An opening mark right after a quote is only mentioned."""
+    said = after_last_closing(reply)
+    return next((marks for marks, opening in _OPENINGS.items() if opening.search(said)), None)
+
+
+def after_last_closing(reply: str) -> str:
+    return min((reply.rpartition(marks.closing)[2] for marks in MARKS), key=len)
 
 
 def settled(reply: str, opened: Marks | None = None) -> str:

@@ -34,10 +34,11 @@ class Judge:
             raise ConfigError(f"the judge's key should be in the variable {self.api_key_env}, which is not set")
 
     def passes(self, question: str, answer: str, reference: str) -> bool:
-        """Asks the judge whether the answer passes.
+        """Asks the judge whether the answer passes. The judge does not see the answer's thinking.
 
         If the judge cannot be reached or gives no verdict, it raises `GradingError`.
         """
+        answer = after_thinking(answer)
         if not answer.strip() or len(answer) > MAX_ANSWER_LENGTH:
             return False
         case = json.dumps({"question": question, "reference": reference, "answer": answer}, ensure_ascii=False)

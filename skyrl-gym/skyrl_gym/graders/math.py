@@ -5,6 +5,7 @@ import re
 from skyrl_gym.error import GradingError
 from skyrl_gym.graders.number import MAX_ANSWER_LENGTH, parse_number
 from skyrl_gym.sandbox.workers import WorkerPool, WorkerTimeout
+from skyrl_gym.tags import after_thinking
 
 __all__ = ["final_answer", "math_equal"]
 
@@ -20,8 +21,8 @@ _UNITS = re.compile(
 
 
 def final_answer(reply: str) -> str | None:
-    r"""The last answer that the reply states, as `\boxed{...}` or on a line after `Answer:`."""
-    mark = None
+    r"""The last answer that the reply states after its thinking, as `\boxed{...}` or on a line after `Answer:`."""
+    reply, mark = after_thinking(reply), None
     for mark in _MARK.finditer(reply):  # noqa: B007
         pass
     if mark is None:

@@ -4,6 +4,8 @@ import re
 from decimal import Decimal
 from fractions import Fraction
 
+from skyrl_gym.tags import after_thinking
+
 __all__ = ["final_number", "gold_number", "parse_number"]
 
 MAX_ANSWER_LENGTH = 1000  # characters
@@ -47,8 +49,11 @@ def parse_number(text: str) -> Fraction | None:
 
 
 def final_number(reply: str) -> Fraction | None:
-    """The number after the last `####`. A mark with no digit after it is a Markdown heading, and is passed over."""
-    for part in reversed(reply.split("####")[1:]):
+    """The number after the last `####` that follows the reply's thinking.
+
+    A mark with no digit after it is a Markdown heading, and is passed over.
+    """
+    for part in reversed(after_thinking(reply).split("####")[1:]):
         line = part.lstrip("#").lstrip().partition("\n")[0]
         if re.search(r"\d", line):
             return parse_number(line.rstrip("# "))

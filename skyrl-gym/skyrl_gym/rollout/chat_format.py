@@ -54,6 +54,7 @@ class ChatFormat:
         self.tokenizer = tokenizer
         self.end_ids = tuple(sorted({tokenizer.eos_token_id, *(end_ids or ())} - {None}))
         self.retokenize_chat_history = retokenize_chat_history
+        self._one_message = False
         self._prompts: dict[str, Piece] = {}
         self._variables: dict[str, Any] = {}
         self._date: datetime.date | None = None
@@ -73,6 +74,17 @@ class ChatFormat:
         other._prompts = {}
         if kwargs:
             other._study_template()
+        return other
+
+    def in_one_message(self) -> "ChatFormat":
+        """A copy with which an episode is one assistant message.
+
+        Each observation's text follows the reply directly, with no end of turn and no header, as in Search-R1.
+        """
+        if self.retokenize_chat_history:
+            raise ConfigError("an episode that is one message has no history to render; unset retokenize_chat_history")
+        other = copy.copy(self)
+        other._one_message = True
         return other
 
     def render(self, messages: ConversationType, tools: Tools = None) -> str:

@@ -106,7 +106,7 @@ class _Episode:
         trajectory.turns.append(turn)
         trajectory.messages.append({"role": "assistant", "content": self._chat.reply_text(turn.reply.ids)})
 
-        step = await self._session.step(self._chat.action(turn.reply.ids, transcript.tools))
+        step = await self._session.step(transcript.action(turn.reply.ids))
         turn.reward, trajectory.success = step.reward, step.success
         trajectory.messages += step.observations
 

@@ -5,9 +5,10 @@ import asyncio
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scripted import CHATML, DROPS_THINKING, PROMPT, ScriptedSampler, ids_of, play, tokenizer
+from scripted import CHATML, DROPS_THINKING, PROMPT, ScriptedSampler, ids_of, play, tokenizer, truth
 
 from skyrl_gym.envs.base_text_env import BaseTextEnv
+from skyrl_gym.error import ConfigError
 from skyrl_gym.rollout import ChatFormat, EpisodeLimits, SamplingParams
 
 END = "<|im_end|>"
@@ -138,3 +139,40 @@ async def test_a_template_that_refuses_is_a_failure():
     trajectory = await play(Chatter, "x", template="{{ raise_exception('roles must alternate') }}")
     assert trajectory.failure.kind == "template"
     assert "roles must alternate" in trajectory.failure.message
+
+
+async def test_the_work_of_an_episode_is_in_proportion_to_its_turns(monkeypatch):
+    rendered, render = [], ChatFormat.render
+    monkeypatch.setattr(ChatFormat, "render", lambda *given: rendered.append(len(given[1])) or render(*given))
+    await converse(*["word"] * 10)
+    few, rendered[:] = sum(rendered), []
+    trajectory, sampler = await converse(*["word"] * 200)
+    assert sum(rendered) <= 25 * few
+    assert tokenizer().decode(sampler.seen[-1]) == rendering(trajectory.messages[:-1])
+
+
+@pytest.mark.parametrize("header", ["{{ m.role }} {{ loop.index }}", "{{ m.role }}{{ '!' if loop.index > 6 }}"])
+async def test_a_template_that_counts_its_turns_gets_the_whole_history(header):
+    template = CHATML.replace("{{ m.role }}", "{% if m.role == 'user' %}" + header + "{% else %}assistant{% endif %}:")
+    template = template.replace("assistant\n{% endif", "assistant:\n{% endif")
+    trajectory, sampler = await converse(*["word"] * 12, template=template)
+    assert tokenizer().decode(sampler.seen[-1]) == rendering(trajectory.messages[:-1], template)
+
+
+async def test_in_one_message_observations_follow_the_reply_directly():
+    sampler = ScriptedSampler(ids_of("a", "b", END), ids_of("x"), "last")
+    chat = ChatFormat(tokenizer()).in_one_message()
+    trajectory = await play(Chatter, sampler=sampler, chat=chat, extras={"max_turns": 3})
+    said = [*ids_of("a", "b"), *tokenizer().encode("Heard 2."), *ids_of("x"), *tokenizer().encode("Heard 1.")]
+    assert sampler.seen[2] == tokenizer().encode(rendering(PROMPT)) + said
+    assert [trajectory.context_ids(turn) for turn in range(3)] == sampler.seen
+    assert trajectory.turns[0].reply.ids == ids_of("a", "b", END)  # the end is trained, though no later turn sees it
+    with pytest.raises(ConfigError, match="retokenize_chat_history"):
+        ChatFormat(tokenizer(), retokenize_chat_history=True).in_one_message()
+
+
+async def test_in_one_message_thinking_goes_on_across_an_observation():
+    sampler = ScriptedSampler("<think>Hm", "#### 42", "</think>#### 42")
+    chat = ChatFormat(tokenizer()).in_one_message()
+    trajectory = await play("gsm8k_multi_turn", sampler=sampler, chat=chat, extras=truth("42"))
+    assert [turn.reward for turn in trajectory.turns] == [0, 0, 1]

@@ -9,6 +9,7 @@ from skyrl_gym.envs.base_text_env import BaseTextEnvStepOutput, ground_truth
 from skyrl_gym.envs.generated import draw
 from skyrl_gym.envs.task_env import TaskEnv, finish, unusable_truth
 from skyrl_gym.graders.number import gold_number, parse_number
+from skyrl_gym.tags import after_thinking
 
 # A sign or a fractional part belongs to the number, so that neither -17 nor 17.5 passes for 17.
 _FIRST_NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
@@ -38,7 +39,7 @@ class SmallestNumberEnv(TaskEnv):
         return int(number)
 
     def step(self, action: str) -> BaseTextEnvStepOutput:
-        first = _FIRST_NUMBER.search(_QUESTION.sub("", action))
+        first = _FIRST_NUMBER.search(_QUESTION.sub("", after_thinking(action)))
         return finish(first is not None and parse_number(first[0]) == self.truth)
 
     def reference_actions(self) -> list[str]:
