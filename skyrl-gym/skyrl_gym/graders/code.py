@@ -1,13 +1,16 @@
 """Grades programs by running tests that they cannot see."""
 
 import ast
+import functools
+import itertools
 import json
 import math
 import re
 import reprlib
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
-from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 from skyrl_gym.error import DataError, GradingError
@@ -15,6 +18,8 @@ from skyrl_gym.sandbox.inside import calls, source
 from skyrl_gym.sandbox.python import Sandbox
 
 __all__ = ["passes_cases", "passes_tests"]
+
+TOLERANCE = 1e-6  # absolute or relative, as contests usually allow
 
 # What LeetCode's starter code takes for granted.
 _PRELUDE = (
@@ -24,6 +29,7 @@ _PRELUDE = (
     "sys.setrecursionlimit(100_000)\n"
 )
 _NUMBER = re.compile(r"[-+]?(?:\d{1,400}(?:\.\d{0,400})?|\.\d{1,400})(?:[eE][-+]?\d{1,3})?", re.ASCII)
+_REAL = re.compile(r"\.|[eE][-+]")
 
 
 def passes_tests(
@@ -37,7 +43,7 @@ def passes_tests(
     continues = next((line[0] in " \t" for line in code.split("\n") if line.strip()), False)
     sources = [f"{stub}\n{code}"] if continues and stub else [runnable_stub(stub), code]
     tester, _ = (sandbox or Sandbox())._run_connected(
-        _program("run_tests", runnable_stub(stub), tests, entry_point),
+        _program("run_tests", runnable_stub(stub), tests, entry_point, _modules_used(tests)),
         _program("answer_calls", sources, entry_point),
         timeout,
     )
@@ -58,6 +64,18 @@ def check_tests(tests: object, entry_point: object) -> None:
         isinstance(node, ast.Assert | ast.Raise) or "assert" in getattr(node, "attr", "") for node in ast.walk(tree)
     ):
         raise DataError("the tests assert nothing")
+
+
+def _modules_used(tests: str) -> list[str]:
+    """The standard modules that tests use by name, as in `sys.getsizeof`.
+
+    MBPP's count on the solution's imports. Those are never run beside the tests, since they could bind any name.
+    """
+    nodes = [*ast.walk(tree)] if (tree := _tree(tests)) else []
+    owners = {node.value.id for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)}
+    bound = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    return sorted((owners - bound) & sys.stdlib_module_names)
 
 
 def runnable_stub(stub: str) -> str:
@@ -82,17 +100,24 @@ def passes_cases(
 ) -> bool:
     """Whether a program passes every case in LiveCodeBench's form, each in a new sandbox with `timeout` seconds.
 
-    Expected outputs are compared out here, and never enter the sandbox.
+    Expected outputs are compared out here, and never enter the sandbox. A real number may be off by `TOLERANCE`.
     """
+    return passes_cases_within(TOLERANCE, code, cases, sandbox, timeout)
+
+
+def passes_cases_within(
+    tolerance: float, code: str, cases: Sequence[Mapping[str, Any]], sandbox: Sandbox | None, timeout: float
+) -> bool:
+    """`passes_cases`, with another bound on the absolute or relative error of a real number."""
     sandbox = sandbox or Sandbox()
     for name, given, expected in read_cases(cases):
         if name is None:
             result = sandbox.run(code, stdin=given, timeout=timeout)
-            passed = result.ok and _same_output(result.stdout, expected)
+            passed = result.ok and _same_output(result.stdout, expected, tolerance)
         else:
             request = json.dumps([calls.encode(given), calls.encode({})]) + "\n"
             result = sandbox.run(_program("answer_calls", [_PRELUDE, code], name), stdin=request, timeout=timeout)
-            passed = result.ok and _returned(result.stdout, expected)
+            passed = result.ok and _returned(result.stdout, expected, tolerance)
         if not passed:
             return False
     return True
@@ -121,35 +146,42 @@ def read_cases(cases: object) -> list[tuple[str | None, Any, Any]]:
     return read
 
 
-def _same_output(output: str, expected: str) -> bool:
+def _same_output(output: str, expected: str, tolerance: float) -> bool:
     """Whether the output is the expected one, compared line by line and word by word, with numbers by value."""
     ours, theirs = ([line.split() for line in text.strip().split("\n")] for text in (output, expected))
     if list(map(len, ours)) != list(map(len, theirs)):
         return False
-    return all(_same_word(*words) for lines in zip(ours, theirs, strict=True) for words in zip(*lines, strict=True))
+    words = zip(itertools.chain(*ours), itertools.chain(*theirs), strict=True)
+    return all(_same_word(word, wanted, tolerance) for word, wanted in words)
 
 
-def _same_word(word: str, expected: str) -> bool:
+def _same_word(word: str, expected: str, tolerance: float) -> bool:
     if word == expected:
         return True
-    # Only where one has a point: 0011 may be a string of bits.
-    numbers = "." in word + expected and _NUMBER.fullmatch(word) and _NUMBER.fullmatch(expected)
-    return bool(numbers) and Decimal(word) == Decimal(expected)
+    # Only where one has a point or a signed exponent: 0011 may be a string of bits, and 1e5 one of hex digits.
+    if not (_REAL.search(word + expected) and _NUMBER.fullmatch(word) and _NUMBER.fullmatch(expected)):
+        return False
+    ours, theirs = Fraction(word), Fraction(expected)
+    allowed = (
+        Fraction(str(tolerance)) * max(Fraction(1), abs(theirs)) if _REAL.search(expected) else 0
+    )  # an integer is exact
+    return abs(ours - theirs) <= allowed
 
 
-def _returned(reply: str, expected: Any) -> bool:
+def _returned(reply: str, expected: Any, tolerance: float) -> bool:
     try:
         raised, result, _ = json.loads(reply)
-        return raised is None and _same_value(calls.decode(result), expected)
-    except (ValueError, TypeError, RecursionError, OverflowError):
+        return raised is None and _same_value(calls.decode(result), expected, tolerance)
+    except (ValueError, TypeError, RecursionError, ArithmeticError):
         return False
 
 
-def _same_value(value: Any, expected: Any) -> bool:
+def _same_value(value: Any, expected: Any, tolerance: float) -> bool:
+    same = functools.partial(_same_value, tolerance=tolerance)
     if isinstance(expected, list):
-        return (
-            isinstance(value, list | tuple) and len(value) == len(expected) and all(map(_same_value, value, expected))
-        )
+        return isinstance(value, list | tuple) and len(value) == len(expected) and all(map(same, value, expected))
+    if isinstance(expected, dict) and isinstance(value, dict):
+        return value.keys() == expected.keys() and all(same(value[key], expected[key]) for key in expected)
     if isinstance(expected, float) and isinstance(value, int | float):
-        return math.isclose(value, expected, rel_tol=1e-9)
+        return math.isclose(value, expected, rel_tol=tolerance, abs_tol=tolerance)
     return bool(value == expected)

@@ -90,11 +90,40 @@ def test_an_endless_function_fails():
         ("def other(candidate): assert candidate(1)", GradingError, "never call f"),
         ("import absent\nassert f(1)", GradingError, "cannot run.*absent"),
         ("assert f(object())", GradingError, "not plain data"),
+        ("assert f(Pair(1, 2))", GradingError, "'Pair' is not defined. They run apart from the solution"),
+        ("assert f(1) == helper(1)", GradingError, "'helper' is not defined. They run apart from the solution"),
     ],
 )
 def test_tests_that_test_nothing_are_an_error(tests, error, message):
     with pytest.raises(error, match=message):
         passes_tests("def f(x): return 1", tests, "f")
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "tests"),
+    [
+        ("f", "import sys\ndef f(x): return sys.getsizeof(x)", "assert f((1, 2)) == sys.getsizeof((1, 2))"),
+        ("f", "def f(x): return x ** 0.5", "assert math.isclose(f(2), 1.414, rel_tol=0.001)"),
+        ("check", "def check(n): return n > 1", "assert check(2) == True\nassert check(1) == False"),
+        ("f", "import re\ndef f(x): return re.match('a', x)", "assert f('a')\nassert not f('b')"),
+        ("f", "def f(n): yield from range(n)", "assert list(f(2)) == [0, 1]"),
+        ("f", "def f(n): return range(n), {n: 0}.keys()", "assert f(2) == (range(2), {2})"),
+        (
+            "f",
+            "import decimal\ndef f(x): return decimal.Decimal(x) / 2",
+            "assert f(fractions.Fraction(3).numerator) == 1.5",
+        ),
+        ("f", "def f(x): return x / 2", "assert f(fractions.Fraction(1, 3)) * 6 == 1"),
+    ],
+)
+def test_tests_in_the_style_of_mbpp_tell_right_from_wrong(name, right, tests):
+    assert passes_tests(right, tests, name)
+    assert not passes_tests(f"def {name}(x): return 0", tests, name)
+
+
+@pytest.mark.parametrize("code", ["import cmath as math\ndef f(): return 0", "def f(): return undefined"])
+def test_the_solution_binds_no_name_of_the_tests_and_its_own_mistake_is_a_wrong_answer(code):
+    assert not passes_tests(code, "assert f() == 0 and hasattr(math, 'phase') or math.e < 0", "f")
 
 
 KEYS = st.none() | st.booleans() | st.integers() | st.text() | st.binary() | st.floats(allow_nan=False)
@@ -139,6 +168,29 @@ def test_lcb_passes_only_if_every_case_does(cases, code, score):
 @pytest.mark.parametrize(("printed", "expected"), [(10**20, 10**20 + 1), ("11", "0011")])
 def test_outputs_that_are_nearly_the_same_differ(printed, expected):
     assert not passes_cases(f"print('{printed}')", [{"input": "", "output": str(expected)}])
+
+
+@pytest.mark.parametrize(
+    ("printed", "expected", "settings", "score"),
+    [
+        ("1 / 3", "0.333333333333", {}, 1),
+        ("1 / 3", "0.333333333333", {"tolerance": 0}, 0),
+        ("0.3333", "0.333333333333", {}, 0),
+        ("0.3333", "0.333333333333", {"tolerance": 1e-4}, 1),
+        ("10**9 / 3", "333333333.3", {}, 1),
+        ("1e-9", "0.000000", {}, 1),
+        ("1000000007.5", "1000000007", {}, 0),
+        ("float('nan')", "0.5", {}, 0),
+    ],
+)
+def test_a_printed_real_is_right_within_the_tolerance(printed, expected, settings, score):
+    assert reward("lcb", [{"input": "", "output": expected}], f"```\nprint({printed})\n```", **settings) == score
+
+
+def test_a_returned_real_is_right_within_the_tolerance():
+    cases = [{**PAIRS[0], "output": '{"a": [0.3333333]}'}]
+    assert passes_cases("def f(x, n): return {'a': [1 / 3]}", cases)
+    assert not passes_cases("def f(x, n): return {'a': [0.3333]}", cases)
 
 
 def test_lcb_without_a_block_or_in_time():

@@ -4,11 +4,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat
 
 from skyrl_gym.envs.base_text_env import BaseTextEnvStepOutput, ground_truth
 from skyrl_gym.envs.task_env import TaskEnv, finish, unusable_truth
-from skyrl_gym.graders.code import passes_cases, read_cases
+from skyrl_gym.graders.code import TOLERANCE, passes_cases_within, read_cases
 from skyrl_gym.sandbox.python import Sandbox
 from skyrl_gym.settings import Settings
 from skyrl_gym.tags import after_thinking, last_fenced
@@ -17,6 +17,10 @@ from skyrl_gym.tags import after_thinking, last_fenced
 class CodeSettings(Settings):
     sandbox: Sandbox = Sandbox()
     timeout: PositiveFloat = 6.0  # seconds, for each run
+
+
+class LCBSettings(CodeSettings):
+    tolerance: NonNegativeFloat = TOLERANCE  # of a real number, absolute or relative
 
 
 class CodeEnv(TaskEnv):
@@ -42,6 +46,8 @@ class CodeEnv(TaskEnv):
 class LCBEnv(CodeEnv):
     """A programming problem with input and output cases, answered with a code block."""
 
+    settings_class = LCBSettings
+
     @classmethod
     def read_truth(cls, settings: Any, extras: Mapping[str, Any]) -> Any:
         cases = ground_truth(extras)
@@ -55,5 +61,6 @@ class LCBEnv(CodeEnv):
     def step(self, action: str) -> BaseTextEnvStepOutput:
         code, settings = last_fenced(after_thinking(action)), self.settings
         return finish(
-            code is not None and passes_cases(code, self.truth, sandbox=settings.sandbox, timeout=settings.timeout)
+            code is not None
+            and passes_cases_within(settings.tolerance, code, self.truth, settings.sandbox, settings.timeout)
         )

@@ -6,17 +6,44 @@ The tests never share a process with the code that they test. So it cannot read 
 early, or return an object that claims to equal anything.
 """
 
+import builtins
 import json
 import os
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
 from io import TextIOWrapper
 
 _COLLECTIONS: dict = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
+_NUMBERS = {"Decimal": "decimal", "Fraction": "fractions"}  # by module, which is imported only if it is needed
 
 
-def encode(value: object) -> object:
+class Opaque:
+    """Stands for a result that is not plain data, such as a `re.Match`. It is true or false, and equals nothing."""
+
+    def __init__(self, truth: object) -> None:
+        self._truth = bool(truth)
+
+    def __bool__(self) -> bool:
+        return self._truth
+
+
+_DECODERS: dict = {
+    "int": lambda digits: int(digits, 16),
+    "bytes": bytes.fromhex,
+    "complex": lambda parts: complex(*parts),
+    "range": lambda parts: range(*map(decode, parts)),  # type: ignore[call-overload]
+    "dict": lambda pairs: {decode(key): decode(inner) for key, inner in pairs},
+    "keys": lambda keys: dict.fromkeys(map(decode, keys)).keys(),
+    "items": lambda pairs: {decode(key): decode(inner) for key, inner in pairs}.items(),
+    "values": lambda values: dict(enumerate(map(decode, values))).values(),
+    "iterator": lambda values: iter([*map(decode, values)]),
+    "opaque": Opaque,
+}
+
+
+def encode(value: object, strict: bool = True) -> object:
+    """A value as JSON. Unless it is `strict`, an iterator is drained, and what is not plain data becomes `Opaque`."""
     if value is None or isinstance(value, (bool, str, float)):
         return value
     if isinstance(value, int):
@@ -25,14 +52,25 @@ def encode(value: object) -> object:
         return ["bytes", value.hex()]
     if isinstance(value, complex):
         return ["complex", [value.real, value.imag]]
-    if isinstance(value, dict):
-        return ["dict", [[encode(key), encode(inner)] for key, inner in value.items()]]
+    if isinstance(value, range):
+        return ["range", [encode(part) for part in (value.start, value.stop, value.step)]]
     for name, kind in _COLLECTIONS.items():
         if isinstance(value, kind):
-            return [name, [encode(inner) for inner in value]]
+            return [name, [encode(inner, strict) for inner in value]]
+    if isinstance(value, (Mapping, ItemsView)):
+        name, pairs = ("dict", value.items()) if isinstance(value, Mapping) else ("items", value)
+        return [name, [[encode(key, strict), encode(inner, strict)] for key, inner in pairs]]
+    if isinstance(value, (KeysView, ValuesView)):
+        return ["keys" if isinstance(value, KeysView) else "values", [encode(inner, strict) for inner in value]]
+    if _NUMBERS.get(type(value).__name__) == type(value).__module__:
+        return [type(value).__name__, str(value)]
     if type(value).__module__ == "numpy":
-        return encode(value.tolist())  # type: ignore[attr-defined]
-    raise TypeError(f"a {type(value).__name__} is not plain data")
+        return encode(value.tolist(), strict)  # type: ignore[attr-defined]
+    if strict:
+        raise TypeError(f"a {type(value).__name__} is not plain data")
+    if isinstance(value, Iterator):
+        return ["iterator", [encode(inner, strict) for inner in value]]
+    return ["opaque", bool(value)]
 
 
 def decode(written: object) -> object:
@@ -41,11 +79,13 @@ def decode(written: object) -> object:
     if not isinstance(written, list):
         return written
     name, content = written
-    if name == "dict":
-        return {decode(key): decode(inner) for key, inner in content}
     if name in _COLLECTIONS:
         return _COLLECTIONS[name](map(decode, content))
-    return int(content, 16) if name == "int" else bytes.fromhex(content) if name == "bytes" else complex(*content)
+    if name in _NUMBERS and len(content) <= 4000 and not (name == "Fraction" and "e" in content.lower()):
+        return getattr(__import__(_NUMBERS[name]), name)(content)  # the bounds keep a short text from taking long
+    if name not in _DECODERS:
+        raise ValueError("not an encoded value")
+    return _DECODERS[name](content)
 
 
 def take_streams() -> "tuple[TextIOWrapper, TextIOWrapper]":
@@ -79,14 +119,15 @@ def answer_calls(sources: "list[str]", name: str) -> None:
         except Exception as error:
             reply: list = [next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == "builtins")]
         else:
-            reply = [None, encode(result), encode(args)]
+            reply = [None, encode(result, strict=False), encode(args, strict=False)]
         print(json.dumps(reply), file=replies)
 
 
-def run_tests(stub: str, tests: str, name: str) -> None:
+def run_tests(stub: str, tests: str, name: str, modules: "list[str]") -> None:
     """Runs the tests, and sends their calls to the model's function in the other sandbox.
 
-    Standard error ends with `passed <calls>`, or with `broken <why>` if the tests are at fault.
+    `modules` are imported for them. Standard error ends with `passed <calls>`, or with `broken <why>` if the tests are
+    at fault.
     """
     replies, requests = take_streams()
     calls = 0
@@ -100,7 +141,7 @@ def run_tests(stub: str, tests: str, name: str) -> None:
         try:
             request = json.dumps([encode(args), encode(kwargs)])
         except TypeError as error:
-            stop(f"broken {error}")
+            stop(f"broken {error}, and only that can be passed to {name}")
         calls += 1
         try:
             print(request, file=requests)
@@ -114,17 +155,22 @@ def run_tests(stub: str, tests: str, name: str) -> None:
 
     try:
         space = load([stub])
+        shown = space.get("check")
         space[name] = candidate
+        space.update({module: __import__(module) for module in modules if module not in space})
         exec(compile(tests, "tests.py", "exec"), space)
-        check: Callable = space.get("check", lambda candidate: None)
-        check(candidate)
+        check: Callable | None = space.get("check")
+        if check not in (None, shown, candidate):  # the function under test may have that name too
+            check(candidate)
     except BaseException as error:
+        if isinstance(error, NameError) and str(error):  # one that the function raised comes with no message
+            stop(f"broken {error}. They run apart from the solution, and can use only its function {name}")
         stop("failed" if calls else f"broken {error!r}".replace("\n", " "))
     stop(f"passed {calls}")
 
 
 def _exception(name: str) -> Exception:
-    kind = getattr(sys.modules["builtins"], name)
+    kind = getattr(builtins, name)
     if not issubclass(kind, Exception):
         raise ValueError(name)
     return kind.__new__(kind)
