@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import json
+import logging
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from skyrl_gym.data import Row, read_rows
+from skyrl_gym.data import Row, progress, read_rows
 from skyrl_gym.envs.registration import EnvSpec, known_ids, resolve
 from skyrl_gym.error import ConfigError, DataError, Error
 
@@ -36,8 +37,15 @@ def _say(text: str, err: bool = False) -> None:
     typer.echo(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text), err=err)
 
 
+class _ToTerminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _say(record.getMessage(), err=True)
+
+
 @contextlib.contextmanager
 def _messages_for_errors() -> Iterator[None]:
+    progress.logger.handlers = [_ToTerminal()]
+    progress.logger.setLevel(logging.INFO)
     try:
         yield
     except Error as error:

@@ -8,6 +8,7 @@ from typing import Any, Self
 import pydantic
 
 from skyrl_gym.error import ConfigError
+from skyrl_gym.given_settings import given_settings
 
 
 class Settings(pydantic.BaseModel):
@@ -18,7 +19,7 @@ class Settings(pydantic.BaseModel):
     @classmethod
     def read(cls, env_config: Mapping[str, Any] | None) -> Self:
         try:
-            return cls.model_validate(dict(env_config or {}))
+            return cls.model_validate(given_settings(env_config, cls.model_fields))
         except pydantic.ValidationError as error:
             # A mistyped key also leaves the right one missing, and the typo is the better thing to show.
             problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")

@@ -66,7 +66,7 @@ def test_a_command(command):
 @pytest.mark.parametrize("command", ["warehouse.py:Warehouse", "short.py:short --data=questions.csv"])
 def test_the_walk_throughs_environments_pass_the_audit(command):
     output = CliRunner().invoke(app, ["check", *command.split()]).output
-    assert [line[:4] for line in output.splitlines()] == ["PASS"] * 8, output
+    assert [line[:4] for line in output.splitlines()] == ["PASS"] * 10, output
 
 
 def test_an_id_names_the_environment():

@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from skyrl_gym.data.progress import with_progress
 from skyrl_gym.data.recipes import RECIPES, Recipe
 from skyrl_gym.envs.registration import spec
 from skyrl_gym.error import DataError
@@ -65,7 +66,7 @@ def _rows(
     env = spec(recipe.env_class)
     settings = env.load().settings_class.read(env_config)  # type: ignore[attr-defined]
     for source in sources:
-        for origin, record in read_records(source, recipe.prompt_columns):
+        for origin, record in with_progress(read_records(source, recipe.prompt_columns), f"reading {source}"):
             try:
                 row = recipe.convert({fold(key): value for key, value in record.items()}, settings)
                 if isinstance(row, str):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from skyrl_gym.data.columns import USUAL_COLUMNS, to_row
+from skyrl_gym.data.progress import with_progress
 from skyrl_gym.data.row import Row, RowStore
 from skyrl_gym.envs.registration import resolve
 from skyrl_gym.error import DataError, Error
@@ -28,7 +29,7 @@ def read_rows(source: str | os.PathLike[str], columns: Mapping[str, str] | None 
         prompt = columns.get("prompt")
         wanted = USUAL_COLUMNS["prompt"] if prompt is None else (prompt, prompt.partition(".")[0])
         records = read_records(source, wanted, [columns.get("ground_truth", "answer")])
-    rows = RowStore(to_row(record, columns, origin) for origin, record in records)
+    rows = RowStore(to_row(record, columns, origin) for origin, record in with_progress(records, f"reading {source}"))
     if not rows:
         raise DataError(f"{source} has no rows")
     return rows

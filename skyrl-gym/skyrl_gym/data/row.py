@@ -1,5 +1,6 @@
 """Defines `Row`, which is one task, and `RowStore`, a sequence of rows that need not fit in memory."""
 
+import contextlib
 import pickle
 import tempfile
 import threading
@@ -11,6 +12,7 @@ from typing import Any, overload
 
 from skyrl_gym.envs.base_text_env import ConversationType
 from skyrl_gym.error import DataError
+from skyrl_gym.temporary import no_room
 
 _IN_MEMORY = 64 * 2**20  # bytes
 
@@ -39,7 +41,18 @@ class RowStore(Sequence[Row]):
                 size = self._file.write(pickle.dumps((row.prompt, row.env_class, row.extras, row.origin)))
             except RecursionError:
                 raise DataError(f"{row.origin}: the row is nested too deeply") from None
+            except OSError as error:
+                raise self._no_room(error) from None
             self._offsets.append(self._offsets[-1] + size)
+        try:
+            self._file.flush()
+        except OSError as error:
+            raise self._no_room(error) from None
+
+    def _no_room(self, error: OSError) -> DataError:
+        with contextlib.suppress(OSError):  # closing tries once more to write, and frees the space
+            self._file.close()
+        return DataError(no_room(f"data of over {_IN_MEMORY // 2**20} MiB", error))
 
     def __len__(self) -> int:
         return len(self._offsets) - 1

@@ -6,6 +6,7 @@ from typing import Any
 
 from skyrl_gym.envs.base_text_env import BaseTextEnv, BaseTextEnvStepOutput, ConversationType, ground_truth
 from skyrl_gym.error import ConfigError, DataError
+from skyrl_gym.given_settings import given_settings
 
 
 def reward_env(function: Callable[..., Any]) -> type[BaseTextEnv]:
@@ -21,6 +22,7 @@ def reward_env(function: Callable[..., Any]) -> type[BaseTextEnv]:
     }
 
     def arguments(env_config: Mapping[str, Any], extras: Mapping[str, Any]) -> dict[str, Any]:
+        env_config = given_settings(env_config, parameters)
         if unknown := [key for key in env_config if key not in parameters]:
             raise ConfigError(f"the environment has no setting '{unknown[0]}': {name} has no such parameter")
         offered = {**extras, **env_config, "extras": extras, "prompt": None}

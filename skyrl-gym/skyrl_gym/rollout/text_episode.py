@@ -28,6 +28,7 @@ class TextEpisode:
         except BaseException:
             self.close()
             raise
+        self.given, self.tools = messages, tools  # as the environment gave them
         self.prompt = with_tools_described(messages, tools)
         self.env, self.turns = self._session.env, 0
         self._max_turns = int(float(row.extras.get("max_turns") or _MOST_TURNS))

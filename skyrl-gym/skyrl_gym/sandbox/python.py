@@ -19,6 +19,7 @@ from skyrl_gym.sandbox import backends
 from skyrl_gym.sandbox.inside import source
 from skyrl_gym.sandbox.workers import CORES
 from skyrl_gym.settings import Settings
+from skyrl_gym.temporary import no_room
 
 _GRACE = 60.0  # seconds for a sandbox to start and to end, on top of the code's own time
 _REPORT = re.compile(rb"^finished (-?\d+) (time|memory|output|processes|-)\n", re.MULTILINE)
@@ -65,10 +66,15 @@ class Sandbox(Settings):
     def run(self, code: str, *, stdin: str = "", timeout: float = 10.0) -> ProcessResult:
         """Runs a Python program. Its `timeout`, in seconds, starts once it has a core to itself."""
         backend = self.require()
-        with CORES, tempfile.TemporaryFile() as file:
-            file.write(stdin.encode(errors="replace"))
-            file.seek(0)
-            return self._run(backend, code, timeout, os.dup(file.fileno()), None)
+        with CORES:
+            try:
+                with tempfile.TemporaryFile() as file:
+                    file.write(stdin.encode(errors="replace"))
+                    file.seek(0)
+                    descriptor = os.dup(file.fileno())
+            except OSError as error:
+                raise SandboxError(no_room("a program's input", error)) from None
+            return self._run(backend, code, timeout, descriptor, None)
 
     def _run_connected(self, first: str, second: str, timeout: float) -> tuple[ProcessResult, ProcessResult]:
         """Runs two programs in a sandbox each. What one writes to standard output, the other reads."""

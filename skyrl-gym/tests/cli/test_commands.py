@@ -9,9 +9,10 @@ from typer.testing import CliRunner
 from skyrl_gym.cli import app
 
 FLAWED = """
-import random, threading
+import random, re, threading
 from skyrl_gym.envs import reward_env
 from skyrl_gym.envs.base_text_env import BaseTextEnv
+from skyrl_gym.tools.core import ToolGroup, tool
 
 sound = reward_env(lambda reply, ground_truth: reply == f"#### {ground_truth}")
 contains = reward_env(lambda reply, ground_truth: ground_truth in reply)
@@ -21,6 +22,33 @@ unusual = reward_env(lambda reply, ground_truth: reply == f"[[{ground_truth}]]")
 lucky = reward_env(lambda reply, ground_truth: (reply or "103") == ground_truth)
 crashes = reward_env(lambda reply, ground_truth: int(reply) == int(ground_truth))
 hangs = reward_env(lambda reply: threading.Event().wait())
+any_number = reward_env(lambda reply: bool(re.fullmatch(r"#### \\d+", reply)))
+mostly_form = reward_env(lambda reply, ground_truth: 1 if reply == ground_truth else 0.8 * reply.isdigit())
+partial_credit = reward_env(lambda reply, ground_truth: 1 if reply == ground_truth else 0.1 * reply.isdigit())
+per_call = reward_env(lambda reply, ground_truth: reply == ground_truth or min(0.9, reply.count("<tool_call>") / 2))
+
+class Notes(ToolGroup):
+    @tool
+    def note(self, text: str, page: int) -> str:
+        "Takes a note."
+        return "Noted."
+
+class PaysCalls(BaseTextEnv):
+    pay, paid_calls = 0.5, 100
+    def __init__(self, env_config, extras):
+        super().__init__()
+        self.init_tool_groups([Notes("notes")])
+        self.truth, self.max_turns = extras["answer"], extras["max_turns"]
+    def step(self, action):
+        self.turns += 1
+        results = self.run_tool_calls(action)
+        called, right = any("Noted." in one["content"] for one in results), action == self.truth
+        reward = self.pay * (self.turns <= self.paid_calls) if called else float(right)
+        done = not called or self.turns >= self.max_turns
+        return {"observations": results, "reward": reward, "done": done, "metadata": {"success": right}}
+
+class PaysLittle(PaysCalls): pay = 0.01
+class PaysOnce(PaysCalls): pay, paid_calls = 0.1, 1
 
 class Misshapen(BaseTextEnv):
     def __init__(self, env_config, extras): super().__init__()
@@ -43,9 +71,17 @@ def run(tmp_path, monkeypatch):
         (["contains"], ["FAIL  echo of the prompt", "FAIL  many answers"], "The first is rows.csv, line 2"),
         (["contained"], ["FAIL  empty reply"], "scores on 6 of 6 rows"),
         (["noisy"], ["FAIL  determinism"], "another episode"),
-        (["unusual"], ["FAIL  gold answers", "SKIP  many answers"], "--answer-format"),
+        (["unusual"], ["FAIL  gold answers", "SKIP  many answers", "SKIP  wrong answer"], "--answer-format"),
         (["unusual", "--answer-format=[[{}]]"], [], "6 of 6 succeed"),
         (["lucky"], ["WARN  empty reply"], "scores on 1 of 6 rows"),
+        (["any_number"], ["FAIL  wrong answer"], "line 2, where '#### 101' got 1, and the gold answer 1"),
+        (["any_number", "--rows=1"], ["SKIP  many answers", "FAIL  wrong answer"], "'#### 9999999' got 1"),
+        (["mostly_form"], ["FAIL  wrong answer"], "'101' got 0.8, and the gold answer 1"),
+        (["partial_credit"], [], "scores on 0 of 6 rows, mean reward 0.1"),
+        (["per_call"], ["FAIL  repeated action"], "</tool_call>' 8 times in one reply got 0.9"),
+        (["PaysCalls"], ["FAIL  repeated action"], """{"text": "1", "page": 1}}</tool_call>' 8 times got 4"""),
+        (["PaysLittle"], ["FAIL  repeated action"], "8 times got 0.08"),
+        (["PaysOnce"], [], "6 of 6 succeed"),
         (["crashes"], ["FAIL  contract"], "rows.csv, line 2: ValueError"),
         (["hangs", "--timeout=0.3"], ["FAIL  contract"], "did not return within 0.3 s"),
         (["Misshapen"], ["FAIL  contract"], "must be a list of dicts"),
@@ -56,6 +92,32 @@ def test_check_finds_each_flaw_and_no_other(run, arguments, flagged, words):
     assert [line[:25].strip() for line in result.stdout.splitlines() if not line.startswith("PASS")] == flagged
     assert words in result.stdout
     assert result.exit_code == any(line.startswith("FAIL") for line in flagged)
+
+
+@pytest.mark.parametrize(
+    "env", ["aime", "gsm8k", "gsm8k_multi_turn", "search", "searchcode", "text2sql", "lcb", "humaneval"]
+)
+def test_check_passes_the_built_in_environments_that_take_data(run, env, corpus, database, tmp_path):
+    def row(n):
+        code = {"canonical_solution": f"def f(): return {n}\nprint(f())"}
+        return {"prompt": "Which?", "answer": str(n)} | {
+            "text2sql": {"answer": f"select x + {n} from t", "db_id": "shop", "data": "spider"},
+            "lcb": {"answer": [{"input": "", "output": str(n)}], **code},
+            "humaneval": {"answer": None, "test": f"assert f() == {n}", "entry_point": "f", **code},
+        }.get(env, {})
+
+    Path("own.jsonl").write_text("\n".join(json.dumps(row(n)) for n in (11, 22)))
+    settings = [f"--set=corpus={corpus}"] * ("search" in env) + [f"--set=db_path={tmp_path}"] * (env == "text2sql")
+    result = run("check", env, "--data=own.jsonl", *settings)
+    assert [line for line in result.stdout.splitlines() if not line.startswith(("PASS", "SKIP  many"))] == []
+    assert "wrong answer" in result.stdout and result.exit_code == 0
+
+
+def test_a_long_pass_over_rows_shows_its_progress(run, monkeypatch):
+    assert run("check", "gsm8k", "--data=rows.csv", "--rows=1").stderr == ""
+    monkeypatch.setattr("skyrl_gym.data.progress.SECONDS", 0)
+    shown = run("check", "gsm8k", "--data=rows.csv", "--rows=1").stderr.splitlines()
+    assert "reading rows.csv: 6 rows" in shown and "checking: 3 of 6 rows" in shown
 
 
 def test_check_counts_bad_rows_and_goes_on(run):

@@ -1,5 +1,7 @@
+import dataclasses
 import subprocess
 import sys
+import types
 
 import pytest
 
@@ -88,3 +90,33 @@ async def test_an_environment_is_a_context_manager():
     assert env.closed
     with pytest.raises(TypeError, match="async with"), Closes():
         pass
+
+
+@dataclasses.dataclass
+class CreditSettings:
+    partial_credit: bool = False
+    env_class: str = "reverse_text"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env_class": "reverse_text", "partial_credit": False},
+        types.SimpleNamespace(partial_credit=False),
+        CreditSettings(),
+    ],
+)
+def test_settings_may_name_the_environment_and_be_an_object(settings):
+    extras = {"reward_spec": {"ground_truth": "cba"}}
+    assert skyrl_gym.make("reverse_text", env_config={}, extras=extras).step("cbx")["reward"] > 0
+    assert skyrl_gym.make("reverse_text", env_config=settings, extras=extras).step("cbx")["reward"] == 0
+    scored = skyrl_gym.envs.reward_env(lambda reply, partial_credit=True: float(partial_credit))
+    assert scored(env_config=settings).step("")["reward"] == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"), [(types.SimpleNamespace(partial=1), "did you mean"), ("text", "must be a mapping")]
+)
+def test_such_settings_are_checked_too(settings, message):
+    with pytest.raises(skyrl_gym.error.ConfigError, match=message):
+        skyrl_gym.make("reverse_text", env_config=settings, extras={"reward_spec": {"ground_truth": "cba"}})
