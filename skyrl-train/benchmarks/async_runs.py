@@ -54,7 +54,7 @@ def run(*settings):
         own = [f"trainer.output_dir={folder}/run", "trainer.eval_before_train=false", "trainer.ckpt_interval=0"]
         with contextlib.suppress(Enough):
             train(load_config([*settings, *own]))
-        return [line for line in Record.read(Path(folder, "run")).metrics if line["step"]]
+        return [line for line in Record.read(Path(folder, "run")).read_metrics() if line["step"]]
 
 
 def tiny_model(folder):

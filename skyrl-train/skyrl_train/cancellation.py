@@ -48,16 +48,18 @@ def raise_terminated(*unused: object) -> NoReturn:
 
 @contextlib.contextmanager
 def on_sigterm(handler: Callable[..., object]) -> Iterator[None]:
-    """Handles SIGTERM within a block, unless the program that we run in has a handler of its own."""
-    before = signal.getsignal(signal.SIGTERM)
-    if threading.current_thread() is not threading.main_thread() or before not in (signal.SIG_DFL, raise_terminated):
-        yield
-        return
-    signal.signal(signal.SIGTERM, handler)
+    """Handles SIGTERM within a block, and the SIGHUP of a terminal that closes.
+
+    It leaves alone a signal that the program that we run in handles itself, or ignores as under `nohup`.
+    """
+    signals = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    ours = [each for each in signals if signal.getsignal(each) in (signal.SIG_DFL, raise_terminated)]
+    before = {each: signal.signal(each, handler) for each in ours}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for each, earlier in before.items():
+            signal.signal(each, earlier)
 
 
 def run_blocking[Result](work: Coroutine[Any, Any, Result]) -> Result:

@@ -30,6 +30,7 @@ HOUSEKEEPING = re.compile(
     r"|generator\.(eval_.*|.*_timeout|max_num_seqs|kv_cache_tokens|endpoint\.(api_key_env|max_concurrency))"
 )
 ELSEWHERE = "give this run another trainer.output_dir"
+START_ANEW = "To start anew, give another trainer.output_dir, or remove the run folder"
 LOCK_SECONDS = 1.0  # a monitor takes the lock for an instant, to see whether the run is alive
 
 

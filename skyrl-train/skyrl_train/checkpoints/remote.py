@@ -8,7 +8,7 @@ import re
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import fsspec
 from pydantic import AfterValidator, BaseModel
@@ -20,6 +20,7 @@ from skyrl_train.error import CheckpointError, ConfigError
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+CHUNK_BYTES = 2**20
 MANIFEST, RECORD = "manifest.json", "record"
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 
@@ -67,7 +68,8 @@ class RemoteCheckpoints:
             self._write(probe := posixpath.join(self._root, ".probe"), b"")
             self._store.rm_file(probe)
 
-    def upload(self, step: int, checkpoint: Path, record: Mapping[str, bytes]) -> None:
+    def upload(self, step: int, checkpoint: Path, record: Mapping[str, tuple[BinaryIO, int]]) -> None:
+        """Copies a checkpoint, and of each open file in `record` as many bytes as it had at that step."""
         files = {path.relative_to(checkpoint).as_posix(): path for path in checkpoint.rglob("*") if path.is_file()}
         with self._reporting("write to"):
             for name, path in files.items():
@@ -75,8 +77,11 @@ class RemoteCheckpoints:
                 self._store.put_file(str(path), copy)
                 if (size := self._store.size(copy)) != path.stat().st_size:
                     raise OSError(f"{name} has {size} bytes there, and {path.stat().st_size} here")
-            for name, data in record.items():
-                self._write(self._path(step, RECORD, name), data)
+            for name, (file, length) in record.items():
+                self._make_parent(copy := self._path(step, RECORD, name))
+                with self._store.open(copy, "wb") as written:
+                    for start in range(0, length, CHUNK_BYTES):
+                        written.write(file.read(min(CHUNK_BYTES, length - start)))
             manifest = _Manifest(files={name: _digest(path) for name, path in files.items()}, record=[*record])
             self._write(self._path(step, MANIFEST), manifest.model_dump_json(indent=2).encode())
 
@@ -165,8 +170,10 @@ class Uploads:
         self._failure: str | None = None  # of the newest
 
     def start(self, step: int, checkpoint: Path, *, prune: bool = False) -> None:
-        record = {name: (self._run / name).read_bytes() for name in RECORD_FILES if (self._run / name).is_file()}
-        size = sum(path.stat().st_size for path in checkpoint.rglob("*"))
+        # The run only appends to these files or replaces them, so an open file and its length hold it as it is now.
+        paths = [path for name in RECORD_FILES if (path := self._run / name).is_file()]
+        record: dict[str, tuple[BinaryIO, int]] = {path.name: (path.open("rb"), path.stat().st_size) for path in paths}
+        size = sum(path.stat().st_size for path in (*checkpoint.rglob("*"), *paths))
         self._seconds, self._failure = LEAST_SECONDS + size / LEAST_BYTES_A_SECOND, None
         self._thread = threading.Thread(target=self._upload, args=(step, checkpoint, record, prune), daemon=True)
         self._thread.start()
@@ -188,7 +195,7 @@ class Uploads:
                 f"the last checkpoint is only in {self._run}: {self._failure}. The same command uploads it"
             )
 
-    def _upload(self, step: int, checkpoint: Path, record: dict[str, bytes], prune: bool) -> None:
+    def _upload(self, step: int, checkpoint: Path, record: dict[str, tuple[BinaryIO, int]], prune: bool) -> None:
         try:
             self.remote.upload(step, checkpoint, record)
         except CheckpointError as error:
@@ -196,6 +203,9 @@ class Uploads:
                 self._failure = str(error)
             logger.warning("step %d was saved here and not uploaded: %s", step, error)
             return
+        finally:
+            for file, _ in record.values():
+                file.close()
         try:
             self.remote.prune(self._keep if prune else -1)
         except CheckpointError as error:

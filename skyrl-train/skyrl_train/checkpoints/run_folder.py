@@ -5,13 +5,14 @@ import datetime
 import hashlib
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from skyrl_train import storage
-from skyrl_train.checkpoints.folders import ELSEWHERE, HOUSEKEEPING, claim, folder_of
+from skyrl_train.checkpoints.code_digests import changed_files
+from skyrl_train.checkpoints.folders import ELSEWHERE, HOUSEKEEPING, START_ANEW, claim, folder_of
 from skyrl_train.checkpoints.remote import RemoteCheckpoints, Uploads
 from skyrl_train.checkpoints.store import STATE_FILE, Checkpoints, RunState, parse_state, read_state, step_of
 from skyrl_train.config import SkyRLConfig
@@ -37,6 +38,8 @@ class RunFolder:
     checkpoints: Checkpoints
     state: RunState  # that the run starts in
     resumes: Path | None  # the checkpoint that holds that state
+    changed_code: str = ""  # the files that have changed since that checkpoint
+    changed_settings: bool = False  # whether any has that bears on the curves
 
     @property
     def export(self) -> Path:
@@ -47,10 +50,13 @@ class RunFolder:
 
 
 @contextlib.contextmanager
-def open_run_folder(config: SkyRLConfig, command: str, fingerprint: str, size: int = 0) -> Iterator[RunFolder]:
+def open_run_folder(
+    config: SkyRLConfig, command: str, fingerprint: str, size: int = 0, code: Mapping[str, str] | None = None
+) -> Iterator[RunFolder]:
     """Opens the run's folder, finds where the run starts, and holds the folder's lock.
 
-    All that it changes there is to fetch a newer remote checkpoint, of `size` bytes.
+    All that it changes there is to fetch a newer remote checkpoint, of `size` bytes. `code` has the digests of
+    the user's code.
     """
     path, url, keep = folder_of(config, command), config.trainer.remote_ckpt_path, config.trainer.max_ckpts_to_keep
     uploads = None if url is None else Uploads(RemoteCheckpoints(url), path, keep)
@@ -71,8 +77,17 @@ def open_run_folder(config: SkyRLConfig, command: str, fingerprint: str, size: i
             logger.warning(
                 "%s has no room for another checkpoint of %.3g GB; free some before the next", path, size / 1e9
             )
+        stored = read_state(resumes) if resumes is not None and checkpoints.all() else fresh
+        if changed_code := changed_files(stored.code, code or {}):
+            logger.warning(
+                "the code in %s has changed since step %d. Any further steps use the new code, and the curves mark "
+                "the place. %s",
+                *(changed_code, stored.step, START_ANEW),
+            )
+        changed_settings = any(_bears_on_curves(key) for key in _changed_settings(stored, fresh))
+        state = state.model_copy(update={"date": date, "code": dict(code or {})})
         with _uploading(checkpoints):
-            yield RunFolder(path, exports, checkpoints, state.model_copy(update={"date": date}), resumes)
+            yield RunFolder(path, exports, checkpoints, state, resumes, changed_code, changed_settings)
 
 
 def _catch_up(config: SkyRLConfig, checkpoints: Checkpoints, uploads: Uploads, fresh: RunState) -> None:
@@ -131,16 +146,25 @@ def _continue(stored: RunState, fresh: RunState, checkpoint: Path) -> RunState:
         raise CheckpointError(f"{checkpoint} belongs to another run ({'; '.join(differences)}); {ELSEWHERE}")
     before, now = _settings_of(stored), _settings_of(fresh)
     schedules = any(now[f"trainer.{name}.optimizer_config.scheduler"] != "constant" for name in ("policy", "critic"))
-    for key in sorted(key for key in before.keys() | now.keys() if before.get(key) != now.get(key)):
+    for key in _changed_settings(stored, fresh):
         change = f"{key} was {before.get(key)!r} up to step {stored.step}, and is {now.get(key)!r} from here on"
         if _EVALUATION.fullmatch(key):
             logger.warning("%s. The scores so far stay; `skyrl-train eval` scores a checkpoint anew", change)
         elif schedules and key in ("trainer.epochs", "trainer.max_training_steps"):
             logger.warning("%s, which moves the learning rate's schedule", change)
-        elif not HOUSEKEEPING.fullmatch(key) and key != "trainer.resume_path":
+        elif _bears_on_curves(key):
             logger.warning("%s", change)
     started_from = fresh.started_from or stored.started_from
     return stored.model_copy(update={"settings": fresh.settings, "started_from": started_from})
+
+
+def _changed_settings(stored: RunState, fresh: RunState) -> list[str]:
+    before, now = _settings_of(stored), _settings_of(fresh)
+    return sorted(key for key in before.keys() | now.keys() if before.get(key) != now.get(key))
+
+
+def _bears_on_curves(key: str) -> bool:
+    return bool(_EVALUATION.fullmatch(key)) or not HOUSEKEEPING.fullmatch(key) and key != "trainer.resume_path"
 
 
 def _branch_off(stored: RunState, fresh: RunState, checkpoint: Path) -> RunState:

@@ -37,6 +37,7 @@ class RunState(BaseModel):
     offset: int = 0  # rows of this epoch that are done with
     started_from: str | None = None  # the `resume_path` that the run began at
     date: datetime.date | None = None  # that the chat template is told
+    code: dict[str, str] = {}  # digests of the user's code, by file
 
 
 def read_state(checkpoint: Path) -> RunState:

@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
-from skyrl_gym.data import Row, read_rows
+from skyrl_gym.data import Row, read_rows, with_progress
 from skyrl_gym.envs.base_text_env import ConversationType, MessageType
 from skyrl_gym.error import DataError, Error
 from skyrl_gym.records import fold, read_records
@@ -54,7 +54,7 @@ class Conversations(Rows):
         """
         super().fit(chat, max_prompt_length, room)
         tried = set()
-        for row in self:
+        for row in with_progress(self, "checking replies"):
             for messages, first, tools in self.of(row):
                 for index in range(max(first, 1), len(messages)):
                     if messages[index]["role"] == "assistant" and (shape := _shape(messages[index])) not in tried:

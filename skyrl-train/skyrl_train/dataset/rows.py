@@ -8,7 +8,7 @@ import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
 
-from skyrl_gym.data import Row
+from skyrl_gym.data import Row, with_progress
 from skyrl_gym.envs.base_text_env import ConversationType
 from skyrl_gym.error import DataError
 from skyrl_gym.rollout import ChatFormat
@@ -25,7 +25,7 @@ class Rows(Sequence[Row]):
         self._starts = [0, *itertools.accumulate(map(len, sources))]
         self._kept: Sequence[int] = range(self._starts[-1])
         digest = hashlib.sha256()
-        for row in self:
+        for row in with_progress(self, "checking"):
             self._check(row)
             digest.update(json.dumps([row.prompt, row.extras], default=str).encode())
         self._digest = digest.hexdigest()[:16]
@@ -50,7 +50,7 @@ class Rows(Sequence[Row]):
         """Leaves out the rows over `max_prompt_length`, and refuses any other that is over `room` tokens."""
         lengths = _Lengths(functools.partial(self.longest, chat), chat, min(room, max_prompt_length or room))
         kept, dropped = [], []
-        for position, row in zip(self._kept, self, strict=True):
+        for position, row in zip(self._kept, with_progress(self, "measuring"), strict=True):
             length = max(lengths.if_over(messages, row) for messages in self.texts(row))
             if not length:
                 kept.append(position)

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from skyrl_gym.rollout import Sampler
+from skyrl_gym.streams import lasting_output
 from skyrl_train.compute import compute
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.entrypoints.result import RunResult
@@ -30,12 +31,14 @@ def dpo(config: Settings) -> RunResult:
 
 def evaluate(config: Settings) -> RunResult:
     """Scores a model, a run's checkpoints or an endpoint, as `skyrl-train eval` does."""
-    return run_eval(plan_episodes("eval", config))
+    with lasting_output():
+        return run_eval(plan_episodes("eval", config))
 
 
 def synthesize(config: Settings) -> RunResult:
     """Samples episodes and keeps the good ones as data for `sft`, as `skyrl-train synthesize` does."""
-    return run_synthesis(plan_episodes("synthesize", config))
+    with lasting_output():
+        return run_synthesis(plan_episodes("synthesize", config))
 
 
 @contextlib.asynccontextmanager
@@ -61,7 +64,8 @@ async def open_engine(config: SkyRLConfig) -> AsyncIterator[tuple[Sampler, Any, 
 def run_plan(plan: Plan[Any]) -> RunResult:
     from skyrl_train.entrypoints.training import run_training
 
-    return run_training(plan)
+    with lasting_output():
+        return run_training(plan)
 
 
 def dry_run(plan: Plan[Any]) -> None:

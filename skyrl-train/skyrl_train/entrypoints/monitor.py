@@ -30,8 +30,10 @@ def watch(folders: Sequence[Path], *, once: bool, samples: int, html: Path | Non
         print(f"report: {html}")
         return
 
+    records = [*map(Record, folders)]
+
     def draw() -> Group:
-        return Group(*(dashboard(Record.read(each), running=is_running(each), samples=samples) for each in folders))
+        return Group(*(dashboard(each.refresh(), running=is_running(each.folder), samples=samples) for each in records))
 
     console = Console()
     if console.is_terminal and not once and any(map(is_running, folders)):

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from skyrl_gym.rollout import ChatFormat
 from skyrl_train.cancellation import run_blocking
-from skyrl_train.checkpoints.folders import ELSEWHERE, claim, folder_of, holds_another, write_config
+from skyrl_train.checkpoints.code_digests import changed_files
+from skyrl_train.checkpoints.folders import ELSEWHERE, START_ANEW, claim, folder_of, holds_another, write_config
 from skyrl_train.checkpoints.store import find_checkpoints, read_state, with_model_of
 from skyrl_train.compute import compute
 from skyrl_train.config import SkyRLConfig
@@ -25,6 +26,7 @@ from skyrl_train.inference_engines.base import InferenceEngine
 from skyrl_train.inference_engines.endpoint import Endpoint, MessageCodec
 from skyrl_train.rollout.groups import GroupSource
 from skyrl_train.setup.plan import Plan
+from skyrl_train.tracking.notices import CODE_CHANGED
 from skyrl_train.tracking.tracker import Tracker, track
 
 if TYPE_CHECKING:
@@ -159,7 +161,7 @@ def run_eval(plan: Plan[Prompts]) -> RunResult:
         write_config(config, "eval", folder)
         with track(None, folder, None) as tracker:
             run_blocking(evaluate_each(evaluator, tracker))
-    return RunResult(folder, tracker.record.metrics)
+    return RunResult(folder, tracker.record.read_metrics())
 
 
 def run_synthesis(plan: Plan[Prompts]) -> RunResult:
@@ -177,6 +179,14 @@ def run_synthesis(plan: Plan[Prompts]) -> RunResult:
         progress = Progress.read(folder, plan.training.fingerprint)
         if progress.rows and holds_another(folder, config, "synthesize"):
             raise CheckpointError(f"the data in {folder} was made with other settings; {ELSEWHERE}")
+        code = plan.code_digests()
+        if changed := changed_files(progress.code, code) if progress.rows else "":
+            logger.warning(
+                "the code in %s has changed, and the data of the first %d rows stays as the old code scored it. %s",
+                *(changed, progress.rows, START_ANEW),
+            )
+        if progress.rows < len(plan.training):  # a finished run keeps the digests of the code that made it
+            progress.code = code
         progress.date = generator.chat_template_date or progress.date or datetime.date.today()
         source = GroupSource(
             model.start(folder, held, progress.date),
@@ -189,5 +199,6 @@ def run_synthesis(plan: Plan[Prompts]) -> RunResult:
         write_config(config, "synthesize", folder)
         logger.info("run folder: %s", folder)
         with track(None, folder, progress.step) as tracker:
+            tracker.mark(progress.step + 1, [CODE_CHANGED] if changed else [])
             run_blocking(synthesize(source, progress, tracker))
-    return RunResult(folder, tracker.record.metrics)
+    return RunResult(folder, tracker.record.read_metrics())

@@ -7,11 +7,13 @@ import re
 import sys
 from collections.abc import Iterator
 
+from skyrl_gym.streams import lasting_output
 from skyrl_train.cancellation import Terminated, on_sigterm, raise_terminated
 from skyrl_train.compute import tune_allocator
 from skyrl_train.entrypoints.result import RunResult
 from skyrl_train.error import Error
 from skyrl_train.evaluation.synthesis import DATA_FILE
+from skyrl_train.tracking.notices import failures_beside
 from skyrl_train.tracking.text import printable
 
 INTERRUPTED, TERMINATED = 130, 143  # what a shell reports for SIGINT and SIGTERM
@@ -36,25 +38,25 @@ def as_command() -> Iterator[None]:
     for package in ("skyrl_train", "skyrl_gym"):
         logger = logging.getLogger(package)
         logger.handlers, logger.level, logger.propagate = [_ToTerminal()], logging.INFO, False
-    try:
-        with on_sigterm(raise_terminated):
-            yield
-    except Error as error:
-        sys.exit(f"error: {printable(error)}")
-    except KeyboardInterrupt as stop:
-        word, status = ("terminated", TERMINATED) if isinstance(stop, Terminated) else ("interrupted", INTERRUPTED)
-        print(word, file=sys.stderr, flush=True)
-        sys.stdout.flush()
-        os._exit(status)  # after a second Ctrl-C the compute thread may be minutes from done
+    with lasting_output():
+        try:
+            with on_sigterm(raise_terminated):
+                yield
+        except Error as error:
+            sys.exit(f"error: {printable(error)}")
+        except KeyboardInterrupt as stop:
+            word, status = ("terminated", TERMINATED) if isinstance(stop, Terminated) else ("interrupted", INTERRUPTED)
+            print(word, file=sys.stderr, flush=True)
+            sys.stdout.flush()
+            os._exit(status)  # after a second Ctrl-C the compute thread may be minutes from done
 
 
 def print_training(result: RunResult) -> None:
     for name, key in (("score", "eval/all/avg_score"), ("held-out loss", "eval/all/loss")):
-        scores = {line["step"]: line[key] for line in result.metrics if line.get(key) is not None}
-        if 0 in scores:
-            print(f"{name} before training: {scores[0]:.3f}")
-        if result.step in scores:
-            print(f"{name} after {result.step} steps: {scores[result.step]:.3f}")
+        for line in (line for line in result.metrics if line["step"] in (0, result.step)):
+            when = f"after {line['step']} steps" if line["step"] else "before training"
+            if (failures := failures_beside(key, line)) or line.get(key) is not None:
+                print(f"{name} {when}: {'none' if line.get(key) is None else f'{line[key]:.3f}'}{failures}")
     print(f"model:  {result.folder / 'export'}")
     print(f"report: {result.folder / 'report.html'}")
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from skyrl_train.cancellation import run_blocking
-from skyrl_train.checkpoints.folders import folder_of, write_config
-from skyrl_train.checkpoints.run_folder import open_run_folder
+from skyrl_train.checkpoints.folders import START_ANEW, folder_of, write_config
+from skyrl_train.checkpoints.run_folder import RunFolder, open_run_folder
 from skyrl_train.dataset.prompts import Prompts
 from skyrl_train.entrypoints.result import RunResult
 from skyrl_train.error import LearnerLost
@@ -25,6 +25,8 @@ from skyrl_train.setup.context import RunContext
 from skyrl_train.setup.memory import checkpoint_bytes
 from skyrl_train.setup.plan import Plan
 from skyrl_train.setup.run import Learners, Sampling, check_run, settle_run, start_learners, start_sampling
+from skyrl_train.tracking.notices import CODE_CHANGED, SETTINGS_CHANGED, idle_notice
+from skyrl_train.tracking.record import Record
 from skyrl_train.tracking.tracker import track
 from skyrl_train.trainer import Trainer
 
@@ -37,8 +39,8 @@ def run_training(plan: Plan[Any]) -> RunResult:
     config, (models, layout) = plan.config, check_run(plan)
     with contextlib.ExitStack() as hardware, contextlib.ExitStack() as held:
         context, resources = settle_run(plan, models, layout, folder_of(config, plan.command), hardware)
-        size = checkpoint_bytes(config, models)
-        run = held.enter_context(open_run_folder(config, plan.command, plan.training.fingerprint, size))
+        size, code = checkpoint_bytes(config, models), plan.code_digests()
+        run = held.enter_context(open_run_folder(config, plan.command, plan.training.fingerprint, size, code))
         held.enter_context(hardware)  # so that it is given back before the folder's last upload
         context = context.on_date(run.state.date)
         wait_for_learners = start_learners(context, resources, run.path, held)
@@ -58,13 +60,29 @@ def run_training(plan: Plan[Any]) -> RunResult:
         with track(config, run.path, run.state.step if run.resumes else None) as tracker:
             sizes = {"rows": len(plan.training), "held_out": len(plan.validation)}
             trainer = Trainer(config.trainer, method, run, tracker, learners.peak_memory_gb, **sizes)
+            changed = {CODE_CHANGED: run.changed_code, SETTINGS_CHANGED: run.changed_settings}
+            tracker.mark(run.state.step + 1, filter(changed.get, changed))
             try:
                 run_blocking(_while_whole(trainer.run(), learners.check))
             except (KeyboardInterrupt, LearnerLost):
                 if saved := run.checkpoints.all():
                     logger.info("saved up to %s; the same command goes on from there", saved[-1])
                 raise
-    return RunResult(run.path, tracker.record.metrics)
+    _say_what_was_not_trained(run, trainer.step, tracker.record)
+    return RunResult(run.path, tracker.record.read_metrics())
+
+
+def _say_what_was_not_trained(run: RunFolder, step: int, record: Record) -> None:
+    """It comes last, so that it stands beside the scores."""
+    if notice := idle_notice(record):
+        logger.warning("%s", notice)
+    if run.resumes is not None and step == run.state.step:
+        old = f" The code in {run.changed_code} has changed, and the model and its scores are the old code's."
+        logger.warning(
+            "nothing was trained: the run had finished at step %d.%s %s; to go on, raise trainer.max_training_steps "
+            "or trainer.epochs",
+            *(step, old if run.changed_code else "", START_ANEW),
+        )
 
 
 def build_rl(

@@ -139,6 +139,7 @@ def _scores(groups: Sequence[Group]) -> dict[str, float]:
     Every prompt weighs the same. Failed episodes are counted, and are in no score.
     """
     scores: dict[str, float] = {"failed": sum(len(each.trajectories) - len(each.scored) for each in groups)}
+    scores["scored"] = sum(len(each.scored) for each in groups)
     means = [fmean(group.rewards) for group in groups if group.rewards]
     if means:
         scores["avg_score"] = fmean(means)

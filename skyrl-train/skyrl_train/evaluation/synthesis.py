@@ -41,6 +41,7 @@ class Progress(BaseModel):
     rows: int = 0  # that are done with
     size: int = 0
     date: datetime.date | None = None  # that the chat template is told
+    code: dict[str, str] = {}  # digests of the user's code, by file
 
     @classmethod
     def read(cls, folder: Path, fingerprint: str) -> "Progress":

@@ -15,6 +15,7 @@ from skyrl_train.inference_engines.base import InferenceEngine
 from skyrl_train.learners.base import Example
 from skyrl_train.methods.base import Batch
 from skyrl_train.methods.examples import to_scored_episode
+from skyrl_train.methods.idle_steps import idle_metrics
 from skyrl_train.methods.logprob_check import Probe
 from skyrl_train.methods.policy_update import PolicyUpdate
 from skyrl_train.models.cost import Cost
@@ -87,6 +88,7 @@ class Reinforcement:
             for group in batch.items
         ]
         metrics = self.policy_update(groups, step, last_step, batch.spare)
+        metrics |= idle_metrics(groups, batch.ended, self.config)
         self._scheduler.commit(batch.data_state, batch.ended, metrics.get("staleness/score"))
         self._update_seconds = time.perf_counter() - started
         return metrics | (self._scheduler.staleness.metrics() if self._asynchronous else {})

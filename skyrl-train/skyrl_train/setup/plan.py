@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from skyrl_gym.envs import load_module, resolve
+from skyrl_train.checkpoints.code_digests import code_digests
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.effects import Command, check_effects
 from skyrl_train.config.schema import from_mapping
@@ -48,6 +49,14 @@ class Plan[Data: Rows]:
     training: Data
     validation: Data
     make_generator: MakeGenerator = default_generator
+
+    def code_digests(self) -> dict[str, str]:
+        """Digests of the user's code that the run depends on: environments, plug-ins and the generator."""
+        specs = [spec for rows in (self.training, self.validation) for spec in getattr(rows, "envs", {}).values()]
+        specs += [resolve(name)] if (name := self.config.generator.generator_class) else []
+        plugins = map(load_module, self.config.trainer.plugins)
+        parts = [part for spec in specs for part in (spec.load(), *spec.kwargs.values())]
+        return code_digests([*parts, *plugins, self.make_generator])
 
 
 def plan_episodes(command: Command, settings: Settings) -> Plan[Prompts]:

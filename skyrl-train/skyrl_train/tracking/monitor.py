@@ -10,6 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from skyrl_train.tracking import summary
+from skyrl_train.tracking.notices import notices
 from skyrl_train.tracking.record import Line, Record
 from skyrl_train.tracking.summary import thin
 from skyrl_train.tracking.text import printable
@@ -20,11 +21,11 @@ _LATEST = ("reward/", "policy/", "critic/", "dpo/", "rollout/", "timing/", "perf
 
 
 def dashboard(record: Record, *, running: bool, samples: int) -> RenderableType:
-    step = f"step {record.metrics[-1]['step']}" if record.metrics else "no step yet"
+    step = f"step {record.last['step']}" if record.last else "no step yet"
     parts: list[RenderableType] = [_text(f"{record.folder}: {step}, {'running' if running else 'not running'}", "bold")]
+    parts += [_text(notice, "yellow") for notice in notices(record)]
     parts.append(Columns([_plot(key, points) for key in summary.headlines([record]) if (points := record.series(key))]))
-    latest = {key: value for line in record.metrics for key, value in line.items() if key.startswith(_LATEST)}
-    shown = [_text(f"{key} {value:.4g}") for key, value in sorted(latest.items()) if isinstance(value, int | float)]
+    shown = [_text(f"{key} {record.latest(key):.4g}") for key in sorted(record.metric_keys) if key.startswith(_LATEST)]
     parts.append(Columns(shown, padding=(0, 3), column_first=True))
     if rows := summary.environment_table(record):
         table = Table("", *(Column(_text(row[0]), justify="right") for row in rows), box=box.SIMPLE)

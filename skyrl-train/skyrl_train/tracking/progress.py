@@ -9,6 +9,8 @@ from typing import Self
 from rich import progress
 from rich.console import Console
 
+from skyrl_train.tracking.notices import failures_beside
+
 _SHOWN = {
     "reward/avg_raw_reward": "reward {:.3f}",
     "rollout/reply_length": "reply {:.0f} tokens",
@@ -63,5 +65,7 @@ class Progress:
             left = f"{datetime.timedelta(seconds=round(seconds))} left"
         self._bar.update(self._task, completed=step, total=last_step, left=left)
         shown = metrics.keys() - ({"policy/loss"} if "tokens/sampled" in metrics else set())  # in RL it says nothing
-        if figures := [form.format(metrics[key]) for key, form in _SHOWN.items() if key in shown]:
+        if figures := [
+            _SHOWN[key].format(metrics[key]) + failures_beside(key, metrics) for key in _SHOWN if key in shown
+        ]:
             self._console.print("  ".join([f"step {step}/{last_step}", *figures, left]).rstrip())

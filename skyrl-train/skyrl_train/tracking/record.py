@@ -1,11 +1,14 @@
 """`metrics.jsonl` and `samples.jsonl`: writing them, and reading them back."""
 
+import io
+import itertools
 import json
 import math
-from collections.abc import Iterable
+from array import array
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, NamedTuple, Self
 
 from skyrl_train import storage
 
@@ -25,51 +28,123 @@ class Entry:
         return Entry(self.metrics | other.metrics, self.samples + other.samples)
 
 
-@dataclass
+class SampleRef(NamedTuple):
+    """Enough of a sample to choose it by. Its text stays in the file."""
+
+    step: int
+    reward: float | None
+    offset: int
+
+
 class Record:
-    folder: Path
-    metrics: list[Line]
-    samples: list[Line]
+    """A run's two logs. It holds each metric as an array and no sample's text, and reads each line once."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.last: Line = {}  # of the metrics
+        self.samples: list[SampleRef] = []
+        self._curves: dict[str, tuple[array[int], array[float]]] = {}  # steps and values, by key
+        self._metrics_log, self._samples_log = _Log(folder / METRICS_FILE), _Log(folder / SAMPLES_FILE)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        return cls(folder, _read_lines(folder / METRICS_FILE), _read_lines(folder / SAMPLES_FILE))
+        return cls(folder).refresh()
+
+    def refresh(self) -> Self:
+        """Takes in the lines that were written since the last call."""
+        if self._metrics_log.starts_over():
+            self._curves, self.last = {}, {}
+        for _, line in self._metrics_log.new_lines():
+            self.last = line
+            for key, value in line.items():
+                if key != "step" and isinstance(value, int | float):
+                    steps, values = self._curves.setdefault(key, (array("q"), array("d")))
+                    steps.append(line["step"])
+                    values.append(value)
+        if self._samples_log.starts_over():
+            self.samples = []
+        self.samples += [SampleRef(line["step"], line.get("reward"), at) for at, line in self._samples_log.new_lines()]
+        return self
+
+    @property
+    def metric_keys(self) -> Collection[str]:
+        return self._curves.keys()
 
     def series(self, key: str) -> list[tuple[int, float]]:
-        return [(line["step"], line[key]) for line in self.metrics if isinstance(line.get(key), int | float)]
+        return list(zip(*self._curves.get(key, ()), strict=True))
+
+    def latest(self, key: str) -> float | None:
+        return self._curves[key][1][-1] if key in self._curves else None
+
+    def read_metrics(self) -> list[Line]:
+        return [line for _, line in _Log(self._metrics_log.path).new_lines()]
+
+    def read_samples(self, refs: Iterable[SampleRef]) -> list[Line]:
+        """The samples, but for any that a resumed run has just taken back."""
+        return [line for ref in refs if (line := self._samples_log.line_at(ref.offset))]
 
     def rewind(self, step: int) -> None:
         """Forgets the steps after this one, which a resumed run is about to repeat."""
-        self.metrics = [line for line in self.metrics if line["step"] <= step]
-        self.samples = [line for line in self.samples if line["step"] <= step]
-        _write_lines(self.folder / METRICS_FILE, self.metrics)
-        _write_lines(self.folder / SAMPLES_FILE, self.samples)
+        for log in (self._metrics_log, self._samples_log):
+            log.cut_after(step)
+        self.refresh()
 
     def add(self, step: int, entry: Entry) -> None:
         """Logs an entry. A step has one line of metrics, so a second entry for it is merged into the first."""
         line = {"step": step, **{key: value if math.isfinite(value) else None for key, value in entry.metrics.items()}}
-        if self.metrics and self.metrics[-1]["step"] == step:
-            self.metrics[-1] |= line
-            _write_lines(self.folder / METRICS_FILE, self.metrics)
+        if self.last.get("step") == step:
+            lines = [*self.read_metrics()[:-1], self.last | line]
+            storage.write_file(self._metrics_log.path, "".join(json.dumps(each) + "\n" for each in lines))
         else:
-            self.metrics.append(line)
-            storage.append_line(self.folder / METRICS_FILE, json.dumps(line))
+            storage.append_line(self._metrics_log.path, json.dumps(line))
         for sample in entry.samples:
-            self.samples.append({"step": step, **sample})
-            storage.append_line(self.folder / SAMPLES_FILE, json.dumps(self.samples[-1]))
+            storage.append_line(self._samples_log.path, json.dumps({"step": step, **sample}))
+        self.refresh()
 
 
-def _read_lines(path: Path) -> list[Line]:
-    lines = []
-    for text in path.read_bytes().splitlines() if path.is_file() else ():
-        try:
-            line = json.loads(text)
-        except ValueError:  # being written, or cut short by a kill
-            continue
-        if isinstance(line, dict) and isinstance(line.get("step"), int):
-            lines.append(line)
-    return lines
+class _Log:
+    """A file of JSON lines in the order of their steps, read on from where the last reading ended."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._offset, self._last_read = path, 0, b""
+
+    def starts_over(self) -> bool:
+        """Goes back to the start if the last line that was read is no longer in its place, and says whether it did."""
+        with self._open(self._offset - len(self._last_read)) as file:
+            if file.read(len(self._last_read)) == self._last_read:
+                return False
+        self._offset, self._last_read = 0, b""
+        return True
+
+    def new_lines(self) -> Iterator[tuple[int, Line]]:
+        """Each line with its offset. One without its end is being written, or was cut short by a kill."""
+        with self._open(self._offset) as file:
+            for text in itertools.takewhile(lambda text: text.endswith(b"\n"), file):
+                self._offset, self._last_read = self._offset + len(text), text
+                if line := _parsed(text):
+                    yield self._offset - len(text), line
+
+    def line_at(self, offset: int) -> Line | None:
+        with self._open(offset) as file:
+            return _parsed(file.readline())
+
+    def cut_after(self, step: int) -> None:
+        reader = _Log(self.path)
+        later = next((offset for offset, line in reader.new_lines() if line["step"] > step), None)
+        with storage.reporting(self.path), self.path.open("ab") as file:
+            file.truncate(reader._offset if later is None else later)
+
+    def _open(self, offset: int) -> BinaryIO:
+        if not self.path.is_file():
+            return io.BytesIO()
+        file = self.path.open("rb")
+        file.seek(offset)
+        return file
 
 
-def _write_lines(path: Path, lines: Iterable[Line]) -> None:
-    storage.write_file(path, "".join(json.dumps(line) + "\n" for line in lines))
+def _parsed(text: bytes) -> Line | None:
+    try:
+        line = json.loads(text)
+    except ValueError:
+        return None
+    return line if isinstance(line, dict) and isinstance(line.get("step"), int) else None

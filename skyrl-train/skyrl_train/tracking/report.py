@@ -9,6 +9,7 @@ from markupsafe import Markup
 
 from skyrl_train import storage
 from skyrl_train.tracking import summary
+from skyrl_train.tracking.notices import notices
 from skyrl_train.tracking.record import Record
 from skyrl_train.tracking.summary import pace_charts
 from skyrl_train.tracking.text import printable
@@ -37,6 +38,7 @@ def write_report(records: Sequence[Record], path: Path) -> None:
         runs=[
             {
                 "name": str(record.folder) if len(records) > 1 else record.folder.resolve().name,
+                "notices": notices(record),
                 "environments": summary.environment_table(record),
                 "pace": pace_charts(record),
                 "lowest": summary.lowest_samples(record, 10),

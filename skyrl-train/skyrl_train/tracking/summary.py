@@ -3,10 +3,11 @@
 import collections
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
-from skyrl_train.tracking.record import Line, Record
+from skyrl_train.tracking.notices import changes
+from skyrl_train.tracking.record import Line, Record, SampleRef
 
 _HEADLINES = (
     *("eval/all/avg_score", "reward/avg_raw_reward", "rollout/reply_length", "policy/logprob_gap"),
@@ -35,7 +36,7 @@ _CONTROLLER = {
 
 
 def metric_keys(records: Sequence[Record]) -> list[str]:
-    return sorted({key for record in records for line in record.metrics for key in line} - {"step"})
+    return sorted({key for record in records for key in record.metric_keys})
 
 
 def headlines(records: Sequence[Record]) -> list[str]:
@@ -46,12 +47,12 @@ def headlines(records: Sequence[Record]) -> list[str]:
 def environment_table(record: Record) -> list[list[str]]:
     """A row of `ENVIRONMENT_COLUMNS` for each environment, over all the training steps."""
     totals: dict[str, dict[str, float]] = collections.defaultdict(lambda: collections.defaultdict(float))
-    for line in record.metrics:
-        for key, value in line.items():
-            if (found := re.fullmatch(r"episodes/(.+)/(\w+)", key)) and isinstance(value, int | float):
-                name, figure = found.groups()
-                weight = line.get(f"episodes/{name}/scored", 0) if figure == "avg_reward" else 1
-                totals[name][figure] += value * weight
+    for key in record.metric_keys:
+        if found := re.fullmatch(r"episodes/(.+)/(\w+)", key):
+            name, figure = found.groups()
+            scored = dict(record.series(f"episodes/{name}/scored")) if figure == "avg_reward" else None
+            for step, value in record.series(key):
+                totals[name][figure] += value * (1 if scored is None else scored.get(step, 0))
     return [
         [
             name,
@@ -67,20 +68,20 @@ def environment_table(record: Record) -> list[list[str]]:
 def lowest_samples(record: Record, count: int) -> list[Line]:
     """The worst samples: failures first, then by reward; among equals, the latest."""
 
-    def rank(sample: Line) -> tuple[bool, float, int]:
-        return sample.get("reward") is not None, sample.get("reward") or 0.0, -sample["step"]
+    def rank(sample: SampleRef) -> tuple[bool, float, int]:
+        return sample.reward is not None, sample.reward or 0.0, -sample.step
 
     ranked = sorted(record.samples, key=rank)
-    failed = [sample for sample in ranked if sample.get("reward") is None]
+    failed = [sample for sample in ranked if sample.reward is None]
     shown = failed[: max(1, count // 3)]  # so that they do not crowd out the rest
-    return (shown + ranked[len(failed) :])[:count]
+    return record.read_samples((shown + ranked[len(failed) :])[:count])
 
 
 def spread_samples(record: Record, steps: int) -> list[Line]:
     """The samples of so many steps, evenly from the first to the last."""
-    known = sorted({sample["step"] for sample in record.samples})
+    known = sorted({sample.step for sample in record.samples})
     picked = {known[round(index * (len(known) - 1) / (steps - 1))] for index in range(steps)} if known else set()
-    return [sample for sample in record.samples if sample["step"] in picked]
+    return record.read_samples(sample for sample in record.samples if sample.step in picked)
 
 
 @dataclass(frozen=True)
@@ -93,10 +94,17 @@ class Chart:
     lines: list[list[tuple[float, float]]]  # for each run; y grows downward, as in SVG
     latest: list[float | None]
     names: Sequence[str]  # of the lines, where they are not runs
+    marks: Sequence[tuple[float, str]] = ()  # where along x a resumed run changed, and how
 
 
 def chart(records: Sequence[Record], key: str) -> Chart | None:
-    return lay_out(key, [record.series(key) for record in records])
+    if (drawn := lay_out(key, [record.series(key) for record in records])) is None:
+        return None
+    first, last = drawn.first_step, drawn.last_step
+    inside = [(step, what) for record in records for step, what in changes(record) if first < step <= last]
+    return replace(
+        drawn, marks=[(round((step - 0.5 - first) / (last - first) * WIDTH, 1), what) for step, what in inside]
+    )
 
 
 def lay_out(key: str, series: Sequence[Sequence[tuple[int, float]]], names: Sequence[str] = ()) -> Chart | None:

@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from skyrl_train.config import SkyRLConfig
+from skyrl_train.tracking.notices import IDLE, IDLE_STEPS, idle_notice
 from skyrl_train.tracking.progress import Progress
 from skyrl_train.tracking.record import Entry, Record
 from skyrl_train.tracking.report import write_report
@@ -22,22 +23,37 @@ class Tracker:
     def __init__(self, record: Record, progress: Progress, services: Sequence[Service]) -> None:
         self.record, self._progress, self._services = record, progress, services
         self._next_report = 0.0
+        self._idle_steps, self._idle_warning = 0, IDLE_STEPS  # in a row; the count at which it warns next
+        self._marks: dict[int, dict[str, float]] = {}
 
     def doing(self, activity: str) -> None:
         self._progress.doing(activity)
 
     def has_evaluation(self, step: int) -> bool:
-        last = self.record.metrics[-1] if self.record.metrics else {}
+        last = self.record.last
         return last.get("step") == step and any(key.startswith("eval/") for key in last)
+
+    def mark(self, step: int, keys: Iterable[str]) -> None:
+        """Has these metrics logged as 1 with a step to come."""
+        self._marks[step] = dict.fromkeys(keys, 1)
 
     def log(self, step: int, last_step: int, entry: Entry) -> None:
         self._progress.show(step, last_step, entry.metrics)
         if entry.metrics:
+            entry |= Entry(self._marks.pop(step, {}))
             self.record.add(step, entry)
             for service in self._services:
                 service.log(step, entry.metrics)
+            self._watch_idling(entry, ends=step >= last_step)
         if time.monotonic() >= self._next_report:
             self.write_report()
+
+    def _watch_idling(self, entry: Entry, *, ends: bool) -> None:
+        """Warns once a few steps in a row have learnt nothing, and ever more rarely while that lasts."""
+        self._idle_steps = self._idle_steps + 1 if any(key.startswith(IDLE) for key in entry.metrics) else 0
+        if self._idle_steps == self._idle_warning and not ends:  # at its end the run says so in any case
+            self._idle_warning *= 4
+            logger.warning("%s", idle_notice(self.record))
 
     def write_report(self) -> None:
         started = time.monotonic()
@@ -51,7 +67,7 @@ def track(config: SkyRLConfig | None, folder: Path, step: int | None) -> Iterato
 
     Without a config, no outside tracker is used.
     """
-    record = Record.read(folder)
+    record = Record(folder)
     record.rewind(-1 if step is None else step)
     services = [] if config is None else start_services(config, folder, step)
     with Progress() as progress:

@@ -1,7 +1,10 @@
+import contextlib
 import json
+import os
 import random
 import shutil
 import signal
+import subprocess
 import time
 
 import filelock
@@ -10,6 +13,7 @@ from conftest import ENVS
 
 from skyrl_train import train
 from skyrl_train.error import CheckpointError
+from skyrl_train.learners.torch_learner import TorchLearner
 
 
 def outcome(folder):
@@ -70,6 +74,44 @@ def test_ctrl_c_saves_and_exits(arguments, configure, start, tmp_path):
     assert not (tmp_path / "run" / "export").exists()
     unbroken = train(configure(*LONG, f"trainer.output_dir={tmp_path / 'unbroken'}"))
     assert outcome(train(configure(*LONG)).folder) == outcome(unbroken.folder)
+
+
+@pytest.mark.parametrize(("ending", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
+def test_a_signal_that_also_ends_the_reader_of_the_log_still_saves(arguments, start, tmp_path, ending, status):
+    process = start(
+        "rl",
+        *arguments,
+        "trainer.max_training_steps=100000",
+        "trainer.ckpt_interval=0",
+        stdout=subprocess.DEVNULL,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    wait_for_step(process, 1)
+    process.stderr.close()  # as `tee` does when the whole job gets the signal
+    process.send_signal(ending)
+    assert process.wait(120) == status
+    [checkpoint] = (tmp_path / "run" / "checkpoints").iterdir()
+    last = json.loads((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()[-1])
+    assert checkpoint.name == f"global_step_{last['step']}"
+
+
+def test_a_run_from_python_outlives_its_reader_and_saves_when_its_terminal_closes(configure, tmp_path, monkeypatch):
+    def hanging_up(self, *arguments):
+        if self.updates == 1:
+            assert callable(signal.getsignal(signal.SIGHUP))
+            signal.raise_signal(signal.SIGHUP)
+        return forward_backward(self, *arguments)
+
+    forward_backward, (reading, writing) = TorchLearner.forward_backward, os.pipe()
+    monkeypatch.setattr(TorchLearner, "forward_backward", hanging_up)
+    os.close(reading)
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+    try:
+        with open(writing, "w") as closed, contextlib.redirect_stderr(closed), pytest.raises(KeyboardInterrupt):
+            train(configure("trainer.max_training_steps=100000", "trainer.ckpt_interval=0"))
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert any((tmp_path / "run" / "checkpoints").iterdir())
 
 
 def test_a_resumed_run_trains_each_remaining_row_once(configure, tmp_path):

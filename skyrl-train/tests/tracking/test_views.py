@@ -1,10 +1,12 @@
 """The report and the monitor."""
 
+import gc
 import html.parser
 import json
 import os
 import shutil
 import subprocess
+import tracemalloc
 
 import pytest
 from conftest import ENVS
@@ -13,8 +15,10 @@ from envs import HOSTILE
 from skyrl_train import RunResult, train
 from skyrl_train.entrypoints.terminal import print_evaluation
 from skyrl_train.rollout.metrics import OUTCOMES
-from skyrl_train.tracking.record import Record
+from skyrl_train.tracking.monitor import dashboard
+from skyrl_train.tracking.record import Entry, Record
 from skyrl_train.tracking.summary import ENVIRONMENT_COLUMNS, environment_table, lowest_samples
+from skyrl_train.tracking.tracker import track
 
 SPELT_OUT = r"</pre><script>document.title='ran'</script>\x1b[2J\x1b]0;title\x07\x9b1m[bold red]x[/nothing]"
 
@@ -124,6 +128,48 @@ def test_the_name_of_a_source_with_no_score_stays_text(capsys, tmp_path):
     assert capsys.readouterr().out.splitlines()[1:3] == ["a: score 1.000  failed 0", r"\x1b[2J  failed 1"]
 
 
-def test_the_lowest_samples():
-    samples = [{"step": step, "reward": reward} for step, reward in enumerate([1, -1, None, 0, None, 0])]
-    assert [sample["step"] for sample in lowest_samples(Record(None, [], samples), 3)] == [4, 1, 5]
+def test_the_lowest_samples(tmp_path):
+    record = Record(tmp_path)
+    for step, reward in enumerate([1, -1, None, 0, None, 0]):
+        record.add(step, Entry({}, [{"reward": reward}]))
+    assert [sample["step"] for sample in lowest_samples(record, 3)] == [4, 1, 5]
+
+
+def long_episode(step):
+    messages = [{"role": "user", "content": f"{step} {at} " + "word " * 40} for at in range(100)]
+    sample = {"phase": "train", "env": "e", "reward": step % 7, "failure": None, "messages": messages}
+    return Entry({f"rollout/figure{at}": step / 7 for at in range(50)}, [sample])
+
+
+def test_the_tracker_holds_no_episode(tmp_path):
+    with track(None, tmp_path, None) as tracker:
+        tracker.log(0, 201, long_episode(0))
+        tracemalloc.start()
+        for step in range(1, 201):
+            tracker.log(step, 201, long_episode(step))
+        gc.collect()
+        held, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert held < (tmp_path / "samples.jsonl").stat().st_size / 10
+
+
+def test_the_monitor_parses_each_line_once_and_follows_a_resumed_run(tmp_path, monkeypatch):
+    writer, reader, parsed = Record(tmp_path), Record(tmp_path), []
+    for step in range(1, 51):
+        writer.add(step, long_episode(step))
+    reader.refresh()
+    writer.add(51, long_episode(51))
+    with monkeypatch.context() as patch:
+        patch.setattr(json, "loads", lambda text, loads=json.loads: parsed.append(text) or loads(text))
+        dashboard(reader.refresh(), running=True, samples=3)
+    assert len(parsed) == 2 + 3  # the new step's two lines, and the samples that it shows
+
+    with (tmp_path / "samples.jsonl").open("a") as file:
+        file.write('{"step": 52, "cut sh')
+    writer.rewind(2)
+    for step in range(3, 60):  # by the next refresh the files are longer than they were
+        writer.add(step, long_episode(step + 100))
+    writer.add(59, Entry({"eval/all/avg_score": 1}))
+    assert reader.refresh().series("rollout/figure0") == [(n, (n + 100 * (n > 2)) / 7) for n in range(1, 60)]
+    assert [sample["step"] for sample in reader.read_samples(reader.samples)] == [*range(1, 60)]
+    assert reader.last == writer.read_metrics()[-1] and reader.latest("eval/all/avg_score") == 1
