@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -129,6 +129,9 @@ class GeneratorConfig(EngineKeys):
     """The day for a template that writes today's date, such as `2026-01-31`. Unset: the day that the run began."""
     retokenize_chat_history: Annotated[bool, SAMPLING] = False
     """Render the history anew each turn, for templates that drop earlier thinking."""
+    use_conversation_multi_turn: Annotated[bool, SAMPLING] = True
+    """Each observation is a message of its own. `false`: its text goes on inside
+    [one assistant message](chat-templates.md#one-message-for-a-whole-episode)."""
     step_wise_trajectories: Annotated[bool, RL] = False
     """Each turn counts as a sequence of its own in the loss, with its episode's advantage."""
     apply_overlong_filtering: Annotated[bool, RL | SYNTHESIZE] = False
@@ -151,6 +154,17 @@ class GeneratorConfig(EngineKeys):
     kv_cache_tokens: Annotated[Annotated[Integer, Field(ge=2)] | None, SAMPLING | INFERENCE] = None
     """The size of the KV cache. Unset: 2 GiB on a CPU, a fifth of a GPU's memory or as much of that as the
     learners leave."""
+
+    @model_validator(mode="after")
+    def _one_message_has_no_history(self) -> Self:
+        if self.retokenize_chat_history and not self.use_conversation_multi_turn:
+            raise ValueError(
+                "with use_conversation_multi_turn=false an episode is one message, so retokenize_chat_history has no "
+                "history to render; choose one"
+            )
+        if self.backend == "openai" and not self.use_conversation_multi_turn:
+            raise ValueError("an endpoint cannot go on with a reply, so it needs use_conversation_multi_turn=true")
+        return self
 
     @model_validator(mode="before")
     @classmethod

@@ -27,6 +27,14 @@ class Rule:
 _MODELS = r"trainer\.(policy|ref|critic)"
 _CORRECTION = "trainer.algorithm.off_policy_correction"
 _RENAMED = "that is its name here"
+_MEGATRON = rf"{_MODELS}\.megatron_config"
+_OVERLONG = "trainer.algorithm.overlong_buffer"
+
+
+def _only(keys: str, values: tuple[Any, ...], says: str) -> tuple[Rule, Rule]:
+    """The rules for a key that changes the mathematics, of which only these values are what happens here."""
+    return Rule(keys, says, values), Rule(keys, says, refuses=True)
+
 
 # The first rule that fits decides.
 RULES = (
@@ -38,7 +46,8 @@ RULES = (
     Rule(rf"{_MODELS}\.fsdp_config\.(reshard_after_forward|fsdp_size)", "each layer is sharded over all its ranks"),
     Rule(r"trainer\.ref\.(optimizer_config|model\.lora)\..*", "the reference is never trained", refuses=True),
     Rule(
-        r"trainer\.(micro_(train|forward)_batch_size_per_gpu|use_sample_packing|flash_attn)",
+        r"trainer\.(micro_(train|forward)_batch_size_per_gpu|use_sample_packing|flash_attn"
+        r"|remove_microbatch_padding|max_tokens_per_microbatch)",
         "micro-batches are prefix trees of up to trainer.max_tokens_per_micro_batch tokens",
     ),
     Rule(r"trainer\.critic_mini_batch_size", "the critic takes the policy's mini-batches"),
@@ -59,6 +68,7 @@ RULES = (
         f"{_CORRECTION}.tis_ratio_type",
         "token",
     ),
+    Rule(r"trainer\.algorithm\.tis_imp_ratio_cap", "-1 stands for unset", (-1,)),
     Rule(
         r"trainer\.algorithm\.tis_imp_ratio_cap",
         "it caps a token's ratio",
@@ -85,8 +95,6 @@ RULES = (
         r"generator\.engine_init_kwargs\.max_model_len", "it bounds an episode", becomes="generator.max_sequence_length"
     ),
     Rule(r"generator\.(eval_)?sampling_params\.logprobs", "every sampled token's logprob is kept"),
-    Rule(r"generator\.use_conversation_multi_turn", "observations are always messages", (True,)),
-    Rule(r"generator\.use_conversation_multi_turn", "observations are always messages of their own", refuses=True),
     Rule(r"generator\.chat_template\.source", "generator.chat_template is a file"),
     *(
         Rule(r"generator\.chat_template\.name_or_path", "the model's own template serves", (name,), key, strips)
@@ -94,6 +102,71 @@ RULES = (
         for name, strips in (("qwen3_with_thinking", False), ("qwen3_without_thinking", True))
     ),
     Rule(r"generator\.chat_template\.name_or_path", "it is a file", becomes="generator.chat_template"),
+    Rule(r"trainer\.algorithm\.overlong_buffer_len", _RENAMED, becomes=f"{_OVERLONG}.len"),
+    Rule(r"trainer\.algorithm\.overlong_buffer_penalty_factor", _RENAMED, becomes=f"{_OVERLONG}.penalty_factor"),
+    Rule(r"trainer\.bf16", "it is the compute type", (False,), "trainer.dtype", "float32"),
+    Rule(r"trainer\.strategy", "FSDP2 shards as ZeRO does", ("deepspeed",), "trainer.strategy", "fsdp2"),
+    # These only tune speed, memory or logging.
+    Rule(r"trainer\.bf16", "a GPU that has bfloat16 uses it"),
+    Rule(r"trainer\.log_path", "the logs of ranks and engines go under logs/ in the run folder"),
+    Rule(
+        r"trainer\.(dump_\w+|(log|print)_example\w*|num_logger_\w+|tags)",
+        "samples.jsonl has episodes of every step, and metrics.jsonl its metrics",
+    ),
+    Rule(
+        rf"{_MODELS}\.(record_memory|(megatron_config\.)?torch_profiler_config\..*)|trainer\.enable_ray_gpu_monitor"
+        r"|generator\.enable_ray_prometheus_stats",
+        "every step logs its timings and its peak memory",
+    ),
+    Rule(
+        r"trainer\.(gradient_checkpointing_use_reentrant|sequence_parallel_backend|disable_fast_tokenizer"
+        r"|logprobs_chunk_size|algorithm\.value_head_prefix)"
+        rf"|{_MODELS}\.(use_torch_compile|optimizer_config\.offload_after_step|fsdp_config\.wrap_policy(\..*)?"
+        r"|deepspeed_config\.zero_optimization\..*)",
+        "the learner chooses its own kernels and layout",
+    ),
+    Rule(
+        rf"{_MEGATRON}\.(ddp_config\..*|empty_cuda_cache|dist_ckpt_\w+|moe_(grouped_gemm|token_dispatcher_type)"
+        r"|optimizer_config_kwargs(\.(\w*(offload|overlap)\w*|use_(precision_aware|distributed)_optimizer|pin_cpu_\w+))?"
+        r"|transformer_config_kwargs(\.(recompute_\w+|\w+_fusion|\w*overlap\w*|attention_backend|sequence_parallel"
+        r"|num_layers_in_\w+_pipeline_stage|moe_(grouped_gemm|token_dispatcher_type|enable_deepep)))?)",
+        "the Megatron learner chooses its own kernels and keeps its optimizer on the device",
+    ),
+    Rule(rf"{_MODELS}\.model\.lora\.(lora_sync_path|max_(cpu_)?loras)", "the weight sync carries the adapter"),
+    Rule(r"trainer\.fully_async\.num_parallel_generation_workers", "trainer.max_staleness bounds the groups in flight"),
+    Rule(
+        r"generator\.(enable_http_endpoint|http_endpoint_(host|port)|served_model_name)",
+        "a run opens no chat endpoint. A generator is given the engine, and `skyrl-agent` serves a program its model",
+    ),
+    Rule(
+        r"generator\.(max_num_batched_tokens|enable_chunked_prefill|vllm_v1_disable_multiproc|fully_sharded_loras"
+        r"|distributed_executor_backend|(inference_engine_)?(pipeline|data|expert)_parallel_size)",
+        "the engine's own options go in generator.engine_init_kwargs",
+    ),
+    Rule(
+        r"generator\.(weight_transfer_threshold_cuda_ipc_GB|override_existing_update_group)",
+        "generator.weight_sync_bucket_mb sizes a sync",
+    ),
+    # These change the mathematics.
+    *_only(rf"{_MODELS}\.model\.lora\.init_method", ("kaiming",), "A starts Kaiming-uniform and B at zero, as in peft"),
+    *_only(rf"{_MODELS}\.model\.lora\.dropout", (0,), "adapters have no dropout, which would change the logprobs"),
+    *_only(rf"{_MODELS}\.model\.lora\.exclude_modules", (None, []), "lora.target_modules names the layers to adapt"),
+    *_only(rf"{_MEGATRON}\.lora_config\.lora_type", ("lora",), "there is one kind of adapter"),
+    Rule(
+        rf"{_MEGATRON}\.optimizer_config_kwargs\..*",
+        "the optimizer is AdamW in float32, with the keys of optimizer_config",
+        refuses=True,
+    ),
+    *_only(r"trainer\.update_ref_every_epoch", (False,), "the reference stays as it began"),
+    *_only(r"trainer\.algorithm\.zero_variance_filter", (False,), "dynamic_sampling.type=filter drops such groups"),
+    *_only(r"(trainer|generator)\.rope_(scaling(\..*)?|theta)", (None, {}), "the model's config.json sets its RoPE"),
+    *_only(r"generator\.(eval_)?sampling_params\.repetition_penalty", (1,), "replies are drawn with no penalty"),
+    *_only(r"generator\.(eval_)?sampling_params\.min_p", (0,), "only top_p and top_k narrow the draw"),
+    *_only(
+        r"generator\.append_eos_token_after_stop_str_in_multi_turn",
+        (True,),
+        "a message always ends as its template says; use_conversation_multi_turn=false goes on without an end",
+    ),
 )
 
 

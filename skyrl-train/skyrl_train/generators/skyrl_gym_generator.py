@@ -16,6 +16,7 @@ __all__ = ["SkyRLGymGenerator"]
 
 def build_chat_format(config: GeneratorConfig, tokenizer: Any, end_ids: Collection[int] | None) -> ChatFormat:
     chat = ChatFormat(tokenizer, end_ids=end_ids, retokenize_chat_history=config.retokenize_chat_history)
+    chat = chat if config.use_conversation_multi_turn else chat.in_one_message()
     return chat.with_template_kwargs(config.chat_template_kwargs, config.chat_template_date)
 
 

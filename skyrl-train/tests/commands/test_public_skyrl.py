@@ -2,6 +2,8 @@
 
 import asyncio
 import dataclasses
+import json
+import re
 import subprocess
 import sys
 
@@ -9,10 +11,13 @@ import pytest
 from conftest import ENVS
 
 from skyrl_train import SkyRLConfig, train
+from skyrl_train.config.effects import readers
+from skyrl_train.config.public_keys import RULES
 from skyrl_train.entrypoints.main_base import BasePPOExp
-from skyrl_train.error import TrainingError
+from skyrl_train.error import ConfigError, TrainingError
 from skyrl_train.generators.base import GeneratorInterface
 from skyrl_train.generators.skyrl_gym_generator import SkyRLGymGenerator
+from skyrl_train.methods.examples import length_penalty
 
 SCRIPT = """
 "$PYTHON" -m skyrl_train.entrypoints.main_base \
@@ -135,3 +140,64 @@ def test_an_experiment_that_wraps_the_gym_generator(configure):
     settings = configure(f"environment.env_class={ENVS}:Chatty").model_dump()
     settings["trainer"]["strategy"] = "fsdp"
     assert Experiment(SkyRLConfig.from_dict_config(settings)).run().metrics[-1]["reward/avg_raw_reward"] >= 10
+
+
+MEGATRON = "trainer.policy.megatron_config"
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *("trainer.remove_microbatch_padding=true", "trainer.log_path=/tmp/logs", "trainer.dump_data_batch=true"),
+        *("generator.enable_http_endpoint=true", "generator.inference_engine.http_endpoint_port=8000"),
+        *("trainer.policy.model.lora.init_method=kaiming", "trainer.policy.model.lora.dropout=0"),
+        f"{MEGATRON}.optimizer_config_kwargs.optimizer_cpu_offload=true",
+        f"{MEGATRON}.optimizer_config_kwargs.optimizer_offload_fraction=1.0",
+        f"{MEGATRON}.optimizer_config_kwargs.overlap_cpu_optimizer_d2h_h2d=true",
+        f"{MEGATRON}.optimizer_config_kwargs.use_precision_aware_optimizer=true",
+        f"{MEGATRON}.transformer_config_kwargs.recompute_granularity=full",
+        f"{MEGATRON}.ddp_config.overlap_grad_reduce=true",
+        *("generator.inference_engine.max_num_batched_tokens=8192", "trainer.policy.use_torch_compile=false"),
+        *("generator.sampling_params.repetition_penalty=1.0", "trainer.update_ref_every_epoch=false"),
+    ],
+)
+def test_a_key_that_changes_no_mathematics_gets_a_notice(setting, caplog):
+    assert SkyRLConfig.from_cli_overrides([setting]) == SkyRLConfig.from_cli_overrides([])
+    assert f"passing over {setting.partition('=')[0]}: " in caplog.text
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *("trainer.policy.model.lora.init_method=xavier", "trainer.policy.model.lora.dropout=0.1"),
+        *("generator.sampling_params.repetition_penalty=1.1", "trainer.update_ref_every_epoch=true"),
+        *(f"{MEGATRON}.optimizer_config_kwargs.adam_eps=0.1", "trainer.rope_scaling.factor=2"),
+    ],
+)
+def test_a_key_whose_mathematics_we_lack_is_refused_with_the_reason(setting):
+    with pytest.raises(ConfigError, match=f"(?i){setting} cannot be used: "):
+        SkyRLConfig.from_cli_overrides([setting])
+
+
+def test_no_rule_passes_over_a_key_of_ours():
+    assert [key for key in readers() if any(re.fullmatch(rule.keys, key) and not rule.values for rule in RULES)] == []
+
+
+def test_the_flat_keys_of_the_overlong_buffer_set_the_penalty():
+    keys = ["trainer.algorithm.overlong_buffer_len=10", "trainer.algorithm.overlong_buffer_penalty_factor=0.5"]
+    config = SkyRLConfig.from_cli_overrides([*keys, "generator.sampling_params.max_generate_length=100"])
+    assert [length_penalty(length, config) for length in (90, 95, 100)] == [0, 0.25, 0.5]
+
+
+def test_an_episode_as_one_assistant_message_is_sampled_and_trained_so(configure):
+    one_message = [f"environment.env_class={ENVS}:Chatty", "generator.use_conversation_multi_turn=false"]
+    settings = [*one_message, "+environment.skyrl_gym.Chatty.env_class=chatty", "trainer.max_training_steps=1"]
+    result = train(configure(*settings))
+    assert result.metrics[-1]["policy/logprob_gap"] < 1e-5 < result.metrics[-1]["policy/grad_norm"]
+    for line in (result.folder / "dumped_evals/global_step_0_evals/Chatty.jsonl").read_text().splitlines():
+        dump = json.loads(line)
+        said = "".join(message["content"] for message in dump["messages"][1:-1])
+        assert dump["output_response"].replace("<|im_end|>", "") == said and "turn 2" in said
+    for conflict in ("generator.retokenize_chat_history=true", "generator.backend=openai"):
+        with pytest.raises(ConfigError, match="use_conversation_multi_turn"):
+            configure(*one_message, conflict)
