@@ -4,7 +4,7 @@ import asyncio
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, overload
 
 from skyrl_agent.config.reading import TaskSource
 from skyrl_agent.episode.policy import Policy, TokenPolicy, with_template_kwargs
@@ -12,7 +12,7 @@ from skyrl_agent.episode.result import Result
 from skyrl_agent.job import EpisodeJob
 from skyrl_agent.plan import Plan
 from skyrl_gym.data import Row
-from skyrl_gym.error import ConfigError
+from skyrl_gym.error import ConfigError, DataError
 from skyrl_gym.rollout import ChatFormat, Sampler, SamplingParams, Trajectory, derive_seed
 
 _NO_REAL_CONTEXT = 10**8  # transformers gives a huge length where it knows none
@@ -60,17 +60,34 @@ class AutoAgentRunner:
                 for prompt, extras, seed in entries
             ]
         else:
-            rows = [one if isinstance(one, Row) else self._plan.row(one, f"entry {at}") for at, one in enumerate(batch)]
+            rows = [self._as_row(one, f"entry {at}") for at, one in enumerate(batch)]
             episodes = [(row, self._next_params()) for row in rows]
         async with asyncio.TaskGroup() as group:  # when cancelled, it waits until every runtime is closed
             playing = [group.create_task(self.play(*episode)) for episode in episodes]
         return [task.result().trajectory for task in playing]
 
-    async def play(self, row: Row, params: SamplingParams | None = None) -> Result:
-        """Runs and grades one episode. The result holds its trajectory and what it submitted."""
-        job = EpisodeJob(self._recipe, self._policy, copy.deepcopy(row), params or self._next_params())
+    @overload
+    async def play(self, row: Row, params: SamplingParams | None = None) -> Result: ...
+
+    @overload
+    async def play(self, row: Mapping[str, Any], params: SamplingParams | None = None) -> Result: ...
+
+    async def play(self, row: Row, params: SamplingParams | None = None) -> Result:  # type: ignore[misc]
+        """Runs and grades one episode, on a row or a dict of columns.
+
+        The result holds its trajectory and what it submitted.
+        """
+        row = copy.deepcopy(self._as_row(row, "the row"))
+        job = EpisodeJob(self._recipe, self._policy, row, params or self._next_params())
         await self._dispatcher.dispatch(job)
         return job.result
+
+    def _as_row(self, given: object, origin: str) -> Row:
+        if isinstance(given, Row):
+            return given
+        if not isinstance(given, Mapping):
+            raise DataError(f"{origin} must be a Row or a dict of columns, not {type(given).__name__}")
+        return self._plan.row(given, origin)
 
     def _next_params(self) -> SamplingParams:
         self._played += 1

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from skyrl_gym.error import Error
+from skyrl_gym.streams import lasting_output
 
 if TYPE_CHECKING:
     from skyrl_agent.config.schema import TaskFile
@@ -65,10 +66,15 @@ def train(task: TaskArgument, overrides: Overrides = None, output_dir: OutputDir
             file = file.model_copy(update={"trainer": {**file.trainer, "output_dir": str(folder)}})
         logging.getLogger("skyrl_train").setLevel(logging.INFO)
         result = skyrl_train.train(file)
-    key = "eval/all/avg_score"
-    scores = [f"{line[key]:.3f} at step {line['step']}" for line in result.metrics if key in line]
+    scores = [_score(line) for line in result.metrics if "eval/all/failed" in line]
     change = f" Score: {', '.join(scores[:1] + scores[1:][-1:])}." if scores else ""
     print(f"Trained to step {result.step}.{change} Saved in {result.folder}")
+
+
+def _score(metrics: dict[str, Any]) -> str:
+    score, failed = metrics.get("eval/all/avg_score"), metrics["eval/all/failed"]
+    left_out = f" (without {failed} episodes that failed)" if failed else ""
+    return f"{'none' if score is None else f'{score:.3f}'} at step {metrics['step']}{left_out}"
 
 
 @app.command()
@@ -123,17 +129,19 @@ def _run[Result](work: Coroutine[Any, Any, Result]) -> Result:
 @contextlib.contextmanager
 def _as_command() -> Iterator[None]:
     logging.basicConfig(format="%(message)s")
+    logging.getLogger("skyrl_gym").setLevel(logging.INFO)  # the progress of a long pass over rows
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    try:
-        yield
-    except KeyboardInterrupt:
-        _say("stopped; what has ended is saved")
-        raise typer.Exit(130) from None
-    except Exception as error:
-        if not isinstance(error, Error | getattr(sys.modules.get("skyrl_train.error"), "Error", Error)):
-            raise
-        _say(f"error: {error}")
-        raise typer.Exit(1) from None
+    with lasting_output():
+        try:
+            yield
+        except KeyboardInterrupt:
+            _say("stopped; what has ended is saved")
+            raise typer.Exit(130) from None
+        except Exception as error:
+            if not isinstance(error, Error | getattr(sys.modules.get("skyrl_train.error"), "Error", Error)):
+                raise
+            _say(f"error: {error}")
+            raise typer.Exit(1) from None
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from skyrl_agent.job import Recipe
 from skyrl_agent.tasks import TASKS
 from skyrl_agent.tasks.base import Task
 from skyrl_agent.tools.choosing import choose_tools
-from skyrl_gym.data import Row, read_rows, to_row
+from skyrl_gym.data import Row, read_rows, to_row, with_progress
 from skyrl_gym.error import ConfigError, DataError
 from skyrl_gym.rollout import describe
 
@@ -48,7 +48,8 @@ class Plan:
     def rows(self, key: Literal["train_data", "val_data"]) -> list[Row]:
         """Reads the rows of `data.train_data` or `data.val_data`, and has the task check each one."""
         sources: Sequence[str] = getattr(self.file.data, key)
-        return [self._checked(row) for source in sources for row in read_rows(source, self._columns)]
+        read = [with_progress(read_rows(source, self._columns), f"checking {source}") for source in sources]
+        return [self._checked(row) for rows in read for row in rows]
 
     def row(self, record: Mapping[str, Any], origin: str) -> Row:
         return self._checked(to_row(dict(record), self._columns, origin))

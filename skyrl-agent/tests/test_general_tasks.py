@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from scripted import call, observations, play
+from scripted import CHATML, call, observations, play
 
 from skyrl_gym.error import ConfigError, DataError
 
@@ -83,3 +83,9 @@ async def test_a_row_that_cannot_be_graded_is_refused_before_it_is_played(grader
 async def test_parts_that_cannot_work_together_are_refused(settings, words):
     with pytest.raises(ConfigError, match=words):
         await play(settings)
+
+
+@pytest.mark.parametrize(("reply", "score"), [("Is it <answer>42</answer>? No", 0), ("</think><answer>42</answer>", 1)])
+async def test_an_answer_in_thinking_that_the_prompt_opened_earns_nothing(reply, score):
+    template = CHATML.replace("assistant\n{% endif", "assistant\n<think>\n{% endif")
+    assert (await play({}, reply, template=template)).reward == score

@@ -13,11 +13,13 @@ from pathlib import Path
 import pytest
 import yaml
 from repository import make_instance
-from scripted import CHATML, tokenizer
+from scripted import CHATML, ROW, tokenizer
 from typer.testing import CliRunner
 
-from skyrl_agent import load_result
+from skyrl_agent import AutoAgentRunner, load_result
 from skyrl_agent.cli import app
+from skyrl_agent.integrations.openai import ChatApi
+from skyrl_gym.error import DataError
 
 
 def completion(content=None, **calls):
@@ -199,3 +201,15 @@ def test_a_run_that_is_terminated_cleans_up_and_goes_on_later(write, tmp_path):
             process.kill()
     assert (process.returncode, "Traceback" in said, list(scratch.iterdir())) == (130, False, [])
     assert "4 solved" in run()[1] and requests == [0, 1, 2, 2, 3]
+
+
+async def test_the_runner_takes_a_dict_and_a_chat_apis_reward_is_on_the_trajectory(serve):
+    api = ChatApi(f"http://{serve(lambda *request: completion('<answer>42</answer>'))}/v1", "m")
+    runner = AutoAgentRunner.from_task({}, api)
+    right, wrong = await runner.run([ROW, {**ROW, "answer": "7"}])
+    assert [(each.reward, each.success) for each in (right, wrong)] == [(1, True), (0, False)]
+    result = await runner.play(ROW)
+    assert (result.reward, result.trajectory.reward, result.submission) == (1, 1, "42")
+    with pytest.raises(DataError, match="must be a Row or a dict of columns, not str"):
+        await runner.play("What is 6 times 7?")
+    await api.aclose()

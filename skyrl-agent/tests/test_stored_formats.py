@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from skyrl_agent import load_result
 from skyrl_agent.cli import app
 
 STORED = Path(__file__).with_name("stored")
@@ -46,3 +47,9 @@ def test_training_goes_on_and_knows_what_its_task_was(caplog, overrides, changed
     said = command("train", "tasks/train.yaml", "trainer.max_training_steps=2", *overrides, "--output-dir=train")
     assert "Trained to step 2" in said and Path("train/metrics.jsonl").read_text().startswith(before)
     assert re.findall("goes on with another (.*) than", caplog.text) == changed
+
+
+def test_a_chat_apis_episode_has_its_reward_on_the_trajectory():
+    results = [load_result(path) for path in sorted(Path("run/episodes").glob("*.json"))]
+    assert 1 in [result.reward for result in results]
+    assert [result.trajectory.reward for result in results] == [result.reward for result in results]

@@ -144,3 +144,11 @@ def test_the_proxy_command_serves_a_model_that_run_can_evaluate(task, tmp_path, 
         process.terminate()
         assert process.wait(300) == 130
     sampled_as_transformers_scores(tmp_path / "proxy/episodes/NAME.json", tiny_model)
+
+
+def test_a_change_to_a_tasks_code_is_noticed(task, tmp_path, caplog):
+    code = "from skyrl_agent import Task\nclass Own(Task):\n    def grade(self, runtime, row, reply): return {}\n"
+    for reward in ("len(reply)", "-len(reply)"):
+        (tmp_path / "own.py").write_text(code.format(reward))
+        train(task, ["task=own.py:Own", "trainer.max_training_steps=1"])
+    assert "nothing was trained" in caplog.messages[-1] and "own.py has changed" in caplog.messages[-1]

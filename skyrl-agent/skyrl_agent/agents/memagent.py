@@ -44,7 +44,7 @@ class MemAgent(Agent):
         for chunk in chunks(assignment.document, self._chunk_tokens(episode, question), episode.policy.count_tokens):
             prompt = self._prompt(episode, READING.format(chunk=chunk, memory=memory, question=question))
             reply = await episode.ask(prompt, max_tokens=self.memory_tokens, answers=False)
-            memory = after_thinking(reply.text).strip()
+            memory = after_thinking(reply.text).strip() or memory  # it may have been cut off while it was thinking
         last = ANSWERING.format(memory=memory, question=question, instruction=assignment.instruction)
         reply = await episode.ask(self._prompt(episode, last.strip()))
         if reply.cut_off:

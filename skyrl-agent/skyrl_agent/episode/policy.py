@@ -105,4 +105,4 @@ class _TokenPrompt:
         chat = self.policy.chat
         ends = tuple(dict.fromkeys((*params.stop_token_ids, *chat.end_ids)))
         sample = await self.policy.sampler.sample(self.ids, replace(params, stop_token_ids=ends))
-        return Reply(chat.action(sample.ids, self.tools), sample.stop_reason == "length", len(sample.ids), sample)
+        return Reply(self.transcript.action(sample.ids), sample.stop_reason == "length", len(sample.ids), sample)

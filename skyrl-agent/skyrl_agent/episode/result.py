@@ -10,7 +10,7 @@ from typing import Any, Literal
 import pydantic
 
 from skyrl_gym.error import DataError
-from skyrl_gym.rollout import Failure, Trajectory
+from skyrl_gym.rollout import Context, Failure, Sample, Trajectory, Turn
 
 VERSION = 1
 MAX_FILE_BYTES = 2**30
@@ -32,9 +32,11 @@ class Result:
         return "wrong" if self.trajectory.ended_by == "done" else "cut"
 
     def score(self, reward: float, success: bool) -> None:
+        """Records the grade. A chat API gives no tokens, so its episode gets a turn without any to hold the reward."""
         self.reward, self.trajectory.success = reward, success
-        if self.trajectory.turns:
-            self.trajectory.turns[-1].reward = reward
+        if not self.trajectory.turns:
+            self.trajectory.turns.append(Turn(Context([]), Sample([], [], [], "stop")))
+        self.trajectory.turns[-1].reward = reward
 
     def cut(self, ended_by: Any, masked: bool) -> None:
         self.trajectory.ended_by, self.trajectory.masked = ended_by, masked
@@ -87,10 +89,13 @@ def load_result(path: str | os.PathLike[str]) -> Result:
     if "trajectory" not in stored:
         raise DataError(f"{path} is not an episode: it has no 'trajectory'")
     try:
-        return _READER.validate_python(stored)
+        result = _READER.validate_python(stored)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         raise DataError(f"{path} is damaged at {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+    if result.reward is not None and not result.trajectory.turns:  # as earlier releases saved a chat API's episode
+        result.score(result.reward, result.trajectory.success)
+    return result
 
 
 _READER = pydantic.TypeAdapter(Result)

@@ -54,6 +54,9 @@ class _Experiment(BasePPOExp):
             raise ConfigError("the key 'data.train_data' is required for training")
         super().__init__(load_config(_settings(file)))
         self._file = file
+        # A resumed run notices a change in the code of the classes that its experiment holds.
+        own = [choice for choice in (file.agent, file.task, *file.tools) if ":" in choice.name]
+        self._classes = [choice.find("class", {}, file.folder) for choice in own]
 
     def get_train_dataset(self) -> Sequence[Row]:
         return self._rows("train_data")
