@@ -6,6 +6,7 @@ The reference is always the template itself, rendered by transformers from messa
 import datetime
 import functools
 import importlib.util
+import itertools
 import json
 import os
 import re
@@ -192,6 +193,13 @@ async def test_a_call_and_the_next_turns_are_the_templates_own_tokens(name, capl
     seen, actions = await play(appending, *replies)
     assert seen[:2] == [first, first + drawn + after_call]
     assert seen[2] == seen[1] + answer.partition("Blue.")[0] + third[third.rindex("Blue.") :]
+    # Where the prompt opens the thinking, a model closes it before it says anything.
+    thinks = [
+        one.rstrip().endswith("<think>") and "</think>" not in reply for one, reply in zip(seen, replies, strict=True)
+    ]
+    if any(thinks):
+        assert not any(after_thinking(action) for action in itertools.compress(actions, thinks))
+        _, actions = await play(appending, *("</think>" * due + one for due, one in zip(thinks, replies, strict=True)))
     if UNKNOWN_CALLS.match(name):
         assert not parse_tool_calls(actions[0], TOOLS) and "a format that parse_tool_calls does not know" in caplog.text
         return
