@@ -24,7 +24,9 @@ def row(public_data):
 @pytest.fixture(scope="module")
 def task(row):
     folder = PACKAGE.parent / ".tools/agent-django"
-    load_module(str(PACKAGE / "examples/swe_bench/prepare_django.py")).prepare(folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTHONPATH")  # pip may reach its registry, so it starts without the network guard
+        load_module(str(PACKAGE / "examples/swe_bench/prepare_django.py")).prepare(folder)
     return {
         "task": {"name": "swe_bench", "checkout": str(folder / "Django-4.1.3")},
         "tools": [{"name": "bash", "timeout": 500}],

@@ -158,7 +158,8 @@ class TorchLearner:
 
     def export(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
         path = self.model.name_or_path
-        export_model(folder, path, read_config(path), self.weights(), self._ranks, dtype)
+        weights = MergedWeights(self.model, self._state.read_unrounded)
+        export_model(folder, path, read_config(path), weights, self._ranks, dtype)
 
     def export_adapter(self, folder: Path) -> None:
         export_adapter(folder, self.adapter, self._state, self._ranks)
@@ -232,6 +233,7 @@ class TorchState:
         self._model, self._sharding, self._config = model, sharding, config
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
         self._frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
+        self._rounded = any(self._parameters[name].dtype != torch.float32 for name in self._frozen)
         self._trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         self._shares = {name: sharding.local(parameter) for name, parameter in self._trained.items()}
         self.shapes = {name: sharding.shape(name, parameter) for name, parameter in self._trained.items()}
@@ -271,12 +273,24 @@ class TorchState:
     def frozen(self) -> str:
         """The digest of the files' own numbers, so that it does not depend on the type that they are held in."""
         held = {name: self._parameters[name] for name in self._frozen}
-        if all(weight.dtype == torch.float32 for weight in held.values()):
+        if not self._rounded:
             return frozen_digest(map(self.read, held))
-        if quantization_of(config := read_config(path := self._model.name_or_path)):
+        if quantization_of(read_config(self._model.name_or_path)):
             return frozen_digest(weight.data for weight in held.values() if not weight.is_floating_point())
-        stored = StoredWeights(path, config)
-        return frozen_digest(stored.read(name, stored.shapes[name]) for name in map(base_name, held))
+        return frozen_digest(map(self._read_from_files, held))
+
+    def read_unrounded(self, name: str) -> Tensor:
+        """A whole weight. If the frozen ones are held in fewer bits than float32, they come from the files."""
+        if not self._rounded or name not in self._parameters or self._parameters[name].requires_grad:
+            return self.read(name)
+        return self._read_from_files(name).to(self._sharding.device)
+
+    def _read_from_files(self, name: str) -> Tensor:
+        return self._files.read(base_name(name), self._files.shapes[base_name(name)])
+
+    @functools.cached_property
+    def _files(self) -> StoredWeights:
+        return StoredWeights(self._model.name_or_path, read_config(self._model.name_or_path))
 
     def read(self, name: str, part: Part = "weight") -> Tensor:
         if name not in self._parameters:  # every rank has the whole of a buffer

@@ -2,12 +2,14 @@
 
 import bitsandbytes
 import torch
-from bitsandbytes.nn import Params4bit
+from bitsandbytes.nn import Params4bit as RealWeight
 
 from pretend_cuda.tensor import CudaTensor
 
 
-class _Weight(Params4bit, CudaTensor):
+class Params4bit(RealWeight, CudaTensor):
+    """peft knows it by this name."""
+
     __torch_function__ = CudaTensor.__torch_function__
     __repr__ = CudaTensor.__repr__
 
@@ -17,14 +19,14 @@ def install(monkeypatch):
     make = torch.Tensor._make_subclass
 
     def make_subclass(kind, data, *args):
-        return (
-            CudaTensor.__new__(_Weight, data.held) if kind is Params4bit and data.is_cuda else make(kind, data, *args)
-        )
+        if kind is RealWeight and data.is_cuda:
+            return CudaTensor.__new__(Params4bit, data.held)
+        return make(kind, data, *args)
 
     def quantize(weight, device):
         keys = {name: getattr(weight, name) for name in ("blocksize", "compress_statistics", "quant_type")}
         packed, state = bitsandbytes.functional.quantize_4bit(weight.data.to(device), **keys)
-        return Params4bit(packed, quant_state=state, bnb_quantized=True, **keys)
+        return RealWeight(packed, quant_state=state, bnb_quantized=True, **keys)
 
     monkeypatch.setattr(torch.Tensor, "_make_subclass", staticmethod(make_subclass))
-    monkeypatch.setattr(Params4bit, "_quantize", quantize)
+    monkeypatch.setattr(RealWeight, "_quantize", quantize)
