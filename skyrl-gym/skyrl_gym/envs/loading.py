@@ -13,12 +13,15 @@ from typing import Any
 
 from skyrl_gym.error import RegistrationError
 
+_FILE_MODULE = "_skyrl_gym_file_"
+_found: dict[Path, Path] = {}  # where each file was, by the path that it was asked for by
+
 
 def load_module(place: str) -> ModuleType:
     """Imports `module` or `file.py`, once. Give it names from the user's config, never from a data file."""
     try:
         return _import_file(Path(place).expanduser()) if place.endswith(".py") else importlib.import_module(place)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise RegistrationError(f"cannot load '{place}': {_describe(error)}") from error
 
 
@@ -34,10 +37,18 @@ def load_callable(reference: str) -> Callable[..., Any]:
     return found
 
 
-def _import_file(path: Path) -> ModuleType:
-    path = path.absolute()
-    name = f"_skyrl_gym_file_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+def loaded_files() -> dict[str, str]:
+    """The path of each file that `load_module` has imported, by the name of its module."""
+    return {name: str(module.__file__) for name, module in list(sys.modules.items()) if name.startswith(_FILE_MODULE)}
+
+
+def _import_file(given: Path) -> ModuleType:
+    path = given.absolute()
+    if _found.get(given, path) != path and not path.is_file():  # an environment has changed the working folder
+        path = _found[given]
+    name = f"{_FILE_MODULE}{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     if name in sys.modules:
+        _found[given] = path
         return sys.modules[name]
     if not path.is_file():
         raise RegistrationError(f"there is no file {path}")
@@ -52,10 +63,11 @@ def _import_file(path: Path) -> ModuleType:
     except BaseException:
         del sys.modules[name]
         raise
+    _found[given] = path
     return module
 
 
-def _describe(error: Exception) -> str:
+def _describe(error: BaseException) -> str:
     if isinstance(error, RegistrationError):
         return str(error)
     frame = traceback.extract_tb(error.__traceback__)[-1]

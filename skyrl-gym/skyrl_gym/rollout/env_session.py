@@ -3,19 +3,21 @@
 import asyncio
 import logging
 import math
-import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from skyrl_gym.copying import own_copy
-from skyrl_gym.envs.base_text_env import ConversationType
+from skyrl_gym.envs.base_text_env import BaseTextEnv, ConversationType
 from skyrl_gym.envs.registration import EnvSpec, make
 from skyrl_gym.error import Error
-from skyrl_gym.rollout.env_thread import DeadlineError, EnvThread, NoThread
+from skyrl_gym.isolation.containment import contained
+from skyrl_gym.isolation.stacks import describe
+from skyrl_gym.rollout.env_thread import EnvThread, NoThread
 
 logger = logging.getLogger(__name__)
+
+_EMPTY_DEFAULTS = (BaseTextEnv.get_metrics, BaseTextEnv.close)
 
 
 class RewardError(Error):
@@ -76,12 +78,24 @@ class EnvSession:
         replacement = output.get("postprocessed_action")
         return Step(own_copy(list(observations)), float(reward), bool(output["done"]), success, replacement)
 
+    @property
+    def has_tools(self) -> bool:
+        return bool(getattr(self.env, "tool_groups", None))
+
+    def defines(self, method: str) -> bool:
+        """Whether the environment has this method, other than as a default that does nothing."""
+        found = getattr(self.env, method, None)
+        return found is not None and getattr(found, "__func__", None) not in _EMPTY_DEFAULTS
+
+    async def metrics(self) -> dict[str, Any]:
+        return dict(await self.optional("get_metrics") or {})
+
     async def optional(self, method: str) -> Any:
         """Calls a method of the environment without arguments.
 
         Returns its result, or None if there is no such method.
         """
-        if not hasattr(self.env, method):
+        if not self.defines(method):
             return None
         return await self._thread.call(f"{self._spec.id}.{method}", getattr(self.env, method))
 
@@ -98,7 +112,7 @@ class EnvSession:
             if self._thread.stuck and not asyncio.iscoroutinefunction(getattr(self.env, "close", None)):
                 self._thread.submit(close_env).cancel()
             elif self._thread.stuck:
-                await asyncio.wait_for(close_env(), self._timeout)
+                await contained(self._timeout, f"it did not return within {self._timeout:g} s", close_env())
             else:
                 await self.optional("close")
         except Exception as error:
@@ -109,14 +123,3 @@ class EnvSession:
 
 def _are_messages(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(one, dict) and "role" in one for one in value)
-
-
-def describe(error: Exception) -> str:
-    """Describes an error in one line, for a `Failure`.
-
-    An error of ours gives its message. Any other also gives its type, and the place where it was raised.
-    """
-    if isinstance(error, Error | DeadlineError):
-        return str(error)
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {error} ({Path(frame.filename).name}, line {frame.lineno})"

@@ -5,16 +5,16 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import math
 import queue
 import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-type _Call = tuple[Callable[[], Any], asyncio.Future[Any]]
+from skyrl_gym.isolation.call import Call, DeadlineError, current_call
+from skyrl_gym.isolation.containment import OneTask, settle, watched
 
-
-class DeadlineError(Exception):
-    """A call took too long. Not a `TimeoutError`, which the environment itself may raise."""
+type _Job = tuple[Callable[[], Any], asyncio.Future[Any]]
 
 
 class EnvThread:
@@ -22,66 +22,68 @@ class EnvThread:
 
     It is one thread because things like SQLite connections are tied to the thread that made them.
 
-    Python cannot stop a thread. One that misses its deadline is left behind as a daemon, so the process can still
+    Python cannot kill a thread. One that misses its deadline is left behind as a daemon, so the process can still
     exit, and it runs the calls that are queued behind it (`close`) if it ever wakes.
     """
 
     def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+        self._timeout, self._task = timeout, OneTask()
         self._context = contextvars.copy_context()
-        self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
-        self._last: asyncio.Future[Any] | None = None
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._submitted = self._ended = 0
         threading.Thread(target=self._serve, name="skyrl-gym environment", daemon=True).start()
 
     @property
     def stuck(self) -> bool:
         """Whether the last blocking call was given up on."""
-        return self._last is not None and self._last.cancelled()
+        return self._ended < self._submitted
 
     async def call(self, name: str, function: Callable[[], Any]) -> Any:
-        async def call_and_await() -> Any:
-            self._last = self.submit(function)
-            result = await self._last
-            return await result if inspect.isawaitable(result) else result
-
-        return await within(self._timeout, f"{name} did not return", call_and_await())
+        with watched(f"{name} did not return within {self._timeout:g} s", self._timeout) as call:
+            result = await self._blocking_part(call, function)
+            return await self._task.run(call, result) if inspect.isawaitable(result) else result
 
     def submit(self, function: Callable[[], Any]) -> asyncio.Future[Any]:
-        future = asyncio.get_running_loop().create_future()
-        self._calls.put((functools.partial(self._context.run, function), future))
-        return future
+        return self._submit(current_call.get() or Call("the call was stopped", math.inf), function)
 
     def stop(self) -> None:
-        self._calls.put(None)
+        self._jobs.put(None)
+        self._task.stop()
+
+    async def _blocking_part(self, call: Call, function: Callable[[], Any]) -> Any:
+        return await call.wait(self._submit(call, function))
+
+    def _submit(self, call: Call, function: Callable[[], Any]) -> asyncio.Future[Any]:
+        future = asyncio.get_running_loop().create_future()
+        self._submitted += 1
+        self._jobs.put((functools.partial(self._context.run, call.run, function), future))
+        return future
 
     def _serve(self) -> None:
-        while call := self._calls.get():
-            function, future = call
+        while job := self._jobs.get():
+            function, future = job
             result, error = None, None
             try:
                 result = function()
-            except (SystemExit, KeyboardInterrupt, StopIteration, asyncio.CancelledError) as raised:
-                error = RuntimeError(f"the environment raised {raised!r}")  # these would end the caller's event loop
-            except Exception as raised:
-                error = raised  # type: ignore[assignment]
+            except BaseException as raised:
+                error = raised
+            self._ended += 1
             with contextlib.suppress(RuntimeError):  # the loop closed while we were stuck
-                future.get_loop().call_soon_threadsafe(_settle, future, result, error)
+                future.get_loop().call_soon_threadsafe(settle, future, result, error)
 
 
 class NoThread(EnvThread):
-    """Calls an environment that never blocks directly, with no thread. Only what it awaits needs a deadline."""
+    """Calls an environment on the event loop, with no thread."""
 
     def __init__(self, timeout: float) -> None:
-        self._timeout, self._last = timeout, None
-
-    async def call(self, name: str, function: Callable[[], Any]) -> Any:
-        result = function()
-        if not hasattr(result, "__await__"):
-            return result
-        return await within(self._timeout, f"{name} did not return", result)
+        self._timeout, self._task = timeout, OneTask()
+        self._submitted = self._ended = 0
 
     def stop(self) -> None:
-        """There is nothing to stop."""
+        self._task.stop()
+
+    async def _blocking_part(self, call: Call, function: Callable[[], Any]) -> Any:
+        return call.run(function)
 
 
 async def within(seconds: float, complaint: str, awaitable: Awaitable[Any]) -> Any:
@@ -93,13 +95,3 @@ async def within(seconds: float, complaint: str, awaitable: Awaitable[Any]) -> A
         if deadline.expired():
             raise DeadlineError(f"{complaint} within {seconds:g} s") from None
         raise
-
-
-def _settle(future: asyncio.Future[Any], result: Any, error: Exception | None) -> None:
-    if future.done():
-        if inspect.iscoroutine(result):
-            result.close()
-    elif error is not None:
-        future.set_exception(error)
-    else:
-        future.set_result(result)

@@ -1,5 +1,6 @@
 """Runs one episode, from a prompt to a scored trajectory."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -8,9 +9,13 @@ from typing import Any
 from skyrl_gym.envs.base_text_env import ConversationType
 from skyrl_gym.envs.registration import EnvSpec, resolve
 from skyrl_gym.error import Error
+from skyrl_gym.isolation import DeadlineError, Diverged, Workers
+from skyrl_gym.isolation.stacks import describe
 from skyrl_gym.rollout.chat_format import ChatFormat
-from skyrl_gym.rollout.env_session import EnvSession, RewardError, describe
-from skyrl_gym.rollout.env_thread import DeadlineError, within
+from skyrl_gym.rollout.env_session import EnvSession, RewardError
+from skyrl_gym.rollout.env_thread import within
+from skyrl_gym.rollout.overflow import overflows
+from skyrl_gym.rollout.remote_env import RemoteSession
 from skyrl_gym.rollout.sampler import Sample, Sampler, SamplingParams, derive_seed
 from skyrl_gym.rollout.trajectory import Failure, Trajectory, Turn
 from skyrl_gym.rollout.transcript import Transcript
@@ -41,22 +46,27 @@ async def run_episode(
 
     Whatever goes wrong in the environment or the sampler becomes the trajectory's `failure`, with the turns so far.
     Each turn's seed derives from `params.seed` and the turn's number.
+
+    Within `with Workers():` the environment runs in a worker process, and otherwise in this one.
     """
     spec = env if isinstance(env, EnvSpec) else resolve(env)
     limits = limits or EpisodeLimits()
     extras = dict(extras or {})
     if limits.max_turns is not None:
         extras["max_turns"] = limits.max_turns
-    counts = {"tool_calls": 0, "tool_errors": 0}
-    outer_counts = episode_counts.get()
-    episode_counts.set(counts)
+    workers, outer_counts, starts = Workers.current(), episode_counts.get(), 0
     try:
-        session = EnvSession(spec, limits.env_timeout)
-        episode = _Episode(session, sampler, chat, params or SamplingParams(), limits)
-        trajectory = await episode.run(prompt, extras, env_config or {})
+        while True:
+            episode_counts.set(counts := {"tool_calls": 0, "tool_errors": 0})
+            timeout, starts = limits.env_timeout, starts + 1
+            session = EnvSession(spec, timeout) if workers is None else RemoteSession(workers, spec, timeout, starts)
+            episode = _Episode(session, sampler, chat, params or SamplingParams(), limits)
+            with contextlib.suppress(Diverged):  # it lost its worker, and cannot be brought back to where it was
+                trajectory = await episode.run(prompt, extras, env_config or {})
+                break
     finally:
         episode_counts.set(outer_counts)
-    if counts["tool_calls"] or episode.tools or getattr(session.env, "tool_groups", None):
+    if counts["tool_calls"] or episode.tools or session.has_tools:
         trajectory.metrics = {**counts, **trajectory.metrics}
     return trajectory
 
@@ -67,7 +77,12 @@ class _Failed(Exception):
 
 class _Episode:
     def __init__(
-        self, session: EnvSession, sampler: Sampler, chat: ChatFormat, params: SamplingParams, limits: EpisodeLimits
+        self,
+        session: EnvSession | RemoteSession,
+        sampler: Sampler,
+        chat: ChatFormat,
+        params: SamplingParams,
+        limits: EpisodeLimits,
     ) -> None:
         self.trajectory = Trajectory()
         self.tools: Any = None
@@ -76,6 +91,8 @@ class _Episode:
     async def run(self, prompt: ConversationType, extras: dict[str, Any], env_config: Mapping[str, Any]) -> Trajectory:
         try:
             await self._play(prompt, extras, env_config)
+        except Diverged:
+            raise
         except _Failed as failed:
             self._fail(failed.args[0])
         except DeadlineError as error:
@@ -90,13 +107,15 @@ class _Episode:
 
     async def _play(self, prompt: ConversationType, extras: dict[str, Any], env_config: Mapping[str, Any]) -> None:
         self.trajectory.messages, self.tools = await self._session.start(prompt, extras, env_config)
+        if limit := self._limit_far_passed(self.trajectory.messages):
+            raise _Failed(Failure("prompt_too_long", f"the prompt is longer than {limit} allows"))
         transcript = _templated(Transcript, self._chat, self.trajectory.messages, self.tools)
         self.trajectory.messages, self.trajectory.tools = list(transcript.messages), transcript.tools
         if limit := self._limit_passed(transcript):
             raise _Failed(Failure("prompt_too_long", f"the prompt is longer than {limit} allows"))
         while await self._take_turn(transcript):
             pass
-        self.trajectory.metrics = dict(await self._session.optional("get_metrics") or {})
+        self.trajectory.metrics = await self._session.metrics()
 
     async def _take_turn(self, transcript: Transcript) -> bool:
         """Samples one reply and steps the environment with it. Returns whether the episode goes on."""
@@ -116,12 +135,20 @@ class _Episode:
             trajectory.ended_by = "done"
         elif len(trajectory.turns) == self._limits.max_turns:
             trajectory.ended_by = "max_turns"
+        elif limit := self._limit_far_passed([{"content": step.replacement}, *step.observations]):
+            trajectory.ended_by = limit
         else:
             _templated(transcript.advance, turn.reply.ids, step.observations, step.replacement)
             if not (limit := self._limit_passed(transcript)):
                 return True
             trajectory.ended_by = limit
         return False
+
+    def _limit_far_passed(self, messages: ConversationType) -> Any:
+        for name in ("max_input_length", "max_sequence_length"):
+            if overflows(messages, getattr(self._limits, name), lambda text: len(self._chat.encode(text))):
+                return name
+        return None
 
     def _limit_passed(self, transcript: Transcript) -> Any:
         if len(transcript.ids) > (self._limits.max_input_length or math.inf):

@@ -9,7 +9,8 @@ from typing import Any, Self
 from skyrl_gym.data.row import Row
 from skyrl_gym.envs.registration import EnvSpec
 from skyrl_gym.error import Error
-from skyrl_gym.rollout.env_session import EnvSession, Step, describe
+from skyrl_gym.isolation.stacks import describe
+from skyrl_gym.rollout.env_session import EnvSession, Step
 from skyrl_gym.rollout.transcript import with_tools_described
 
 _MOST_TURNS = 100  # for a row that gives no max_turns

@@ -86,7 +86,8 @@ class Sandbox(Settings):
 
     def _run(self, backend: str, code: str, timeout: float, stdin: int, stdout: int | None) -> ProcessResult:
         """Runs a program in a new sandbox of this backend. It takes over the descriptors `stdin` and `stdout`."""
-        with tempfile.TemporaryDirectory(prefix="skyrl-gym-", ignore_cleanup_errors=True) as folder:
+        scratch = os.environ.get("SKYRL_WORKER_FOLDER")  # removed even if this process is killed
+        with tempfile.TemporaryDirectory(prefix="skyrl-gym-", dir=scratch, ignore_cleanup_errors=True) as folder:
             descriptors = [stdin] if stdout is None else [stdin, stdout]
             try:
                 launch = self._prepare(backend, Path(folder), code)

@@ -53,7 +53,7 @@ class Session:
         self._asking, self._closing, self._closed = threading.Lock(), threading.Lock(), False
         self._process: subprocess.Popen[bytes] | None = None
         self._launch = backends.Launch([])
-        self._own = Path(tempfile.mkdtemp(prefix="skyrl-gym-"))
+        self._own = Path(tempfile.mkdtemp(prefix="skyrl-gym-", dir=os.environ.get("SKYRL_WORKER_FOLDER")))
         try:
             self._start(folder)
         except BaseException:

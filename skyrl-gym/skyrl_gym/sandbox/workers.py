@@ -21,6 +21,7 @@ from skyrl_gym.error import GradingError
 _MEMORY = 2 * 2**30  # bytes, for each worker
 _START_SECONDS = 120.0
 _CORE_COUNT = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_CORE_COUNT = max(1, _CORE_COUNT // int(os.environ.get("SKYRL_WORKER_COUNT", 1)))  # environment workers share them
 
 CORES = threading.BoundedSemaphore(_CORE_COUNT)
 """Held by whatever runs under a time limit, so that a large batch cannot make right answers late."""
