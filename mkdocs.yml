@@ -42,6 +42,7 @@ nav:
       - docs/environments.md
       - docs/data.md
       - docs/tools.md
+      - docs/workers.md
       - docs/sandbox.md
       - docs/adapters.md
   - Extending:

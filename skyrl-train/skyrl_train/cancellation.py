@@ -3,10 +3,14 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import logging
 import signal
 import threading
+import traceback
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator
 from typing import Any, NoReturn
+
+logger = logging.getLogger(__name__)
 
 GRACE_SECONDS = 3.0  # for environments to close
 
@@ -99,8 +103,9 @@ def _run_here[Result](task: asyncio.Task[Result]) -> Result:
     async def result() -> Result:
         return await task
 
+    runner = asyncio.Runner(loop_factory=task.get_loop)
     try:
-        return asyncio.Runner(loop_factory=task.get_loop).run(result())
+        return _until_done(task, lambda: runner.run(result()))
     finally:
         _wind_up(task.get_loop())
 
@@ -110,12 +115,32 @@ def _run_beside[Result](task: asyncio.Task[Result]) -> Result:
     loop = task.get_loop()
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         try:
-            return thread.submit(loop.run_until_complete, task).result()
+            return thread.submit(_until_done, task, lambda: loop.run_until_complete(task)).result()
         except KeyboardInterrupt:
             loop.call_soon_threadsafe(task.cancel)
             raise
         finally:
             thread.submit(_wind_up, loop)
+
+
+def _until_done[Result](task: asyncio.Task[Result], run: Callable[[], Result]) -> Result:
+    """Runs the loop again if something other than the task ends it, such as an environment that calls `loop.stop`."""
+    while True:
+        try:
+            return run()
+        except (SystemExit, RuntimeError) as error:
+            stopped = isinstance(error, SystemExit) or str(error).startswith("Event loop stopped")
+            if not stopped or _is_in_a_signal_handler(error):
+                raise
+            if task.done():
+                return task.result()
+            logger.warning("something stopped the event loop (%r); the run goes on", error)
+
+
+def _is_in_a_signal_handler(error: BaseException) -> bool:
+    """Whether one of the program's own signal handlers raised this, which is how a program asks to exit."""
+    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _wind_up(loop: asyncio.AbstractEventLoop) -> None:

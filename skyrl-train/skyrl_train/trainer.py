@@ -1,6 +1,7 @@
 """The one loop: collect a batch, update, publish the weights; now and then evaluate and save."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -40,6 +41,7 @@ class Trainer:
         self.step = self._saved_step = run.state.step
         self._mid_update = False  # if so, the weights belong to no step and must not be saved
         self._saving = False  # if so, a save was cut short or failed, and is not tried again
+        self._working_folder = Path.cwd()  # an environment may change it, and an export reads the model's path
         self._entry = Entry()  # what the current step has yet to log
 
     async def run(self) -> None:
@@ -144,7 +146,7 @@ class Trainer:
 
     async def _export(self, path: Path) -> None:
         def write() -> None:
-            with storage.write_folder(path) as folder:
+            with contextlib.chdir(self._working_folder), storage.write_folder(path) as folder:
                 self._method.export(folder)
 
         with self._doing("exporting", lambda: f"the model in {path}"):

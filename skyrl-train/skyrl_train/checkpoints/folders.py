@@ -27,7 +27,8 @@ HOUSEKEEPING = re.compile(
     r"|stall_seconds|max_failure_rate|gpu_memory_gb|check_memory|prefix_sharing"
     r"|tinker\..*|strategy|placement\..*|remote_ckpt_path|\w+\.((fsdp|megatron)_config\..*|\w+_parallel_size))"
     rf"|generator\.({'|'.join(EngineKeys.model_fields.keys() - {'backend'})})(\..*)?"
-    r"|generator\.(eval_.*|.*_timeout|max_num_seqs|kv_cache_tokens|endpoint\.(api_key_env|max_concurrency))"
+    r"|generator\.(eval_.*|.*_timeout|env_(workers|memory_gb)|max_num_seqs|kv_cache_tokens)"
+    r"|generator\.endpoint\.(api_key_env|max_concurrency)"
 )
 ELSEWHERE = "give this run another trainer.output_dir"
 START_ANEW = "To start anew, give another trainer.output_dir, or remove the run folder"

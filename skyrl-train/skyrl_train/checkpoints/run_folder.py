@@ -58,7 +58,8 @@ def open_run_folder(
     All that it changes there is to fetch a newer remote checkpoint, of `size` bytes. `code` has the digests of
     the user's code.
     """
-    path, url, keep = folder_of(config, command), config.trainer.remote_ckpt_path, config.trainer.max_ckpts_to_keep
+    path = folder_of(config, command).absolute()  # an environment may change the working folder
+    url, keep = config.trainer.remote_ckpt_path, config.trainer.max_ckpts_to_keep
     uploads = None if url is None else Uploads(RemoteCheckpoints(url), path, keep)
     checkpoints = Checkpoints(path / "checkpoints", keep, size, uploads)
     fresh = RunState(command=command, settings=stored_settings(config), fingerprint=fingerprint)
@@ -70,7 +71,7 @@ def open_run_folder(
         (state, resumes), exports = _find_start(config, checkpoints, fresh), path / "exports"
         date = config.generator.chat_template_date or state.date or datetime.date.today()
         if config.trainer.export_path is not None:
-            _claim_exports(exports := Path(config.trainer.export_path).expanduser(), path)
+            _claim_exports(exports := Path(config.trainer.export_path).expanduser().absolute(), path)
         if not checkpoints.all():
             checkpoints.check_room()
         elif uploads is None and storage.free_bytes(path) < size:  # it may have nothing left to save

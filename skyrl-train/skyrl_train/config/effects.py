@@ -141,6 +141,8 @@ def _idle_keys(config: SkyRLConfig, command: Command) -> Iterator[tuple[str, str
         ), "the Tinker server computes in its own way"
     else:
         yield r"trainer\.tinker\..*", "trainer.strategy is not tinker"
+    if config.generator.env_workers == 0:
+        yield r"generator\.env_memory_gb", "generator.env_workers is 0"
     if trainer.device == "cpu":
         yield r"trainer\.(gpu_memory_gb|check_memory)", "trainer.device is cpu"
     if in_process(config):

@@ -24,6 +24,7 @@ from skyrl_train.config.section import (
     Share,
     Text,
     Texts,
+    Whole,
 )
 
 type SyncMethod = Literal["memory", "broadcast", "ipc", "disk", "adapter", "delta"]
@@ -140,6 +141,11 @@ class GeneratorConfig(EngineKeys):
     """An episode with a reply that was cut off trains with a reward of 0."""
     env_timeout: Annotated[Positive, SAMPLING] = 300.0
     """Seconds for each call to an environment."""
+    env_workers: Annotated[Whole | None, SAMPLING] = None
+    """[Worker processes](workers.md) for the environments; 0 keeps them in the run's own. Unset: 1 for a command,
+    and 0 for a call from Python or a generator of your own."""
+    env_memory_gb: Annotated[Positive | None, SAMPLING] = None
+    """A worker process that uses more memory is replaced. Unset: half of the machine's."""
     sample_timeout: Annotated[Positive, SAMPLING] = 3600.0
     """Seconds for each reply, waiting included."""
     batch_timeout: Annotated[Positive, SAMPLING] = 21600.0

@@ -36,7 +36,7 @@ class PlacementConfig(Section):
     colocate_all: Annotated[bool | None, RL | DPO] = None
     """Learners and engines take turns on the same devices. Unset: if training is synchronous and they are as many."""
     num_env_workers: Annotated[Whole, RL] = 0
-    """Ray processes that play the episodes. 0: this process plays them."""
+    """Ray actors that play the episodes, each with its own `generator.env_workers`. 0: this process plays them."""
     cpus_per_worker: Annotated[Positive, TRAINING] = 1.0
     """What each rank, engine and environment worker asks of Ray."""
     ray_address: Annotated[Text | None, TRAINING] = None

@@ -75,7 +75,7 @@ RULES = (
         becomes=f"{_CORRECTION}.token_tis_ratio_clip_high",
     ),
     Rule(r"trainer\.dump_eval_results", "every evaluation is dumped"),
-    Rule(r"environment\.skyrl_gym\.max_env_workers", "each episode has a thread of its own"),
+    Rule(r"environment\.skyrl_gym\.max_env_workers", "each episode has a thread of its own; see generator.env_workers"),
     Rule(r"generator\.run_engines_locally", "engines are launched unless remote_inference_engine_urls names some"),
     Rule(r"generator\.remote_urls", _RENAMED, becomes="generator.remote_inference_engine_urls"),
     Rule(r"generator\.num_engines", _RENAMED, becomes="generator.num_inference_engines"),

@@ -54,7 +54,7 @@ class Prompts(Rows):
             raise DataError(f"{row.origin}: {error}") from error
         except Error as error:
             raise ConfigError(f"{name}: {error}") from error
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise DataError(f"{row.origin}: {name}.check_row raised {error!r}") from error
 
 

@@ -155,11 +155,15 @@ def _run(command: "Command", settings: list[str] | None, dry_run: bool = False, 
         config = _config(command, settings)
         config = with_servers(config) if orchestrates else config
         if command == "eval":
-            terminal.print_evaluation(api.evaluate(config))
+            terminal.print_evaluation(api.run_eval(plan_episodes(command, config, shares_state=False)))
         elif command == "synthesize":
-            terminal.print_synthesis(api.synthesize(config))
+            terminal.print_synthesis(api.run_synthesis(plan_episodes(command, config, shares_state=False)))
         else:
-            plan = plan_episodes(command, config) if command == "rl" else plan_conversations(command, config)
+            plan = (
+                plan_episodes(command, config, shares_state=False)
+                if command == "rl"
+                else plan_conversations(command, config)
+            )
             if dry_run:
                 api.dry_run(plan)
             else:

@@ -4,6 +4,7 @@ import functools
 import logging
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from skyrl_gym import spec
@@ -96,10 +97,11 @@ def main(arguments: Sequence[str]) -> None:
         return
     with as_command():
         experiment = BasePPOExp(load_config(word for word in arguments if word != "--dry-run"))
+        plan = replace(experiment._plan(), shares_state=False)
         if "--dry-run" in arguments:
-            dry_run(experiment._plan())
+            dry_run(plan)
         else:
-            print_training(experiment.run())
+            print_training(run_plan(plan))
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ from skyrl_train.rollout.groups import GroupSource, describe_failures
 from skyrl_train.setup.context import Models, RunContext
 from skyrl_train.setup.engines import engine_count
 from skyrl_train.setup.memory import checkpoint_bytes, parameters
-from skyrl_train.setup.plan import Plan, plan_episodes
+from skyrl_train.setup.plan import Plan, hosting_environments, plan_episodes
 from skyrl_train.setup.run import Resources, check_run, settle_run, start_learners, start_sampling
 
 SPARE_FILES = 256
@@ -95,7 +95,7 @@ def run_preflight(config: SkyRLConfig) -> None:
     with report.check("config") as found:
         if config.trainer.strategy == "tinker":
             raise ConfigError("a Tinker server has no placement to try; run with trainer.max_training_steps=1")
-        plan = plan_episodes("rl", config)
+        plan = plan_episodes("rl", config, shares_state=False)
         (models, layout), run = check_run(plan), folder_of(config, "rl").absolute()
         if is_running(run):
             raise ConfigError(f"a run is going on in {run}, and preflight would take its devices or its servers")
@@ -108,7 +108,7 @@ def run_preflight(config: SkyRLConfig) -> None:
         found.append("none is set" if url is None else "it can be written to")
     with report.check("open files", needed=False) as found:
         found.append(_open_files(config))
-    with contextlib.ExitStack() as held:
+    with hosting_environments(plan), contextlib.ExitStack() as held:
         with report.check("placement") as found:
             near = next(folder for folder in (run, *run.parents) if folder.is_dir())
             folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix=".preflight-", dir=near)))

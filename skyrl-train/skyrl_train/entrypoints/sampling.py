@@ -25,7 +25,7 @@ from skyrl_train.generators.base import GeneratorInterface
 from skyrl_train.inference_engines.base import InferenceEngine
 from skyrl_train.inference_engines.endpoint import Endpoint, MessageCodec
 from skyrl_train.rollout.groups import GroupSource
-from skyrl_train.setup.plan import Plan
+from skyrl_train.setup.plan import Plan, hosting_environments
 from skyrl_train.tracking.notices import CODE_CHANGED
 from skyrl_train.tracking.tracker import Tracker, track
 
@@ -51,6 +51,7 @@ class _LocalModel:
         prompts.fit(self._context.chat, config.trainer.max_prompt_length, self._context.prompt_room)
         self.chat = self._context.chat
         self._learner: Any = None
+        self._working_folder = Path.cwd()
 
     def start(self, folder: Path, held: contextlib.ExitStack, date: datetime.date) -> GeneratorInterface:
         from skyrl_train.placement.launcher import LocalLauncher
@@ -78,7 +79,8 @@ class _LocalModel:
         if checkpoint is None and self._has_model:
             return
         await self._engine.sleep()
-        self._learner = await compute(build_plain, self._context, "policy", trains=False)
+        with contextlib.chdir(self._working_folder):  # an environment may have changed it
+            self._learner = await compute(build_plain, self._context, "policy", trains=False)
         if checkpoint is not None:
             await compute(self._learner.load, checkpoint / "policy")
         await self._sync.publish(version)
@@ -134,10 +136,11 @@ def run_eval(plan: Plan[Prompts]) -> RunResult:
     config = plan.config
     checkpoints: dict[int, Path | None] = {0: None}
     if config.trainer.eval_checkpoints is not None:
-        found = find_checkpoints(Path(config.trainer.eval_checkpoints))
+        found = find_checkpoints(Path(config.trainer.eval_checkpoints).expanduser().absolute())
         checkpoints, config = {read_state(path).step: path for path in found}, with_model_of(found[-1], config)
     trainer, generator, model = config.trainer, config.generator, _open_model(plan, config, plan.validation)
-    folder = folder_of(config, "eval")
+    named = folder_of(config, "eval")
+    folder = named.absolute()  # an environment may change the working folder
 
     async def evaluate_each(evaluator: Evaluator, tracker: Tracker) -> None:
         try:
@@ -148,7 +151,7 @@ def run_eval(plan: Plan[Prompts]) -> RunResult:
         finally:
             await model.close()
 
-    with claim(folder, "eval"), contextlib.ExitStack() as held:
+    with claim(folder, "eval"), hosting_environments(plan), contextlib.ExitStack() as held:
         source = GroupSource(
             model.start(folder, held, generator.chat_template_date or datetime.date.today()),
             model.chat,
@@ -161,12 +164,13 @@ def run_eval(plan: Plan[Prompts]) -> RunResult:
         write_config(config, "eval", folder)
         with track(None, folder, None) as tracker:
             run_blocking(evaluate_each(evaluator, tracker))
-    return RunResult(folder, tracker.record.read_metrics())
+    return RunResult(named, tracker.record.read_metrics())
 
 
 def run_synthesis(plan: Plan[Prompts]) -> RunResult:
     config, generator = plan.config, plan.config.generator
-    model, folder = _open_model(plan, config, plan.training), folder_of(config, "synthesize")
+    model, named = _open_model(plan, config, plan.training), folder_of(config, "synthesize")
+    folder = named.absolute()  # an environment may change the working folder
 
     async def synthesize(source: GroupSource, progress: Progress, tracker: Tracker) -> None:
         try:
@@ -175,7 +179,7 @@ def run_synthesis(plan: Plan[Prompts]) -> RunResult:
         finally:
             await model.close()
 
-    with claim(folder, "synthesize"), contextlib.ExitStack() as held:
+    with claim(folder, "synthesize"), hosting_environments(plan), contextlib.ExitStack() as held:
         progress = Progress.read(folder, plan.training.fingerprint)
         if progress.rows and holds_another(folder, config, "synthesize"):
             raise CheckpointError(f"the data in {folder} was made with other settings; {ELSEWHERE}")
@@ -201,4 +205,4 @@ def run_synthesis(plan: Plan[Prompts]) -> RunResult:
         with track(None, folder, progress.step) as tracker:
             tracker.mark(progress.step + 1, [CODE_CHANGED] if changed else [])
             run_blocking(synthesize(source, progress, tracker))
-    return RunResult(folder, tracker.record.read_metrics())
+    return RunResult(named, tracker.record.read_metrics())

@@ -23,7 +23,7 @@ from skyrl_train.methods.supervised import Supervised
 from skyrl_train.rollout.groups import GroupSource
 from skyrl_train.setup.context import RunContext
 from skyrl_train.setup.memory import checkpoint_bytes
-from skyrl_train.setup.plan import Plan
+from skyrl_train.setup.plan import Plan, hosting_environments
 from skyrl_train.setup.run import Learners, Sampling, check_run, settle_run, start_learners, start_sampling
 from skyrl_train.tracking.notices import CODE_CHANGED, SETTINGS_CHANGED, idle_notice
 from skyrl_train.tracking.record import Record
@@ -37,7 +37,7 @@ WATCH_SECONDS = 1.0
 
 def run_training(plan: Plan[Any]) -> RunResult:
     config, (models, layout) = plan.config, check_run(plan)
-    with contextlib.ExitStack() as hardware, contextlib.ExitStack() as held:
+    with hosting_environments(plan), contextlib.ExitStack() as hardware, contextlib.ExitStack() as held:
         context, resources = settle_run(plan, models, layout, folder_of(config, plan.command), hardware)
         size, code = checkpoint_bytes(config, models), plan.code_digests()
         run = held.enter_context(open_run_folder(config, plan.command, plan.training.fingerprint, size, code))
@@ -69,7 +69,7 @@ def run_training(plan: Plan[Any]) -> RunResult:
                     logger.info("saved up to %s; the same command goes on from there", saved[-1])
                 raise
     _say_what_was_not_trained(run, trainer.step, tracker.record)
-    return RunResult(run.path, tracker.record.read_metrics())
+    return RunResult(folder_of(config, plan.command), tracker.record.read_metrics())
 
 
 def _say_what_was_not_trained(run: RunFolder, step: int, record: Record) -> None:

@@ -1,4 +1,8 @@
-"""Runs episodes in Ray actors."""
+"""Spreads episodes over Ray actors.
+
+An actor plays episodes as a run on one machine does, and guards itself against the environments in the same way: with
+skyrl-gym's worker processes, on its own node.
+"""
 
 import asyncio
 import atexit
@@ -17,6 +21,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from skyrl_gym import registry
 from skyrl_gym.envs import load_module
+from skyrl_gym.isolation import Workers
 from skyrl_gym.rollout import Sample, SamplingParams
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.error import Error, TrainingError
@@ -63,7 +68,9 @@ class RouterClient:
 
 
 class _Worker:
-    def __init__(self, code: UserCode, config: SkyRLConfig, specs: dict[str, bytes], make: bytes) -> None:
+    def __init__(
+        self, code: UserCode, config: SkyRLConfig, specs: dict[str, bytes], make: bytes, processes: int
+    ) -> None:
         """Installs the user's code, and builds the generator.
 
         The pickles are opened only once the code that they name is here.
@@ -72,8 +79,11 @@ class _Worker:
         if self._code.root:
             atexit.register(shutil.rmtree, self._code.root, ignore_errors=True)
         sys.path[:0] = self._code.search_path
-        for plugin in config.trainer.plugins:
-            load_module(self._code.locate(plugin))
+        plugins = [self._code.locate(plugin) for plugin in config.trainer.plugins]
+        for plugin in plugins:
+            load_module(plugin)
+        memory_gb = config.generator.env_memory_gb
+        self._workers = Workers(processes, memory_gb=memory_gb, imports=plugins) if processes else None
         for name in specs.keys() - registry.keys():
             registry[name] = spec = cloudpickle.loads(specs[name])
             if isinstance(spec.entry_point, str):
@@ -86,7 +96,8 @@ class _Worker:
         """Runs a batch. It also returns the tokens that the engines have computed for it since the last answer."""
         self._sampler.follow(urls, version)
         names = [self._code.locate(name) for name in batch["env_classes"]]
-        return await self._generator.generate({**batch, "env_classes": names}), self._sampler.take_computed()
+        with self._workers.in_use() if self._workers else contextlib.nullcontext():
+            return await self._generator.generate({**batch, "env_classes": names}), self._sampler.take_computed()
 
 
 class EnvWorkers(GeneratorInterface):
@@ -96,11 +107,17 @@ class EnvWorkers(GeneratorInterface):
     """
 
     def __init__(
-        self, launcher: RayLauncher, bundles: Sequence[int], config: SkyRLConfig, make: BuildGenerator, router: Router
+        self,
+        launcher: RayLauncher,
+        bundles: Sequence[int],
+        config: SkyRLConfig,
+        make: BuildGenerator,
+        router: Router,
+        processes: int,
     ) -> None:
         self._router, self._load = router, [0] * len(bundles)
         options = {"max_restarts": -1, "max_task_retries": RETRIES, "max_concurrency": 2**16}
-        arguments = launcher.code, config, _portable_specs(), cloudpickle.dumps(make)
+        arguments = launcher.code, config, _portable_specs(), cloudpickle.dumps(make), processes
         self._workers = [launcher.actor(_Worker, bundle, **options).remote(*arguments) for bundle in bundles]
         launcher.wait([worker.__ray_ready__.remote() for worker in self._workers])
 

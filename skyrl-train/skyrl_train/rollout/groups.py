@@ -15,6 +15,7 @@ from skyrl_train.dataset.prompts import Prompts
 from skyrl_train.error import TrainingError
 from skyrl_train.generators.base import BatchMetadata, GeneratorInput, GeneratorInterface, TrajectoryID, to_trajectories
 
+SHOWN_CAUSES = 8
 _PASSING = ("environment", "timeout", "sampler")  # kinds of failure that may not come again
 
 
@@ -146,7 +147,7 @@ def first_reply(trajectory: Trajectory) -> int:
 
 
 def describe_failures(groups: Iterable[Group], among: int | None = None) -> str | None:
-    """Sums up the failed episodes in one line, or gives None if there are none.
+    """Sums up the failed episodes, with a line for each of the commonest causes, or gives None if there are none.
 
     For example: "3 of 8 episodes failed; the commonest cause (2 times, first at a.jsonl, line 4): ...".
     """
@@ -154,7 +155,8 @@ def describe_failures(groups: Iterable[Group], among: int | None = None) -> str 
     causes = collections.Counter(failure.message for failure, _ in episodes if failure)
     if not causes:
         return None
-    [(cause, count)] = causes.most_common(1)
-    origin = next(row.origin for failure, row in episodes if failure and failure.message == cause)
-    failed = f"{causes.total()} of {among or len(episodes)} episodes failed"
-    return f"{failed}; the commonest cause ({count} times, first at {origin}): {cause}"
+    lines: list[str] = []
+    for cause, count in causes.most_common(SHOWN_CAUSES):
+        origin = next(row.origin for failure, row in episodes if failure and failure.message == cause)
+        lines.append(f"{'another' if lines else 'the commonest'} cause ({count} times, first at {origin}): {cause}")
+    return f"{causes.total()} of {among or len(episodes)} episodes failed; " + "\n  ".join(lines)

@@ -1,11 +1,14 @@
 """Checks the config and the rows as far as that needs neither torch nor a model, so mistakes are refused at once."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from skyrl_gym.envs import load_module, resolve
+from skyrl_gym.isolation import Workers
 from skyrl_train.checkpoints.code_digests import code_digests
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.effects import Command, check_effects
@@ -49,6 +52,16 @@ class Plan[Data: Rows]:
     training: Data
     validation: Data
     make_generator: MakeGenerator = default_generator
+    shares_state: bool = True  # whether its environments may share state with a caller in this process
+
+    @property
+    def env_workers(self) -> int:
+        """How many worker processes the environments run in, beside each process that plays episodes."""
+        generator = self.config.generator
+        if generator.env_workers is not None:
+            return generator.env_workers
+        stays = self.shares_state or generator.generator_class is not None
+        return int(not stays or generator.env_memory_gb is not None)
 
     def code_digests(self) -> dict[str, str]:
         """Digests of the user's code that the run depends on: environments, plug-ins and the generator."""
@@ -59,7 +72,21 @@ class Plan[Data: Rows]:
         return code_digests([*parts, *plugins, self.make_generator])
 
 
-def plan_episodes(command: Command, settings: Settings) -> Plan[Prompts]:
+@contextlib.contextmanager
+def hosting_environments(plan: Plan[Any]) -> Iterator[None]:
+    """Gives the environments their worker processes for the length of a run, if they are to have any.
+
+    Those that stay in this process may change its working folder, so that is put back afterwards.
+    """
+    config, count = plan.config, plan.env_workers if plan.command in ("rl", "eval", "synthesize") else 0
+    on_ray = plan.command == "rl" and config.trainer.placement.on_ray and config.trainer.placement.num_env_workers
+    with contextlib.chdir(os.getcwd()), contextlib.ExitStack() as held:
+        if count and not on_ray:  # there each actor has its own
+            held.enter_context(Workers(count, memory_gb=config.generator.env_memory_gb, imports=config.trainer.plugins))
+        yield
+
+
+def plan_episodes(command: Command, settings: Settings, *, shares_state: bool = True) -> Plan[Prompts]:
     config = checked_config(command, settings)
     training = Prompts.read(() if command == "eval" else required(config, "train_data"), config)
     held_out = required(config, "val_data") if command == "eval" else config.data.val_data if command == "rl" else ()
@@ -68,7 +95,7 @@ def plan_episodes(command: Command, settings: Settings) -> Plan[Prompts]:
         if command == "rl" or not config.data.train_data or not config.data.val_data:
             raise ConfigError(unused)
         logger.warning("%s", unused)  # the rows that this command does not read may use it
-    return Plan(command, config, training, validation)
+    return Plan(command, config, training, validation, shares_state=shares_state)
 
 
 def plan_conversations(command: Command, settings: Settings) -> Plan[Conversations]:

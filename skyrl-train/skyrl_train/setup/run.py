@@ -238,7 +238,8 @@ def _build_generator(plan: Plan[Any], context: RunContext, resources: Resources,
     from skyrl_train.placement.env_workers import EnvWorkers
 
     key = api_key() if config.generator.remote_inference_engine_urls else ray.key
-    return EnvWorkers(ray, layout.env_workers, config, functools.partial(_in_worker, plan.make_generator, key), router)
+    make = functools.partial(_in_worker, plan.make_generator, key)
+    return EnvWorkers(ray, layout.env_workers, config, make, router, plan.env_workers)
 
 
 def _in_worker(make: MakeGenerator, key: str | None, config: SkyRLConfig) -> tuple[GeneratorInterface, "RouterClient"]:

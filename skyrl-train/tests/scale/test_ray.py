@@ -97,6 +97,18 @@ def test_two_nodes_learn_with_the_users_own_code(on_cluster, nodes, tmp_path):
     assert (tmp_path / "died").exists() and not any(line["rollout/failed"] for line in lines[1:])
 
 
+def test_an_actor_outlives_environments_that_freeze_and_crash(on_cluster, nodes, command, write_rows, tmp_path):
+    rows = write_rows([{"prompt": "say", "fault": fault, "async": False} for fault in ("backtrack", "crash", "", "")])
+    own = [f"environment.env_class={ENVS.parent}/commands/unruly.py:Unruly", f"data.train_data={rows}"]
+    own += ["data.val_data=[]", "generator.env_timeout=2", "generator.n_samples_per_prompt=2"]
+    own += ["trainer.placement={policy_num_gpus_per_node: 1, num_env_workers: 1}"]
+    done = command("rl", *on_cluster, *own, "trainer.train_batch_size=4", "trainer.max_training_steps=1")
+    assert done.returncode == 0 and "killed by SIGSEGV; it was in" in done.stderr, done.stderr
+    counts = [logged(tmp_path / "run")[-1][f"episodes/Unruly/{key}"] for key in ("scored", "timeouts", "errors")]
+    assert counts == [4, 2, 2]
+    assert until(lambda: not any(programs(nodes, "-P")), 30)
+
+
 def test_a_killed_rank_ends_the_run_with_the_cause(on_cluster, nodes, start, tmp_path):
     shared = ["trainer.placement={policy_num_gpus_per_node: 2, colocate_all: true}", "trainer.ckpt_interval=2"]
     run = start("rl", *on_cluster, *shared, "trainer.max_training_steps=9999")
