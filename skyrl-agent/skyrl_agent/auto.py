@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, overload
@@ -13,6 +14,7 @@ from skyrl_agent.job import EpisodeJob
 from skyrl_agent.plan import Plan
 from skyrl_gym.data import Row
 from skyrl_gym.error import ConfigError, DataError
+from skyrl_gym.isolation import Remote, Workers
 from skyrl_gym.rollout import ChatFormat, Sampler, SamplingParams, Trajectory, derive_seed
 
 _NO_REAL_CONTEXT = 10**8  # transformers gives a huge length where it knows none
@@ -30,6 +32,7 @@ class AutoAgentRunner:
         self._plan, self._recipe = plan, replace(plan.recipe, limits=limits)
         self._policy = with_template_kwargs(policy, limits.chat_template_kwargs)
         self._dispatcher, self._played = plan.dispatcher(), 0
+        self._own_workers = plan.workers(usually=0)  # they start when first needed, and end with the runner
 
     @classmethod
     def from_task(
@@ -77,10 +80,15 @@ class AutoAgentRunner:
 
         The result holds its trajectory and what it submitted.
         """
-        row = copy.deepcopy(self._as_row(row, "the row"))
-        job = EpisodeJob(self._recipe, self._policy, row, params or self._next_params())
-        await self._dispatcher.dispatch(job)
-        return job.result
+        row, params, attempt = self._as_row(row, "the row"), params or self._next_params(), 0
+        workers = None if self._recipe.limits.env_workers == 0 else Workers.current() or self._own_workers
+        while True:
+            attempt += 1
+            remote = None if workers is None else functools.partial(Remote, workers, self._plan.for_workers, attempt)
+            job = EpisodeJob(self._recipe, self._policy, copy.deepcopy(row), params, remote)
+            await self._dispatcher.dispatch(job)
+            if not job.diverged:
+                return job.result
 
     def _as_row(self, given: object, origin: str) -> Row:
         if isinstance(given, Row):

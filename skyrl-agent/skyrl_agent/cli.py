@@ -41,9 +41,12 @@ def run(task: TaskArgument, overrides: Overrides = None, output_dir: OutputDir =
         from skyrl_agent.plan import Plan
 
         folder = output_dir or Path("outputs", f"{task.stem}-run")
-        summary = _run(Evaluation(Plan(task, overrides or ()), folder, report).run())
+        plan = Plan(task, overrides or ())
+        evaluation = Evaluation(plan, folder.absolute(), report)  # a tool may change the working folder
+        with plan.workers(usually=1) or contextlib.nullcontext():
+            summary = _run(evaluation.run())
     for cause, count in summary["failures"].items():
-        _say(f"{count} failed: {cause}")
+        _say(f"{count} failed: {cause} (first at {evaluation.first_failed(cause)})")
     counts = ", ".join(f"{summary[outcome]} {outcome}" for outcome in ("solved", "wrong", "cut", "failed"))
     score = "none" if summary["avg_reward"] is None else f"{summary['avg_reward']:.3f}"
     print(f"{summary['episodes']} episodes: {counts}. Average reward: {score}. Saved in {folder}")
@@ -65,7 +68,7 @@ def train(task: TaskArgument, overrides: Overrides = None, output_dir: OutputDir
             folder = output_dir or Path("outputs", f"{task.stem}-train")
             file = file.model_copy(update={"trainer": {**file.trainer, "output_dir": str(folder)}})
         logging.getLogger("skyrl_train").setLevel(logging.INFO)
-        result = skyrl_train.train(file)
+        result = skyrl_train.run_training(file, workers=1)
     scores = [_score(line) for line in result.metrics if "eval/all/failed" in line]
     change = f" Score: {', '.join(scores[:1] + scores[1:][-1:])}." if scores else ""
     print(f"Trained to step {result.step}.{change} Saved in {result.folder}")

@@ -4,16 +4,21 @@ import asyncio
 from collections.abc import Awaitable
 
 from skyrl_gym.error import Error
+from skyrl_gym.isolation import DeadlineError, contained
 
 WIND_UP_SECONDS = 5.0
 
 
-class Late(Error):
-    """Something missed its deadline. Not a `TimeoutError`, which that thing may raise itself."""
-
-
 async def within[Result](seconds: float, what: str, work: Awaitable[Result]) -> Result:
-    """Awaits `work` for at most `seconds`, and raises `Late` after that.
+    """Awaits a user's code for at most `seconds`, and raises `DeadlineError` after that.
+
+    Nothing that the code raises or leaves running ends the process.
+    """
+    return await contained(seconds, f"{what} took more than {seconds:g} s", work)
+
+
+async def reply_within[Result](seconds: float, work: Awaitable[Result]) -> Result:
+    """The same for the model, which is never interrupted: its engine serves the other episodes too.
 
     Late work is cancelled, and left behind if it will not end.
     """
@@ -25,9 +30,9 @@ async def within[Result](seconds: float, what: str, work: Awaitable[Result]) -> 
         if late := task.cancel():
             await asyncio.wait([task], timeout=WIND_UP_SECONDS)
     if late:
-        raise Late(f"{what} took more than {seconds:g} s")
+        raise DeadlineError(f"the model took more than {seconds:g} s")
     if task.cancelled():
-        raise Error(f"{what} cancelled itself")
+        raise Error("the model cancelled itself")
     return task.result()
 
 

@@ -1,39 +1,37 @@
 """Runs an episode's three stages: set-up, running and grading. An error in one becomes the trajectory's failure."""
 
-import math
 import time
-from collections.abc import Awaitable, Hashable, Sequence
-from dataclasses import dataclass, replace
-from numbers import Real
+from collections.abc import Awaitable, Callable, Hashable
 
-from skyrl_agent.agents.base import Agent
-from skyrl_agent.config.schema import GeneratorConfig
-from skyrl_agent.deadline import Late, within
+from skyrl_agent.agents.memagent import MemAgent
+from skyrl_agent.agents.program import Program
+from skyrl_agent.agents.react import ReAct
+from skyrl_agent.deadline import within
 from skyrl_agent.episode.episode import Broken, Cut, Episode
 from skyrl_agent.episode.policy import Policy
 from skyrl_agent.episode.result import Result
 from skyrl_agent.runtime import Runtime
-from skyrl_agent.tasks.base import Assignment, Grade, Task
-from skyrl_agent.tools.choosing import MakeTools
+from skyrl_agent.stages import Recipe, Stages
+from skyrl_agent.tasks.base import Assignment
+from skyrl_agent.worker_runtime import WorkerRuntime
 from skyrl_gym.data import Row
-from skyrl_gym.error import Error, GradingError
+from skyrl_gym.error import Error
+from skyrl_gym.isolation import DeadlineError, Remote
 from skyrl_gym.rollout import Failure, SamplingParams, describe
-from skyrl_gym.sandbox import SessionSettings
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """What all the episodes of a task file share."""
-
-    agent: Agent
-    task: Task
-    tools: Sequence[MakeTools]
-    limits: GeneratorConfig
-    sandbox: SessionSettings
 
 
 class EpisodeJob:
-    def __init__(self, recipe: Recipe, policy: Policy, row: Row, params: SamplingParams) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        policy: Policy,
+        row: Row,
+        params: SamplingParams,
+        remote: Callable[[], Remote] | None = None,
+    ) -> None:
+        """`remote` makes an object in a worker process, for each runtime. Without it, everything runs here."""
+        self.diverged = False  # if so, it lost its worker to another's fault, and must start again
+        self._remote = remote
         self.result = Result()
         self._recipe, self._policy, self._row, self._params = recipe, policy, row, params
         self._assignment = Assignment(row.prompt)
@@ -48,36 +46,31 @@ class EpisodeJob:
         return self._key
 
     def new_runtime(self) -> Runtime:
-        return Runtime(self._recipe.sandbox)
+        return Runtime(self._recipe.sandbox) if self._remote is None else WorkerRuntime(self._recipe, self._remote())
 
     async def set_up(self, runtime: Runtime) -> bool:
         if self.result.trajectory.failure:
             return False
-        return await self._stage("set_up", self._recipe.limits.set_up_timeout, self._set_up(runtime))
+        return await self._stage("set_up", self._recipe.limits.set_up_timeout, runtime, self._set_up(runtime))
 
     async def run(self, runtime: Runtime) -> bool:
         limits = self._recipe.limits  # a tool call may start just before the time is up, and collecting follows it
-        return await self._stage("run", limits.max_seconds + 2 * limits.tool_timeout, self._run(runtime))
+        return await self._stage("run", limits.max_seconds + 2 * limits.tool_timeout, runtime, self._run(runtime))
 
     async def grade(self, runtime: Runtime) -> bool:
-        return await self._stage("grade", self._recipe.limits.grade_timeout, self._grade(runtime))
+        return await self._stage("grade", self._recipe.limits.grade_timeout, runtime, self._grade(runtime))
 
     async def _set_up(self, runtime: Runtime) -> None:
-        recipe = self._recipe
+        stages = self._stages(runtime, beside_agent=True)
         if not runtime.opened:
-            await runtime.call(recipe.task.open, runtime, self._row)
-            runtime.keep()
-        given = await runtime.call(recipe.task.set_up, runtime, self._row)
-        if not isinstance(given, Assignment):
-            raise Error(f"{type(recipe.task).__name__}.set_up must return an Assignment")
-        if recipe.agent.needs_workspace:
-            await runtime.call(runtime.workspace)
-        more = [await runtime.call(make, runtime) for make in recipe.tools]
-        self._assignment = replace(given, tools=[*given.tools, *more])
+            await stages.open(self._row)
+        self._assignment = await stages.set_up(self._row)
 
     async def _run(self, runtime: Runtime) -> None:
         recipe, trajectory = self._recipe, self.result.trajectory
         episode = Episode(self._policy, recipe.limits, self._params, trajectory)
+        if isinstance(runtime, WorkerRuntime):
+            runtime.give_time = episode._give_time
         try:
             reply = await recipe.agent.run(episode, self._assignment, runtime)
         except Cut as cut:
@@ -88,29 +81,34 @@ class EpisodeJob:
             self.result.cut(cut.ended_by, recipe.limits.mask_cut)
         if not trajectory.metrics["turns"]:
             raise Error("the agent ended without a reply from the model")
-        submission = await runtime.call(recipe.task.collect, runtime, self._row, reply)
-        if not isinstance(submission, str):
-            raise Error(f"what is submitted must be text, not {type(submission).__name__}")
-        self.result.submission = submission
+        self.result.submission, self._row = await self._stages(runtime, beside_agent=True).collect(self._row, reply)
 
     async def _grade(self, runtime: Runtime) -> None:
-        given = await runtime.call(self._recipe.task.grade, runtime, self._row, self.result.submission)
-        reward = given.reward if isinstance(given, Grade) else given
-        if not isinstance(reward, Real) or not math.isfinite(reward):
-            raise GradingError(f"the reward is {reward!r}, not a finite number")
-        grade = given if isinstance(given, Grade) else Grade(given, given > 0)
+        grade = await self._stages(runtime, beside_agent=False).grade(self._row, self.result.submission)
         self.result.trajectory.metrics |= grade.metrics
-        self.result.score(float(grade.reward), bool(grade.success))
+        self.result.score(grade.reward, grade.success)
 
-    async def _stage(self, name: str, seconds: float, work: Awaitable[None]) -> bool:
+    def _stages(self, runtime: Runtime, *, beside_agent: bool) -> Stages | WorkerRuntime:
+        """Where the task's methods run: in the worker, unless the agent may reach into their runtime.
+
+        `program` does, and a user's own agent may. For that one, the task file must ask for workers.
+        """
+        agent, asked = self._recipe.agent, bool(self._recipe.limits.env_workers)
+        keeps_out = type(agent).run in (ReAct.run, MemAgent.run) or asked and not isinstance(agent, Program)
+        if isinstance(runtime, WorkerRuntime) and (keeps_out or not beside_agent):
+            return runtime
+        return Stages(self._recipe, runtime)
+
+    async def _stage(self, name: str, seconds: float, runtime: Runtime, work: Awaitable[None]) -> bool:
         started = time.monotonic()
         try:
             await within(seconds, f"the episode's stage '{name}'", work)
         except Broken as broken:
             self.result.fail(broken.failure)
-        except Late as late:
+        except DeadlineError as late:
             self.result.fail(Failure("timeout", str(late)))
         except Exception as error:
             self.result.fail(Failure("reward" if name == "grade" else "environment", describe(error)))
         self.result.trajectory.metrics[f"{name}_seconds"] = time.monotonic() - started
-        return self.result.trajectory.failure is None
+        self.diverged |= isinstance(runtime, WorkerRuntime) and runtime.diverged
+        return self.result.trajectory.failure is None and not self.diverged

@@ -1,20 +1,24 @@
 """Builds and checks all of a task file that needs no model, so that a mistake in it shows before one is loaded."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+import pickle
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from skyrl_agent.agents import AGENTS
 from skyrl_agent.agents.base import Agent
 from skyrl_agent.config.reading import TaskSource, load_task
-from skyrl_agent.config.schema import Choice, SandboxConfig
+from skyrl_agent.config.schema import Choice, SandboxConfig, TaskFile
 from skyrl_agent.dispatcher import DISPATCHERS
 from skyrl_agent.dispatcher.base import Dispatcher
-from skyrl_agent.job import Recipe
+from skyrl_agent.stages import Recipe
 from skyrl_agent.tasks import TASKS
 from skyrl_agent.tasks.base import Task
 from skyrl_agent.tools.choosing import choose_tools
+from skyrl_agent.worker_runtime import HostedRuntime
 from skyrl_gym.data import Row, read_rows, to_row, with_progress
 from skyrl_gym.error import ConfigError, DataError
+from skyrl_gym.isolation import Workers
 from skyrl_gym.rollout import describe
 
 
@@ -45,6 +49,16 @@ class Plan:
     def dispatcher(self) -> Dispatcher:
         return self.file.dispatcher.build("dispatcher", Dispatcher, DISPATCHERS, self.file.folder)  # type: ignore[type-abstract]
 
+    def workers(self, *, usually: int) -> Workers | None:
+        """The worker processes that the task file asks for, or the usual number if it does not say."""
+        count = self.file.generator.worker_count(usually)
+        return Workers(count, memory_gb=self.file.generator.env_memory_gb) if count else None
+
+    @functools.cached_property
+    def for_workers(self) -> bytes:
+        """What a worker needs to build the task and the tools for itself."""
+        return pickle.dumps(functools.partial(_in_worker, self.file))
+
     def rows(self, key: Literal["train_data", "val_data"]) -> list[Row]:
         """Reads the rows of `data.train_data` or `data.val_data`, and has the task check each one."""
         sources: Sequence[str] = getattr(self.file.data, key)
@@ -64,3 +78,7 @@ class Plan:
         except Exception as error:
             raise DataError(f"{row.origin}: {describe(error)}") from error
         return row
+
+
+def _in_worker(file: TaskFile) -> Callable[[], HostedRuntime]:
+    return functools.partial(HostedRuntime, Plan(file).recipe)

@@ -5,6 +5,7 @@ import functools
 import inspect
 import logging
 import math
+import os
 import tempfile
 import threading
 from collections.abc import Callable
@@ -49,7 +50,8 @@ class Runtime:
         raise Error("the runtime is closed")
 
     def new_folder(self) -> Path:
-        folder = tempfile.TemporaryDirectory(prefix="skyrl-agent-", ignore_cleanup_errors=True)
+        parent = os.environ.get("SKYRL_WORKER_FOLDER")  # removed even if this process is killed
+        folder = tempfile.TemporaryDirectory(prefix="skyrl-agent-", dir=parent, ignore_cleanup_errors=True)
         self.on_close(folder.cleanup)
         return Path(folder.name)
 

@@ -83,6 +83,18 @@ class GeneratorConfig(Section):
     sample_timeout: Seconds = 1800.0
     tool_timeout: Seconds = 600.0
     grade_timeout: Seconds = 7200.0
+    env_workers: Annotated[int, Field(ge=0, strict=True)] | None = None
+    env_memory_gb: Annotated[float, Field(gt=0)] | None = None
+
+    @model_validator(mode="after")
+    def _limit_needs_a_worker(self) -> "GeneratorConfig":
+        if self.env_memory_gb is not None and self.env_workers == 0:
+            raise ValueError("env_memory_gb would have no effect, since env_workers is 0")
+        return self
+
+    def worker_count(self, usually: int) -> int:
+        """How many worker processes the task and the tools get. A memory limit asks for one."""
+        return max(usually, int(self.env_memory_gb is not None)) if self.env_workers is None else self.env_workers
 
     def within(self, context: int | None) -> "GeneratorConfig":
         """Returns these settings fitted to a model whose context length is `context` tokens."""

@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from skyrl_agent.config.schema import GeneratorConfig
-from skyrl_agent.deadline import Late, within
+from skyrl_agent.deadline import reply_within
 from skyrl_agent.episode.branches import Branches
-from skyrl_agent.episode.policy import Policy, Prompt, Reply, Tools
+from skyrl_agent.episode.policy import Overlong, Policy, Prompt, Reply, Tools
 from skyrl_gym.envs.base_text_env import ConversationType
 from skyrl_gym.error import Error
-from skyrl_gym.rollout import Failure, SamplingParams, Trajectory, derive_seed, describe
+from skyrl_gym.isolation import DeadlineError
+from skyrl_gym.rollout import Failure, SamplingParams, Trajectory, derive_seed, describe, overflows
 
 
 class Cut(Exception):
@@ -51,11 +52,11 @@ class Episode:
 
     def start(self, messages: ConversationType, tools: Tools = None) -> Prompt:
         """Builds the prompt that starts a new context from `messages`."""
-        return _templated(self.policy.prompt, messages, tools)
+        return self._unless_overlong(messages, tools, lambda: _templated(self.policy.prompt, messages, tools))
 
     def extend(self, prompt: Prompt, reply: Reply, observations: ConversationType) -> Prompt:
         """Builds the prompt that follows `reply` and its observations. It keeps the exact ids that were sampled."""
-        return _templated(prompt.then, reply, observations)
+        return self._unless_overlong(observations, prompt.tools, lambda: _templated(prompt.then, reply, observations))
 
     async def ask(
         self, prompt: Prompt, *, stop: Sequence[str] = (), max_tokens: int | None = None, answers: bool = True
@@ -82,6 +83,15 @@ class Episode:
             raise cut
         return reply
 
+    def _unless_overlong(self, news: ConversationType, tools: Tools, build: Callable[[], Prompt]) -> Prompt:
+        limit = self.limits.max_sequence_length
+        if limit is not None and overflows(news, limit, self.policy.count_tokens):
+            return Overlong(news, tools, 2 * limit, build)
+        return build()
+
+    def _give_time(self, seconds: float) -> None:
+        self._deadline += seconds
+
     def _room(self, prompt: Prompt) -> tuple[float, Cut]:
         """How many tokens the next reply may have, and the limit that says so."""
         limits, spent = self.limits, self.trajectory.metrics["sampled_tokens"] + self._promised
@@ -103,8 +113,8 @@ class Episode:
         self._asked, self._promised = self._asked + 1, self._promised + params.max_tokens
         seconds = min(self.seconds_left, self.limits.sample_timeout)
         try:
-            return await within(seconds, "the model", prompt.complete(params))
-        except Late:
+            return await reply_within(seconds, prompt.complete(params))
+        except DeadlineError:
             if seconds == self.limits.sample_timeout:
                 raise Broken("timeout", "the model gave no reply within generator.sample_timeout") from None
             if self.trajectory.metrics["turns"]:

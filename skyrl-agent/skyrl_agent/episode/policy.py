@@ -1,7 +1,7 @@
 """The policy that an episode samples from: a model that takes tokens, or one behind a chat API."""
 
 import datetime
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, runtime_checkable
 
@@ -42,6 +42,29 @@ class Prompt(Protocol):
     def then(self, reply: Reply, observations: ConversationType) -> "Prompt": ...
 
     async def complete(self, params: SamplingParams) -> Reply: ...
+
+
+@dataclass(frozen=True)
+class Overlong:
+    """A prompt that is far too long to sample from. It is tokenized only if someone asks for more than its length."""
+
+    news: ConversationType
+    tools: Tools
+    at_least: int  # tokens
+    build: Callable[[], Prompt]
+
+    @property
+    def ids(self) -> Sequence[int] | None:
+        return self.build().ids
+
+    def __len__(self) -> int:
+        return self.at_least
+
+    def then(self, reply: Reply, observations: ConversationType) -> Prompt:
+        return self.build().then(reply, observations)
+
+    async def complete(self, params: SamplingParams) -> Reply:
+        return await self.build().complete(params)
 
 
 @runtime_checkable

@@ -28,6 +28,8 @@ _INCIDENTAL = {
         "sample_timeout",
         "tool_timeout",
         "grade_timeout",
+        "env_workers",
+        "env_memory_gb",
         "temperature",
         "n_samples_per_prompt",
     },

@@ -78,6 +78,10 @@ class Evaluation:
         self._count(name, result)
         self._report(self._outcomes, len(self._names))
 
+    def first_failed(self, cause: str) -> str:
+        """The first row whose episode failed with this message."""
+        return next(self._rows[row].origin for row, sample in self._names if self._lines[row, sample].failure == cause)
+
     def _count(self, name: Name, result: Result) -> None:
         self._lines[name] = _Line.of(result)
         self._outcomes[result.outcome] += 1

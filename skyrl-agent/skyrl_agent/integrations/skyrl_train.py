@@ -25,6 +25,7 @@ __all__ = ["AgentGenerator", "train"]
 logger = logging.getLogger(__name__)
 
 _DECIDING = {"agent", "task", "tools", "generator"}
+_INCIDENTAL = {"generator": {"env_workers", "env_memory_gb"}}
 
 
 class AgentGenerator(GeneratorInterface):
@@ -45,14 +46,21 @@ class AgentGenerator(GeneratorInterface):
 
 def train(task_yaml: TaskSource, overrides: Iterable[str] = ()) -> RunResult:
     """Trains on a task file, as `skyrl-agent train` does. Calling it again resumes the run."""
-    return _Experiment(load_task(task_yaml, overrides)).run()
+    return run_training(load_task(task_yaml, overrides), workers=0)
+
+
+def run_training(file: TaskFile, *, workers: int) -> RunResult:
+    """Trains with this many worker processes for the task and the tools, unless the file says otherwise."""
+    return _Experiment(file, file.generator.worker_count(workers)).run()
 
 
 class _Experiment(BasePPOExp):
-    def __init__(self, file: TaskFile) -> None:
+    def __init__(self, file: TaskFile, workers: int) -> None:
         if not file.data.train_data:
             raise ConfigError("the key 'data.train_data' is required for training")
-        super().__init__(load_config(_settings(file)))
+        memory = json.dumps(file.generator.env_memory_gb)
+        hosting = [f"generator.env_workers={workers}", f"generator.env_memory_gb={memory}"]
+        super().__init__(load_config([*_settings(file), *hosting]))
         self._file = file
         # A resumed run notices a change in the code of the classes that its experiment holds.
         own = [choice for choice in (file.agent, file.task, *file.tools) if ":" in choice.name]
@@ -78,7 +86,7 @@ def _note_task(file: TaskFile, path: Path) -> None:
 
     skyrl-train cannot notice that itself, because its config holds none of these keys.
     """
-    ours = {"version": VERSION, **file.for_comparison(include=_DECIDING)}
+    ours = {"version": VERSION, **file.for_comparison(include=_DECIDING, exclude=_INCIDENTAL)}
     theirs = read_versioned(path) if path.exists() else ours
     if changed := changed_keys(ours, theirs):
         logger.warning("the run goes on with another %s than it had in %s", ", ".join(changed), path.parent)
