@@ -63,7 +63,8 @@ def offline_variables(home: Path) -> dict[str, str]:
     Without this file a Ray head asks the clouds' metadata services where it is, even with usage reports off.
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    return {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0"}
+    # With its statistics off, a head from `ray start` would still send one report to say so.
+    return {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
 
 
 @contextlib.contextmanager
