@@ -171,7 +171,8 @@ async def test_a_call_and_the_next_turns_are_the_templates_own_tokens(name, capl
     assert "look_up" in own(name, start) and "Which?" in own(name, start)
     if "75001" not in own_or_empty(name, [*start, call]):  # the template knows no calls
         # Some of DeepSeek's show a call only if its content is None, which transformers never passes on.
-        assert "tool_calls" not in SOURCES[name] or "message['content'] is none %}{%- set ns.is_tool" in SOURCES[name]
+        unseen = "message['content'] is none %}{%- set ns.is_tool" in SOURCES[name]
+        assert "tool_calls" not in SOURCES[name] or unseen or name == "mistral_v2"  # it gathers calls, and writes none
         call = {
             "role": "assistant",
             "content": f"<tool_call>{json.dumps(call_for('')['tool_calls'][0]['function'])}</tool_call>",
