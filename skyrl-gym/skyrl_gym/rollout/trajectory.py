@@ -61,6 +61,7 @@ class Trajectory:
     metrics: dict[str, Any] = field(default_factory=dict)
     tools: Sequence[dict[str, Any]] | None = None  # the schemas that the chat template was given beside the messages
     masked: bool = False  # a limit cut it short: its reward counts in its group, and its tokens carry no loss
+    reward_parts: dict[str, float] = field(default_factory=dict)  # by name, before any weights
 
     @property
     def reward(self) -> float | None:
