@@ -35,6 +35,16 @@ EPISODES = [
 ]
 
 
+def _uncertain_half(batch, lengths, config):
+    return batch.entropy > batch.entropy.quantile(0.5)
+
+
+@register_policy_loss("uncertain_half", figures=_uncertain_half, needs_entropy=True)
+def uncertain_half(inputs, config):
+    loss = -inputs.figures * inputs.advantages * inputs.logprobs - inputs.entropy.square()
+    return LossTerms(loss, metrics={"kept": inputs.figures, "entropy": inputs.entropy})
+
+
 def batch():
     random, examples = torch.Generator().manual_seed(0), []
     for paths, advantage in EPISODES:

@@ -1,7 +1,7 @@
 """Defines a policy loss as one term for each sampled token, and each token's share of the mini-batch's loss."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -20,18 +20,20 @@ class LossInputs:
     A token's term must depend on that token alone.
     """
 
-    logprobs: Float[Tensor, " tokens"]  # the policy's; the only input with a gradient
+    logprobs: Float[Tensor, " tokens"]  # the policy's; with `entropy`, the only input with a gradient
     old_logprobs: Float[Tensor, " tokens"]  # the policy's before this batch's updates
     sampler_logprobs: Float[Tensor, " tokens"]
     advantages: Float[Tensor, " tokens"]
     ref_logprobs: Float[Tensor, " tokens"] | None = None  # if the run has a reference
     figures: Float[Tensor, "tokens ..."] | None = None  # if the loss registered a function for them
+    entropy: Float[Tensor, " tokens"] | None = None  # of the policy where it drew each token; see `needs_entropy`
 
 
 @dataclass(frozen=True)
 class LossTerms:
     loss: Float[Tensor, " tokens"]  # to be minimised
     clipped: Bool[Tensor, " tokens"] | None = None
+    metrics: Mapping[str, Tensor] = field(default_factory=dict)  # a value for each token; the mean is `loss/<name>`
 
 
 type Scope = Literal["sequence", "pair", "batch"]
@@ -46,6 +48,7 @@ class PolicyLoss:
     figures: FiguresFunction | None
     scope: Scope
     holds_sampler_ratio: bool
+    needs_entropy: bool
 
     def function(self, inputs: LossInputs, config: AlgorithmConfig) -> LossTerms:
         """Computes the loss with the config's corrections by token, which cost no pass of their own here."""
@@ -67,11 +70,13 @@ def register_policy_loss[Function: LossFunction](
     figures: FiguresFunction | None = None,
     scope: Scope = "batch",
     holds_sampler_ratio: bool = False,
+    needs_entropy: bool = False,
 ) -> Callable[[Function], Function]:
     """Registers a policy loss under `name`.
 
     With `zero_without_advantage`, the learner does not run sequences whose advantage is zero. With
-    `holds_sampler_ratio`, the loss makes up for stale samples itself, and is not corrected for them again.
+    `holds_sampler_ratio`, the loss makes up for stale samples itself, and is not corrected for them again. With
+    `needs_entropy`, `figures` gets the entropy as the loss does, and a learner that has none is refused at the start.
 
     A loss that needs more than its own token gives `figures`. That function gets the whole mini-batch in order,
     without a gradient, and each sequence's length; it returns a row for each token, which arrives as
@@ -81,7 +86,9 @@ def register_policy_loss[Function: LossFunction](
 
     def register(function: Function) -> Function:
         POLICY_LOSSES.add(
-            name, PolicyLoss(function, zero_without_advantage, figures, scope, holds_sampler_ratio), function
+            name,
+            PolicyLoss(function, zero_without_advantage, figures, scope, holds_sampler_ratio, needs_entropy),
+            function,
         )
         return function
 

@@ -1,7 +1,7 @@
 """Defines the `Learner` interface, and what goes in and out of it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Protocol
 
@@ -36,7 +36,7 @@ class Example:
     def by_path(self) -> list["Example"]:
         """Splits it into an example for each of its token sequences."""
         sizes = [len(path.targets) for path in self.paths]
-        tensors = {field.name: getattr(self, field.name) for field in fields(self)[1:]}
+        tensors = {column.name: getattr(self, column.name) for column in fields(self)[1:]}
         parts = {name: tensor.split(sizes) for name, tensor in tensors.items() if tensor is not None}
         return [
             Example([path], **{name: part[at] for name, part in parts.items()}) for at, path in enumerate(self.paths)
@@ -63,6 +63,7 @@ class ForwardOutput:
     entropy: float | None = 0.0  # summed over the targets that were run; None: not known
     loss: float = 0.0
     clipped: int = 0  # targets
+    metrics: dict[str, float] = field(default_factory=dict)  # the loss's own, as means over the targets that were run
 
 
 @dataclass(frozen=True)

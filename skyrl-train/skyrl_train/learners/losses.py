@@ -1,6 +1,6 @@
 """Weighs a mini-batch's policy or value loss by token, so that any micro-batch of it can be taken alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from skyrl_train.models.router_loss import RouterLoss
 
 _COLUMNS = ("advantages", "sampler_logprobs", "old_logprobs", "ref_logprobs", "corrections")
 
+type MetricTotals = dict[str, tuple[float, int]]  # by name, a sum and the number of tokens in it
+
 
 class MiniBatchLoss:
     """A mini-batch's loss as a weighted sum over targets, any part of which can be taken alone."""
@@ -22,11 +24,13 @@ class MiniBatchLoss:
     def __init__(self, examples: Sequence[Example], objective: Objective, *, may_skip: bool = True) -> None:
         self._loss, self._objective = POLICY_LOSSES[objective.loss], objective
         self.needs_figures = self._loss.figures is not None
+        self.figures_need_entropy = self.needs_figures and self._loss.needs_entropy
         may_skip &= self._loss.zero_without_advantage and not (objective.kl_coef or objective.entropy_coef)
         may_skip &= not self.needs_figures or self._loss.scope == "sequence"
         self.needed = [not may_skip or bool(example.advantages.any()) for example in examples]
         self.examples = [example for example, needed in zip(examples, self.needed, strict=True) if needed]
         self.clipped = 0
+        self.metric_totals: MetricTotals = {}
         lengths = torch.tensor([len(example) for example in examples], dtype=torch.int64)
         needed = torch.tensor(self.needed, dtype=torch.bool)
         weights = token_weights(lengths, objective.reduction, objective.algorithm.max_seq_len)  # needed or not
@@ -39,24 +43,26 @@ class MiniBatchLoss:
         size = {"sequence": 1, "pair": 2, "batch": len(self.examples)}[self._loss.scope]
         return torch.arange(len(self.examples)) // max(size, 1)
 
-    def figures(self, logprobs: Tensor) -> Tensor:
+    def figures(self, logprobs: Tensor, entropies: Tensor | None = None) -> Tensor:
         """Computes the loss's figures from every target's logprob. A row is right if the logprobs of its scope are."""
         assert self._loss.figures is not None
-        figures = self._loss.figures(self._inputs(logprobs, slice(None), None), self.lengths, self._objective.algorithm)
+        inputs = self._inputs(logprobs, entropies, slice(None), None)
+        figures = self._loss.figures(inputs, self.lengths, self._objective.algorithm)
         if len(figures) != len(logprobs):
             raise TrainingError(f"the figures of the loss '{self._objective.loss}' must have a row for each token")
         return figures.float()
 
-    def over(self, targets: Tensor, figures: Tensor | None) -> ChunkLoss:
+    def over(self, targets: Tensor, figures: Tensor | None, *, has_entropy: bool = True) -> ChunkLoss:
         objective = self._objective
 
         def loss(logprobs: Tensor, entropies: Tensor, edges: slice) -> Tensor:
             picked = targets[edges]
-            inputs = self._inputs(logprobs, picked, figures)
+            inputs = self._inputs(logprobs, entropies if has_entropy else None, picked, figures)
             result = self._loss.function(inputs, objective.algorithm)
             if not isinstance(result, LossTerms) or result.loss.shape != logprobs.shape:
                 raise TrainingError(f"the loss '{objective.loss}' must return LossTerms with a term for each token")
             self.clipped += 0 if result.clipped is None else int(result.clipped.sum())
+            self._note(result.metrics, logprobs.shape)
             terms = result.loss
             if (corrections := self._columns["corrections"]) is not None:
                 terms = terms * corrections[picked].to(terms.device)
@@ -70,12 +76,34 @@ class MiniBatchLoss:
 
         return loss
 
-    def _inputs(self, logprobs: Tensor, picked: Tensor | slice, figures: Tensor | None) -> LossInputs:
+    def _note(self, metrics: Mapping[str, Tensor], shape: torch.Size) -> None:
+        for name, values in metrics.items():
+            if not isinstance(values, Tensor) or values.shape != shape:
+                raise TrainingError(
+                    f"the metric '{name}' of the loss '{self._objective.loss}' must have a value for each token"
+                )
+            total, count = self.metric_totals.get(name, (0.0, 0))
+            self.metric_totals[name] = total + values.detach().double().sum().item(), count + len(values)
+
+    def _inputs(
+        self, logprobs: Tensor, entropies: Tensor | None, picked: Tensor | slice, figures: Tensor | None
+    ) -> LossInputs:
         columns = {**self._columns, "figures": figures}
         given = {name: column[picked].to(logprobs.device) for name, column in columns.items() if column is not None}
         old = given.get("old_logprobs", logprobs.detach())
         sampled = given.get("sampler_logprobs", old)
-        return LossInputs(logprobs, old, sampled, given["advantages"], given.get("ref_logprobs"), given.get("figures"))
+        return LossInputs(
+            logprobs, old, sampled, given["advantages"], given.get("ref_logprobs"), given.get("figures"), entropies
+        )
+
+
+def metric_means(parts: Iterable[MetricTotals]) -> dict[str, float]:
+    """The means of a loss's own metrics, from each rank's totals."""
+    totals: MetricTotals = {}
+    for name, (total, count) in (item for part in parts for item in part.items()):
+        before = totals.get(name, (0.0, 0))
+        totals[name] = before[0] + total, before[1] + count
+    return {name: total / count for name, (total, count) in totals.items()}
 
 
 class ValueLoss:
@@ -109,11 +137,17 @@ class PolicyLosses:
     """
 
     def __init__(
-        self, loss: MiniBatchLoss, temperature: float, ahead: Tensor, scores: Tensor, router: RouterLoss | None
+        self,
+        loss: MiniBatchLoss,
+        temperature: float,
+        ahead: Tensor,
+        scores: Tensor,
+        router: RouterLoss | None,
+        entropies: Tensor | None = None,
     ) -> None:
-        """`ahead` marks the targets that an earlier pass gave `scores` for."""
+        """`ahead` marks the targets that an earlier pass gave `scores` for. It gave `entropies` for all or none."""
         self.temperature, self.router = temperature, router
-        self._loss, self._ahead = loss, ahead
+        self._loss, self._ahead, self._entropies = loss, ahead, entropies
         self._known = torch.zeros(len(ahead)).masked_scatter_(ahead, scores)
         self._failure: Exception | None = None
 
@@ -125,7 +159,7 @@ class PolicyLosses:
         needs_figures = self._loss.needs_figures and len(targets) > 0
         if needs_figures and not self._ahead[targets].all():
             self._known[targets] = torch.where(self._ahead[targets], self._known[targets], logprobs().detach().cpu())
-        figures = self._guarded(lambda: self._loss.figures(self._known)) if needs_figures else None
+        figures = self._guarded(lambda: self._loss.figures(self._known, self._entropies)) if needs_figures else None
         chunk_loss = self._loss.over(targets, figures)
 
         def loss(logprobs: Tensor, entropies: Tensor, edges: slice) -> Tensor:

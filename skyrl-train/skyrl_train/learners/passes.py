@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from skyrl_train.learners.base import Example, ForwardOutput, Objective
-from skyrl_train.learners.losses import MiniBatchLoss, PolicyLosses, ValueLoss
+from skyrl_train.learners.losses import MiniBatchLoss, PolicyLosses, ValueLoss, metric_means
 from skyrl_train.models.cost import Cost
 from skyrl_train.models.distributed import ALONE, Ranks
 from skyrl_train.models.router_loss import RouterLoss
@@ -32,11 +32,14 @@ class RankOutputs:
 
     scores: Tensor  # an entry for each target of the mini-batch
     loads: Tensor | None = None  # [layers, experts], if the runner must add each layer's `expert_loads` to it
+    entropies: Tensor | None = None  # for each target, if they are wanted
     entropy: float = 0.0
     loss: float = 0.0
 
     def add(self, targets: Tensor, scores: Tensor, entropies: Tensor | None = None, loss: Tensor | None = None) -> None:
         self.scores[targets] = scores.detach().float().cpu()
+        if self.entropies is not None and entropies is not None:
+            self.entropies[targets] = entropies.detach().float().cpu()
         self.entropy += 0.0 if entropies is None else entropies.sum().item()
         self.loss += 0.0 if loss is None else loss.item()
 
@@ -82,7 +85,8 @@ class Passes:
             losses.raise_failure()
         clipped, scored = self._sum(outputs, loss.clipped), iter(outputs.scores.split(loss.lengths.tolist()))
         scores = [next(scored) if needed else None for needed in loss.needed]
-        return ForwardOutput(scores, *self._work(ahead, trees), outputs.entropy, outputs.loss, clipped)
+        metrics = metric_means(self.replicas.ranks.gather(loss.metric_totals if self.replicas.reports else {}))
+        return ForwardOutput(scores, *self._work(ahead, trees), outputs.entropy, outputs.loss, clipped, metrics)
 
     def train_critic(self, examples: Sequence[Example], objective: Objective, train: Train[ValueLoss]) -> ForwardOutput:
         (own, trees), outputs = self._deal(examples), _nothing(examples)
@@ -98,20 +102,30 @@ class Passes:
         That pass has no gradient.
         """
         wanted = torch.full((len(loss.examples),), bool(self.router_coef) or loss.needs_figures)
-        if loss.needs_figures and self.replicas.whole_trees and not self.router_coef and trees:
+        scores_all = bool(self.router_coef) or loss.figures_need_entropy
+        if loss.needs_figures and self.replicas.whole_trees and not scores_all and trees:
             wanted = _split_scopes(loss, trees)
         examples = [loss.examples[at] for at in wanted.nonzero()]
-        outputs, ahead = self._score(examples, temperature, count_loads=bool(self.router_coef))
+        outputs, ahead = self._score(
+            examples, temperature, count_loads=bool(self.router_coef), keep_entropies=loss.figures_need_entropy
+        )
         tokens = sum(int(tree.uses.sum()) for tree in ahead)
         router = None if outputs.loads is None else RouterLoss(self.router_coef, outputs.loads, tokens)
-        return PolicyLosses(loss, temperature, wanted.repeat_interleave(loss.lengths), outputs.scores, router), ahead
+        scored = wanted.repeat_interleave(loss.lengths)
+        return PolicyLosses(loss, temperature, scored, outputs.scores, router, outputs.entropies), ahead
 
     def _score(
-        self, examples: Sequence[Example], temperature: float, *, count_loads: bool = False
+        self,
+        examples: Sequence[Example],
+        temperature: float,
+        *,
+        count_loads: bool = False,
+        keep_entropies: bool = False,
     ) -> tuple[RankOutputs, list[Tree]]:
         (own, trees), outputs = self._deal(examples), _nothing(examples)
         if trees:
             outputs.loads = torch.zeros(self.routers, dtype=torch.int64) if count_loads else None
+            outputs.entropies = torch.zeros_like(outputs.scores) if keep_entropies else None
             with torch.no_grad():
                 self.score(own, temperature, outputs)
             self._sum(outputs)
@@ -133,7 +147,7 @@ class Passes:
     def _sum(self, outputs: RankOutputs, clipped: int = 0) -> int:
         """Makes `outputs` the whole mini-batch's, and returns the sum of `clipped`."""
         totals = torch.tensor([outputs.entropy, outputs.loss, clipped], dtype=torch.float64)
-        for part in (outputs.scores, outputs.loads, totals):
+        for part in (outputs.scores, outputs.loads, outputs.entropies, totals):
             if part is not None:
                 self.replicas.ranks.sum(part if self.replicas.reports else part.zero_())
         outputs.entropy, outputs.loss = totals[:2].tolist()

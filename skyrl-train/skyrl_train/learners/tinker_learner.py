@@ -19,7 +19,7 @@ from skyrl_train.checkpoints.tensors import as_os_error
 from skyrl_train.config.trainer import OptimizerConfig
 from skyrl_train.error import CheckpointError, ModelError
 from skyrl_train.learners.base import Example, ForwardOutput, Objective
-from skyrl_train.learners.losses import MiniBatchLoss
+from skyrl_train.learners.losses import MiniBatchLoss, metric_means
 from skyrl_train.models.anatomy import text_weights
 from skyrl_train.models.cost import Cost
 from skyrl_train.models.distributed import ALONE
@@ -67,11 +67,12 @@ class TinkerLearner:
             return ForwardOutput([None] * len(examples), 0, 0, entropy=None)
         logprobs = self._run(self.client.forward, paths, zeros).requires_grad_()
         figures = loss.figures(logprobs.detach()) if loss.needs_figures else None
-        total = loss.over(torch.arange(len(logprobs)), figures)(logprobs, zeros, slice(None))
+        total = loss.over(torch.arange(len(logprobs)), figures, has_entropy=False)(logprobs, zeros, slice(None))
         self._run(self.client.forward_backward, paths, -torch.autograd.grad(total, logprobs)[0])
         self._has_gradient, scored = True, iter(logprobs.detach().split(loss.lengths.tolist()))
         scores = [next(scored) if needed else None for needed in loss.needed]
-        return ForwardOutput(scores, *self._work(paths * 2, passes=1.5), None, total.item(), loss.clipped)
+        work, metrics = self._work(paths * 2, passes=1.5), metric_means([loss.metric_totals])
+        return ForwardOutput(scores, *work, None, total.item(), loss.clipped, metrics)
 
     def optim_step(self, lr: float) -> float | None:
         if not self._has_gradient:

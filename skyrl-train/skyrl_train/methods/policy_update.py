@@ -175,6 +175,7 @@ class PolicyUpdate:
         """Adds a mini-batch's gradient. Returns the logprobs of the tokens that were run, and which those were."""
         result = step_metrics.count(self.learner.forward_backward(examples, self._objective()))
         step_metrics.note("policy/loss", result.loss)
+        step_metrics.update({f"loss/{name}": value for name, value in result.metrics.items()})
         step_metrics.note("policy/clip_fraction", result.clipped / sum(map(len, examples)))
         if examples[0].corrections is not None:
             step_metrics.note("policy/correction_weight", fmean(_joined(examples, "corrections").tolist()))

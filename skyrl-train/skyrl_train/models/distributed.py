@@ -45,6 +45,17 @@ class Ranks:
             dist.all_reduce(greatest, dist.ReduceOp.MAX)
         return greatest.tolist()
 
+    def gather(self, mapping: dict[str, Any]) -> list[dict[str, Any]]:
+        """Every rank's mapping, sent as JSON. If all are empty, nothing more than their sizes is sent."""
+        if self.count == 1:
+            return [mapping]
+        text = json.dumps(mapping).encode() if mapping else b""
+        if not (longest := self.most(len(text))[0]):
+            return [{}] * self.count
+        texts = torch.zeros(self.count, longest, dtype=torch.uint8)
+        texts[self.rank] = torch.tensor(list((text or b"{}").ljust(longest)), dtype=torch.uint8)
+        return [json.loads(row.numpy().tobytes()) for row in self.sum(texts)]
+
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """Makes the ranks fail together: if the block raises on one, it raises on all.

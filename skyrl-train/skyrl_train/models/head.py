@@ -115,6 +115,7 @@ class _HeadLoss(torch.autograd.Function):
                 leaves = [each.detach().requires_grad_() for each in (chunk.logprobs, chunk.entropies)]
                 part = loss(leaves[0], leaves[1], chunk.edges)
                 slopes, entropy_slopes = torch.autograd.grad(part / edges.temperature, leaves, allow_unused=True)
+            slopes = torch.zeros_like(chunk.logprobs) if slopes is None else slopes  # a loss of the entropy alone
             total += part.detach()
             logprobs.append(chunk.logprobs)
             entropies.append(chunk.entropies)

@@ -9,6 +9,7 @@ from threading import Thread
 from typing import TYPE_CHECKING, Any
 
 from skyrl_train.algorithms.estimators import ESTIMATORS
+from skyrl_train.algorithms.policy_loss import POLICY_LOSSES
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.files import to_toml
 from skyrl_train.config.placement import Role
@@ -85,6 +86,9 @@ def check_tinker(config: SkyRLConfig, command: str) -> None:
             rl and ESTIMATORS[algorithm.advantage_estimator].needs_critic
         ),
         "gives no entropy for trainer.algorithm.use_entropy_loss": rl and algorithm.use_entropy_loss,
+        f"gives no entropy for the loss '{algorithm.policy_loss_type}'": (
+            rl and POLICY_LOSSES[algorithm.policy_loss_type].needs_entropy
+        ),
         f"scores tokens at temperature 1, and generator.sampling_params has {temperature}": rl and temperature != 1,
     }
     for lack, matters in lacks.items():

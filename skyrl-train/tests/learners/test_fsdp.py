@@ -112,6 +112,15 @@ def test_one_token_of_loss_four_and_three_of_loss_zero(on, tiny_model, mode):
     assert_same_updates(found, case(tiny_model()))
 
 
+@pytest.mark.parametrize("mode", ["fsdp"])
+def test_a_plug_in_loss_has_the_entropy_and_the_metrics_of_all_ranks(on, tiny_model, mode):
+    objectives = [dataclasses.replace(cases.REGULAR, loss="uncertain_half")]
+    for examples in (cases.batch(), cases.batch()[1:2]):  # the second leaves a rank without tokens
+        found = on(mode, cases.gradients, tiny_model(), objectives=objectives, examples=examples)
+        assert_same_updates(found, alone := cases.gradients(tiny_model(), objectives=objectives, examples=examples))
+        assert alone[0][0].metrics and all(rank[0][0].metrics == pytest.approx(alone[0][0].metrics) for rank in found)
+
+
 def test_a_batch_with_nothing_to_train(on, tiny_model):
     examples = [dataclasses.replace(each, advantages=0 * each.advantages) for each in cases.batch()]
     objectives = [cases.REGULAR, dataclasses.replace(cases.REGULAR, loss="gspo")]

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import learner_cases  # noqa: F401  (it registers a loss)
 import pytest
 import tiny
 import torch
@@ -148,3 +149,20 @@ def test_the_critic_equals_a_value_head_on_stock_transformers(tiny_model, exampl
     assert result.loss == pytest.approx(expected.item(), rel=1e-5)
     torch.testing.assert_close(torch.cat(critic.forward(examples).scores), values.detach())
     assert (gradient(critic.model) - gradient(model)).norm() < 1e-5 * gradient(model).norm()
+
+
+@pytest.mark.parametrize("budget", [6, 100])
+def test_a_plug_in_loss_reads_the_entropy_and_logs_metrics(tiny_model, examples, budget):
+    model, entropies = tiny.stock(tiny_model()), []
+    for path in (path for example in examples for path in example.paths):
+        logits = model(torch.tensor([path.ids])).logits[0, [target - 1 for target in path.targets]]
+        entropies.append(torch.distributions.Categorical(logits=logits / 0.8).entropy())
+    entropy, logprobs = torch.cat(entropies), torch.cat([stock_logprobs(model, each.paths) for each in examples])
+    kept = entropy > entropy.quantile(0.5)
+    terms = -kept.float() * joined(examples, "advantages") * logprobs - entropy.square()
+    (terms * joined(examples, "corrections")).mean().backward()
+
+    learner = learner_of(tiny_model(), budget)
+    result = learner.forward_backward(examples, Objective("uncertain_half", "token_mean", ALGORITHM, 0.8))
+    torch.testing.assert_close(gradient(learner.model), gradient(model), atol=1e-5, rtol=1e-4)
+    assert result.metrics == pytest.approx({"kept": kept.float().mean().item(), "entropy": entropy.mean().item()})
