@@ -31,6 +31,7 @@ nav:
       - docs/public-skyrl.md
   - Training:
       - docs/training.md
+      - docs/python.md
       - docs/model-families.md
       - docs/algorithms.md
       - docs/supervised.md

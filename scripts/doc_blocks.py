@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).resolve().parents[1]
 PAGES = [page for pattern in ("*.md", "*/*.md") for page in sorted(ROOT.glob(pattern)) if page.parent.name[0] != "."]
 PROGRAMS = ("skyrl-gym", "skyrl-train", "skyrl-agent", "tx")
 

@@ -7,10 +7,23 @@ if TYPE_CHECKING:
     from skyrl_train.config import SkyRLConfig, load_config
     from skyrl_train.entrypoints.api import dpo, evaluate, open_engine, sft, synthesize, train
     from skyrl_train.entrypoints.result import RunResult
+    from skyrl_train.rollout.prompt_choice import PromptHistory
 
-__all__ = ["RunResult", "SkyRLConfig", "dpo", "evaluate", "load_config", "open_engine", "sft", "synthesize", "train"]
+__all__ = [
+    "PromptHistory",
+    "RunResult",
+    "SkyRLConfig",
+    "dpo",
+    "evaluate",
+    "load_config",
+    "open_engine",
+    "sft",
+    "synthesize",
+    "train",
+]
 
 _HOMES = {
+    "PromptHistory": "rollout.prompt_choice",
     "RunResult": "entrypoints.result",
     "SkyRLConfig": "config",
     "load_config": "config",

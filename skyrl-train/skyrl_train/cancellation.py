@@ -3,12 +3,15 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import contextvars
 import logging
 import signal
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator
 from typing import Any, NoReturn
+
+from skyrl_train import calling_thread
 
 logger = logging.getLogger(__name__)
 
@@ -66,26 +69,33 @@ def on_sigterm(handler: Callable[..., object]) -> Iterator[None]:
             signal.signal(each, earlier)
 
 
-def run_blocking[Result](work: Coroutine[Any, Any, Result]) -> Result:
+def run_blocking[Result](work: Coroutine[Any, Any, Result], *, takes_calls: bool = False) -> Result:
     """Runs a coroutine to its end from blocking code.
 
-    Ctrl-C or SIGTERM cancels the work, waits for it to wind up, and then raises `KeyboardInterrupt`.
+    Ctrl-C or SIGTERM cancels the work, waits for it to wind up, and then raises `KeyboardInterrupt`. With
+    `takes_calls`, the work may hand blocking calls back to this thread, if it is the main one.
     """
     loop, terminated = asyncio.new_event_loop(), threading.Event()
-    task = loop.create_task(work)
+    is_main = threading.current_thread() is threading.main_thread()
+    caller, context = calling_thread.CallingThread() if takes_calls and is_main else None, contextvars.copy_context()
+    context.run(calling_thread.current.set, caller)
+    task = loop.create_task(work, context=context)
 
     def terminate(*unused: object) -> None:
         if not terminated.is_set():  # a second one must not cut the save short
             terminated.set()
             loop.call_soon_threadsafe(task.cancel)
 
-    with contextlib.closing(loop), on_sigterm(terminate):
+    with on_sigterm(terminate), caller.interruptible() if caller else contextlib.nullcontext():
         try:
-            return _run_beside(task) if _has_loop() else _run_here(task)
+            return _run_beside(task, caller) if caller or _has_loop() else _run_here(task)
         except asyncio.CancelledError:
             if terminated.is_set():
                 raise Terminated from None
             raise
+        finally:
+            with contextlib.suppress(RuntimeError):  # after a second Ctrl-C it is still running, on its own thread
+                loop.close()
 
 
 def _has_loop() -> bool:
@@ -110,12 +120,15 @@ def _run_here[Result](task: asyncio.Task[Result]) -> Result:
         _wind_up(task.get_loop())
 
 
-def _run_beside[Result](task: asyncio.Task[Result]) -> Result:
-    """Runs the task on another thread, for a caller that has an event loop already, as a notebook has."""
+def _run_beside[Result](task: asyncio.Task[Result], caller: calling_thread.CallingThread | None) -> Result:
+    """Runs the task on another thread, for a caller that takes calls, or has a loop already as a notebook has."""
     loop = task.get_loop()
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         try:
-            return thread.submit(_until_done, task, lambda: loop.run_until_complete(task)).result()
+            running = thread.submit(_until_done, task, lambda: loop.run_until_complete(task))
+            if caller is not None:
+                caller.serve_until(running)
+            return running.result()
         except KeyboardInterrupt:
             loop.call_soon_threadsafe(task.cancel)
             raise

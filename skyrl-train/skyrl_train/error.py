@@ -21,6 +21,10 @@ class TrainingError(Error):
     """The run stopped itself because its numbers cannot be trusted."""
 
 
+class OutOfPrompts(TrainingError):
+    """Every prompt that is left has been set aside or turned down."""
+
+
 class LearnerLost(TrainingError):
     """A learner's process is gone, and with it all since the last checkpoint."""
 

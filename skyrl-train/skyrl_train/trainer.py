@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,9 @@ from skyrl_train.checkpoints.run_folder import RunFolder
 from skyrl_train.compute import compute
 from skyrl_train.config.trainer import TrainerConfig
 from skyrl_train.dataset.order import Cursor
-from skyrl_train.error import LearnerLost
+from skyrl_train.error import LearnerLost, OutOfPrompts
 from skyrl_train.methods.base import Batch, Method
+from skyrl_train.tracking.callbacks import Callback, run_callbacks
 from skyrl_train.tracking.record import Entry
 from skyrl_train.tracking.tracker import Tracker, naming_stalls
 
@@ -34,9 +35,11 @@ class Trainer:
         *,
         rows: int,
         held_out: int,
+        callbacks: Sequence[Callback] = (),
     ) -> None:
         self._config, self._method, self._run, self._tracker = config, method, run, tracker
         self._evaluates, self._peak_memory = held_out > 0, peak_memory
+        self._callbacks, self._ends_early = callbacks, False
         self._cursor = Cursor(rows, config.seed, run.state.epoch, run.state.offset)
         self.step = self._saved_step = run.state.step
         self._mid_update = False  # if so, the weights belong to no step and must not be saved
@@ -56,11 +59,9 @@ class Trainer:
             try:
                 await self._close_step()  # step 0's evaluation, or one that was interrupted
                 while self.step < self.last_step:
-                    started = time.perf_counter()
-                    with self._doing("sampling", self._method.waits_for):
-                        batch = await promptly_cancelled(self._method.collect(self._cursor, self.step + 1))
-                    await uncancelled(self._learn(batch, started))
-                    await self._close_step()
+                    if not await self._take_step():
+                        self._ends_early = True
+                        await self._close_step()  # again, for what is due at a last step
             finally:
                 await self._method.close()
             await uncancelled(self._save())
@@ -72,10 +73,27 @@ class Trainer:
     @property
     def last_step(self) -> int:
         config = self._config
+        if self._ends_early:
+            return self.step
         if config.epoch_limit is None:
             return config.max_training_steps or 0
         last = self.step + self._method.batches_left(self._cursor, config.epoch_limit)
         return min(last, config.max_training_steps or last)
+
+    async def _take_step(self) -> bool:
+        """Trains on one batch, if there is one. Returns whether the run may go on."""
+        started = time.perf_counter()
+        try:
+            with self._doing("sampling", self._method.waits_for):
+                batch = await promptly_cancelled(self._method.collect(self._cursor, self.step + 1))
+        except OutOfPrompts as error:
+            if self.step == 0:
+                raise
+            logger.warning("the run ends, since %s", error)
+            return False
+        await uncancelled(self._learn(batch, started))
+        await self._close_step()
+        return not await run_callbacks(self._callbacks, self._tracker.record.last)
 
     async def _learn(self, batch: Batch[Any], started: float) -> None:
         collected = time.perf_counter()

@@ -136,6 +136,35 @@ def test_a_run_from_python(workplace):
     assert names["result"].step == 1
 
 
+def test_a_run_from_keywords(workplace, capsys):
+    example = code("docs/python.md#a-run-from-keywords", "python")
+    exec(example.replace("> 0.9", ">= 0"), names := {})
+    assert names["result"].step == 1 and "/export " in capsys.readouterr().out
+
+
+def test_plain_functions_as_tools_and_a_choice_of_prompts(workplace, tmp_path):
+    tiny.save(tmp_path, max_position_embeddings=1024)  # the tool's description is longer than the usual context
+    exec(code("docs/python.md#choosing-prompts", "python"), names := {})
+    names["config"] = {"generator": {"n_samples_per_prompt": 2, "sampling_params": {"max_generate_length": 2}}}
+    example = code("docs/python.md#tools", "python").replace("HuggingFaceTB/SmolLM2-360M-Instruct", str(tmp_path))
+    example = example.replace("train(", "train(config, choose_prompts=easy_first, ")
+    exec(example.replace('"answer":', '"level": a % 4, "answer":'), names)
+    [line] = names["result"].metrics
+    assert (line["rollout/skipped_prompts"], line["episodes/Chat/scored"]) == (4, 8)
+
+
+@pytest.mark.integrations
+def test_the_readmes_script_runs_in_trl_and_its_port_learns(workplace):
+    lines = code("README.md#from-trl", "diff").splitlines()
+    theirs, ours = ("\n".join(line[1:] for line in lines if line[:1] != other) for other in "+-")
+    exec(theirs.replace("max_steps=20", "max_steps=1, use_cpu=True, bf16=False, save_strategy='no'"), {})
+    exec(ours.replace("5e-4", "3e-3"), names := {})  # a random model has further to go
+    first, last = names["result"].metrics[0], names["result"].metrics[-1]
+    assert first["eval/all/reward/brief"] < 0.1 and last["eval/all/reward/brief"] > 0.7  # it cannot compare numbers
+    parts = last["reward/correct"] + 0.2 * last["reward/brief"]
+    assert last["reward/avg_raw_reward"] == pytest.approx(parts) and tiny.stock(names["result"].model_path)
+
+
 def test_public_skyrls_two_ways_to_start(workplace, arguments, monkeypatch, tmp_path):
     [launch] = [command for command in doc_blocks.commands("python") if main_base.__name__ in command.line]
     main_base.main([*launch.arguments[2:], *SMALLER["rl"]])

@@ -40,7 +40,7 @@ def to_row(record: dict[str, Any], columns: Mapping[str, str], origin: str) -> R
             if isinstance(inner := extras.get(column), dict) and "ground_truth" not in inner:
                 extras[column] = {"ground_truth" if fold(key) == "ground_truth" else key: inner[key] for key in inner}
         _place_truth(extras, truth, mapped="ground_truth" in columns)
-        return Row(_messages(prompt), _registered(env_class), extras, origin)
+        return Row(_messages(prompt), _registered(env_class), extras, origin, isinstance(prompt, str))
     except UnicodeEncodeError:
         raise DataError(f"{origin}: the prompt holds half of a surrogate pair, which is not text") from None
     except (DataError, RegistrationError) as error:

@@ -7,7 +7,7 @@ import threading
 import weakref
 from array import array
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, overload
 
 from skyrl_gym.envs.base_text_env import ConversationType
@@ -23,6 +23,7 @@ class Row:
     env_class: str | None  # a registered id, which overrides the config's
     extras: dict[str, Any]  # every other column
     origin: str  # such as "train.jsonl, line 7"
+    is_text: bool = field(default=False, compare=False)  # whether the source has the prompt as text, not as messages
 
 
 class RowStore(Sequence[Row]):
@@ -38,7 +39,7 @@ class RowStore(Sequence[Row]):
         self._offsets = array("Q", [0])
         for row in rows:
             try:
-                size = self._file.write(pickle.dumps((row.prompt, row.env_class, row.extras, row.origin)))
+                size = self._file.write(pickle.dumps((row.prompt, row.env_class, row.extras, row.origin, row.is_text)))
             except RecursionError:
                 raise DataError(f"{row.origin}: the row is nested too deeply") from None
             except OSError as error:

@@ -25,6 +25,7 @@ class BaseTextEnvStepOutput(TypedDict):
     done: bool
     metadata: dict[str, Any]  # "success" says whether the task was solved
     postprocessed_action: NotRequired[str | None]  # stands for the action in later turns
+    reward_parts: NotRequired[dict[str, float]]  # named terms of the reward, to be logged; they are not added to it
 
 
 def ground_truth(extras: Mapping[str, Any]) -> Any:

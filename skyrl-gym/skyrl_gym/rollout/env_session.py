@@ -31,6 +31,7 @@ class Step:
     done: bool
     success: bool
     replacement: str | None
+    reward_parts: dict[str, float]
 
 
 class EnvSession:
@@ -76,7 +77,8 @@ class EnvSession:
         success = (output.get("metadata") or {}).get("success")
         success = bool(reward > 0 if success is None else success)
         replacement = output.get("postprocessed_action")
-        return Step(own_copy(list(observations)), float(reward), bool(output["done"]), success, replacement)
+        parts = _reward_parts(output.get("reward_parts") or {})
+        return Step(own_copy(list(observations)), float(reward), bool(output["done"]), success, replacement, parts)
 
     @property
     def has_tools(self) -> bool:
@@ -119,6 +121,14 @@ class EnvSession:
             logger.warning("closing %s failed: %s", self._spec.id, describe(error))
         finally:
             self._thread.stop()
+
+
+def _reward_parts(given: Any) -> dict[str, float]:
+    """A step's named parts, without those that are None."""
+    parts = {name: value for name, value in given.items() if value is not None} if isinstance(given, Mapping) else None
+    if parts is None or not all(hasattr(value, "__float__") and math.isfinite(value) for value in parts.values()):
+        raise RewardError(f"reward_parts is {given!r}, not a dict of finite numbers")
+    return {str(name): float(value) for name, value in parts.items()}
 
 
 def _are_messages(value: Any) -> bool:

@@ -127,6 +127,8 @@ class _Episode:
 
         step = await self._session.step(transcript.action(turn.reply.ids))
         turn.reward, trajectory.success = step.reward, step.success
+        for name, value in step.reward_parts.items():
+            trajectory.reward_parts[name] = trajectory.reward_parts.get(name, 0.0) + value
         trajectory.messages += step.observations
 
         if turn.reply.stop_reason == "length" and room < self._params.max_tokens:

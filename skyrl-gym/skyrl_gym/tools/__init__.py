@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from skyrl_gym.tools.call_formats import ToolCall
-from skyrl_gym.tools.calls import parse_tool_calls
+from skyrl_gym.tools.calls import parse_tool_calls, split_calls
 from skyrl_gym.tools.clipping import clip
 from skyrl_gym.tools.running import result_message, run_tool_call
 
@@ -25,6 +25,7 @@ __all__ = [
     "read_corpus",
     "result_message",
     "run_tool_call",
+    "split_calls",
 ]
 
 _MODULES = {

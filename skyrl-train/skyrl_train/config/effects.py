@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import operator
 import re
 from collections import defaultdict
@@ -167,6 +168,8 @@ def _idle_keys(config: SkyRLConfig, command: Command) -> Iterator[tuple[str, str
     if trainer.algorithm.loss_reduction != "seq_mean_token_sum_norm":
         yield r"trainer\.algorithm\.max_seq_len", "loss_reduction is not seq_mean_token_sum_norm"
     if command == "rl":
+        if (trainer.set_aside_after or 0) >= (trainer.epoch_limit or math.inf):
+            yield r"trainer\.set_aside_.*", f"the run ends after epoch {trainer.epoch_limit} (trainer.epochs)"
         if not trainer.algorithm.uses_kl:
             yield (
                 r"trainer\.(ref\..*|placement\.ref_.*|algorithm\.kl_(?!cov).*)"

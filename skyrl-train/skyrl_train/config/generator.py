@@ -140,7 +140,7 @@ class GeneratorConfig(EngineKeys):
     zero_reward_on_non_stop: Annotated[bool, RL] = False
     """An episode with a reply that was cut off trains with a reward of 0."""
     env_timeout: Annotated[Positive, SAMPLING] = 300.0
-    """Seconds for each call to an environment."""
+    """Seconds for each call to an environment or a reward function."""
     env_workers: Annotated[Whole | None, SAMPLING] = None
     """[Worker processes](workers.md) for the environments; 0 keeps them in the run's own. Unset: 1 for a command,
     and 0 for a call from Python or a generator of your own."""

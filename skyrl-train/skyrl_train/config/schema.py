@@ -30,6 +30,8 @@ class DataConfig(Section):
     """Sources to evaluate on. Without any, there is no evaluation."""
     columns: Annotated[dict[str, str], EVERY_RUN] = {}
     """Our column names mapped to the files', such as `prompt = "question"`."""
+    system_prompt: Annotated[Text | None, EVERY_RUN] = None
+    """A system message for every row. In a row that has one, it goes before that text."""
     min_reward: Annotated[Number | None, SYNTHESIZE] = None
     """`synthesize` keeps the episodes with at least this reward. Unset: those that solved their task."""
     max_per_prompt: Annotated[Count | None, SYNTHESIZE] = None
@@ -41,6 +43,11 @@ class EnvironmentConfig(Section):
     """A registered id, `module:Class` or `file.py:Class`. A row's own `env_class` comes first."""
     skyrl_gym: Annotated[dict[str, dict[str, Any]], SAMPLING] = {}
     """Each environment's `env_config`, under its id or, if it has none, its class name."""
+    reward_funcs: Annotated[Texts, SAMPLING] = ()
+    """[Reward functions](python.md#reward-functions) as TRL takes them, each as `module:name` or `file.py:name`. Their
+    values are added to the environment's reward, and with them a row needs no environment."""
+    reward_weights: Annotated[tuple[Number, ...], SAMPLING] = ()
+    """A weight for each of those. Unset: 1 for all."""
 
 
 class SkyRLConfig(Section):

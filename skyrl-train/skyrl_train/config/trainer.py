@@ -59,6 +59,13 @@ class AsyncKeys(Section):
     asynchrony: Annotated[AsynchronyConfig, RL] = AsynchronyConfig()
     curriculum: Annotated[bool, RL] = False
     """Each epoch takes its prompts from the easiest to the hardest, by their pass rates so far."""
+    set_aside_after: Annotated[Count | None, RL] = None
+    """A prompt is [set aside](python.md#choosing-prompts) once this many of its groups in a row were wholly solved, or
+    this many not at all. Unset: never."""
+    set_aside_epochs: Annotated[Count | None, RL] = None
+    """Such a prompt is tried again after missing this many epochs. Unset: never."""
+    choose_prompts: Annotated[Text | None, RL] = None
+    """Your own function that says whether to play a prompt, as `module:name` or `file.py:name`."""
     episode_retries: Annotated[Whole | None, RL] = None
     """How often an episode that raises or times out is played again. Unset: once, or never in a synchronous run."""
     max_failure_rate: Annotated[Positive, Field(le=1), RL] = 0.5
@@ -77,6 +84,8 @@ class AsyncKeys(Section):
 
 
 def idle_async_keys(keys: AsyncKeys) -> Iterator[tuple[str, str]]:
+    if keys.set_aside_after is None:
+        yield r"trainer\.set_aside_epochs", "trainer.set_aside_after is not set"
     if not keys.max_staleness:
         yield r"trainer\.(asynchrony\..*|algorithm\.off_policy_correction\.when_stale)", "trainer.max_staleness is 0"
         return

@@ -6,13 +6,14 @@ import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
-from skyrl_gym.data import Row, read_rows, with_progress
+from skyrl_gym.data import Row, with_progress
 from skyrl_gym.envs.base_text_env import ConversationType, MessageType
 from skyrl_gym.error import DataError, Error
 from skyrl_gym.records import fold, read_records
 from skyrl_gym.rollout import ChatFormat
 from skyrl_gym.tags import after_thinking
-from skyrl_train.dataset.rows import Rows
+from skyrl_train.dataset.given import FROM_PYTHON, not_here, read_source
+from skyrl_train.dataset.rows import Rows, with_system_prompt
 
 _PROMPTS = ("prompt", "question", "problem")
 _COMPLETIONS = ("completion", "response", "answer")
@@ -30,8 +31,16 @@ class Conversations(Rows):
     A row gives one conversation, or with `pairs` two: the chosen and the rejected.
     """
 
-    def __init__(self, names: Iterable[str], columns: Mapping[str, str], *, pairs: bool) -> None:
-        self._pairs = pairs
+    def __init__(
+        self,
+        names: Iterable[str],
+        columns: Mapping[str, str],
+        *,
+        pairs: bool,
+        system_prompt: str | None = None,
+        objects: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._pairs, self._system_prompt, self._objects = pairs, system_prompt, objects or {}
         super().__init__([self._read(name, columns) for name in names])
 
     def of(self, row: Row) -> list[Conversation]:
@@ -43,7 +52,7 @@ class Conversations(Rows):
                         "there is no assistant's message to learn. Give 'messages', or 'prompt' and 'completion'; "
                         "data.columns maps these names to your own"
                     )
-            return found
+            return found if self._system_prompt is None else [*map(self._with_system_prompt, found)]
         except DataError as error:
             raise DataError(f"{row.origin}: {error}") from None
 
@@ -75,10 +84,20 @@ class Conversations(Rows):
     def texts(self, row: Row) -> list[ConversationType]:
         return [conversation.messages for conversation in self.of(row)]
 
+    def _with_system_prompt(self, conversation: Conversation) -> Conversation:
+        messages = with_system_prompt(conversation.messages, self._system_prompt)
+        first = max(conversation.first, 1) + len(messages) - len(conversation.messages)
+        return Conversation(messages, first, conversation.tools)
+
     def _read(self, name: str, columns: Mapping[str, str]) -> Sequence[Row]:
         """Reads one source's rows. The gym's reader wants a prompt, so this finds which column is to serve as that."""
         wanted = [*columns.values(), *_PROMPTS, "messages", "chosen"]
-        _, record = next(iter(read_records(name, wanted)), ("", {}))
+        if name in self._objects:
+            record = self._objects[name][0]
+        elif name.startswith(FROM_PYTHON):
+            raise not_here(name)
+        else:
+            _, record = next(iter(read_records(name, wanted)), ("", {}))
         has = {fold(column): column for column in record} | dict(columns)
         mapping: dict[str, str] = {ours: has[ours] for ours in ("chosen", "rejected", "tools") if ours in has}
         prompt = next((has[usual] for usual in _PROMPTS if usual in has), None)
@@ -93,7 +112,7 @@ class Conversations(Rows):
         elif completion is not None:
             mapping["completion"] = completion
         others = {ours: theirs for ours, theirs in columns.items() if ours != "messages"}
-        return read_rows(name, others | mapping | ({"prompt": prompt} if prompt else {}))
+        return read_source(name, others | mapping | ({"prompt": prompt} if prompt else {}), self._objects)
 
     def _demonstration(self, row: Row) -> Conversation:
         if "completion" not in row.extras:

@@ -1,16 +1,19 @@
 """Prompts, each with the environment that runs its episodes."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from skyrl_gym.data import Row, read_rows
+from skyrl_gym.data import Row
 from skyrl_gym.envs import EnvSpec, resolve
 from skyrl_gym.error import DataError
 from skyrl_train.config import SkyRLConfig
-from skyrl_train.dataset.rows import Rows
+from skyrl_train.dataset.given import read_source
+from skyrl_train.dataset.rows import Rows, with_system_prompt
 from skyrl_train.error import ConfigError, Error
 
 NO_ENVIRONMENT = "generator"  # the env_class of a row that has none, which a user's own generator may not need
+CHAT = "skyrl_train.generators.chat_env:Chat"  # that of a row that has none, if reward functions score it
 
 
 def short_name(env_class: str) -> str:
@@ -25,23 +28,31 @@ class Prompts(Rows):
         self._config = config
         self._needs_env = not own_generator and config.generator.generator_class is None
         self.envs: dict[str, EnvSpec] = {}
+        self.columns: set[str] = set()  # that any row has, besides its prompt
+        unnamed = CHAT if self._needs_env and config.environment.reward_funcs else NO_ENVIRONMENT
+        self._env_class = config.environment.env_class or unnamed
         if config.environment.env_class is not None:
             resolve(config.environment.env_class).load()
         super().__init__(sources)
 
     @classmethod
-    def read(cls, names: Iterable[str], config: SkyRLConfig) -> "Prompts":
-        return cls([read_rows(name, config.data.columns) for name in names], config)
+    def read(cls, names: Iterable[str], config: SkyRLConfig, objects: Mapping[str, Any] | None = None) -> "Prompts":
+        return cls([read_source(name, config.data.columns, objects or {}) for name in names], config)
 
     def __getitem__(self, index: int) -> Row:  # type: ignore[override]
         row = super().__getitem__(index)
-        return dataclasses.replace(row, env_class=row.env_class or self._config.environment.env_class or NO_ENVIRONMENT)
+        prompt = with_system_prompt(row.prompt, self._config.data.system_prompt)
+        return dataclasses.replace(row, prompt=prompt, env_class=row.env_class or self._env_class)
 
     def _check(self, row: Row) -> None:
         env_class, max_turns = str(row.env_class), self._config.generator.max_turns
+        self.columns.update(row.extras)
         if env_class == NO_ENVIRONMENT:
             if self._needs_env:
-                raise ConfigError(f"{row.origin} names no environment; set environment.env_class, such as gsm8k")
+                raise ConfigError(
+                    f"{row.origin} names no environment; set environment.env_class, such as gsm8k, "
+                    "or give reward_funcs"
+                )
             return
         if env_class not in self.envs:
             self.envs[env_class] = resolve(env_class)

@@ -80,6 +80,16 @@ class Rows(Sequence[Row]):
         return chat.render(messages)
 
 
+def with_system_prompt(messages: ConversationType, text: str | None) -> ConversationType:
+    if text is None:
+        return messages
+    if messages[0]["role"] != "system":
+        return [{"role": "system", "content": text}, *messages]
+    own = messages[0]["content"]
+    content = f"{text}\n\n{own}" if isinstance(own, str) else [{"type": "text", "text": text}, *own]
+    return [{**messages[0], "content": content}, *messages[1:]]
+
+
 class _Lengths:
     """Finds the rows that are too long, while tokenizing as few as it can.
 

@@ -1,38 +1,132 @@
 """The commands as functions. Each checks the config and the rows before it imports torch, which takes seconds."""
 
 import contextlib
-from collections.abc import AsyncIterator
+import os
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Any
 
 from skyrl_gym.rollout import Sampler
 from skyrl_gym.streams import lasting_output
 from skyrl_train.compute import compute
 from skyrl_train.config import SkyRLConfig
+from skyrl_train.entrypoints.keywords import with_keywords
 from skyrl_train.entrypoints.result import RunResult
 from skyrl_train.entrypoints.sampling import run_eval, run_synthesis
 from skyrl_train.error import ConfigError
 from skyrl_train.setup.plan import Plan, Settings, plan_conversations, plan_episodes, require_model
+from skyrl_train.tracking.callbacks import Callback
+
+type Dataset = Iterable[Any] | os.PathLike[str]
+type Function = Callable[..., Any] | str  # or its name
 
 
-def train(config: Settings) -> RunResult:
-    """Trains with RL, as `skyrl-train rl` does. Calling it again with the same config resumes the run."""
-    return run_plan(plan_episodes("rl", config))
+def train(
+    config: Settings | None = None,
+    *,
+    model: str | os.PathLike[str] | None = None,
+    dataset: Dataset | None = None,
+    eval_dataset: Dataset | None = None,
+    reward_funcs: Function | Sequence[Function] | None = None,
+    reward_weights: Sequence[float] | None = None,
+    env: Function | None = None,
+    tools: Sequence[Callable[..., Any]] | None = None,
+    choose_prompts: Function | None = None,
+    callbacks: Callback | Sequence[Callback] | None = None,
+) -> RunResult:
+    """Trains with RL, as `skyrl-train rl` does. The same call again resumes the run.
+
+    A keyword takes the place of the config's key for the same thing.
+
+    Args:
+        config: A `SkyRLConfig`, or a nested dict of its keys.
+        model: A Hugging Face name, or a folder.
+        dataset: The rows to train on: a `datasets.Dataset`, a list of dicts, or the names of sources.
+        eval_dataset: Held-out rows, in the same forms.
+        reward_funcs: Functions as TRL takes them, from a batch of `completions` to a number or None for each.
+        reward_weights: A weight for each of those.
+        env: An environment's class, or its name.
+        tools: Functions that the model may call.
+        choose_prompts: Says from a row and its `PromptHistory` whether to play it.
+        callbacks: Each gets every step's metrics, and ends the run by returning True.
+    """
+    with with_keywords(
+        config,
+        model=model,
+        dataset=dataset,
+        eval_dataset=eval_dataset,
+        callbacks=callbacks,
+        reward_funcs=reward_funcs,
+        reward_weights=reward_weights,
+        env=env,
+        tools=tools,
+        choose_prompts=choose_prompts,
+    ) as (config, given):
+        return run_plan(plan_episodes("rl", config, given))
 
 
-def sft(config: Settings) -> RunResult:
-    """Trains on the assistant's messages in conversations, as `skyrl-train sft` does."""
-    return run_plan(plan_conversations("sft", config))
+def sft(
+    config: Settings | None = None,
+    *,
+    model: str | os.PathLike[str] | None = None,
+    dataset: Dataset | None = None,
+    eval_dataset: Dataset | None = None,
+    callbacks: Callback | Sequence[Callback] | None = None,
+) -> RunResult:
+    """Trains on the assistant's messages in conversations, as `skyrl-train sft` does. See `train` for the keywords."""
+    with with_keywords(config, model=model, dataset=dataset, eval_dataset=eval_dataset, callbacks=callbacks) as (
+        config,
+        given,
+    ):
+        return run_plan(plan_conversations("sft", config, given))
 
 
-def dpo(config: Settings) -> RunResult:
-    """Trains on pairs of a chosen and a rejected reply, as `skyrl-train dpo` does."""
-    return run_plan(plan_conversations("dpo", config))
+def dpo(
+    config: Settings | None = None,
+    *,
+    model: str | os.PathLike[str] | None = None,
+    dataset: Dataset | None = None,
+    eval_dataset: Dataset | None = None,
+    callbacks: Callback | Sequence[Callback] | None = None,
+) -> RunResult:
+    """Trains on pairs of a chosen and a rejected reply, as `skyrl-train dpo` does. See `train` for the keywords."""
+    with with_keywords(config, model=model, dataset=dataset, eval_dataset=eval_dataset, callbacks=callbacks) as (
+        config,
+        given,
+    ):
+        return run_plan(plan_conversations("dpo", config, given))
 
 
-def evaluate(config: Settings) -> RunResult:
-    """Scores a model, a run's checkpoints or an endpoint, as `skyrl-train eval` does."""
-    with lasting_output():
-        return run_eval(plan_episodes("eval", config))
+def evaluate(
+    config: Settings | None = None,
+    *,
+    model: str | os.PathLike[str] | None = None,
+    dataset: Dataset | None = None,
+    eval_dataset: Dataset | None = None,
+    reward_funcs: Function | Sequence[Function] | None = None,
+    reward_weights: Sequence[float] | None = None,
+    env: Function | None = None,
+    tools: Sequence[Callable[..., Any]] | None = None,
+    callbacks: Callback | Sequence[Callback] | None = None,
+) -> RunResult:
+    """Scores a model, a run's checkpoints or an endpoint, as `skyrl-train eval` does.
+
+    The keywords are those of `train`. It scores `eval_dataset`, or without one `dataset`.
+    """
+    rows = dataset if eval_dataset is None else eval_dataset
+    with (
+        with_keywords(
+            config,
+            model=model,
+            eval_dataset=rows,
+            callbacks=callbacks,
+            reward_funcs=reward_funcs,
+            reward_weights=reward_weights,
+            env=env,
+            tools=tools,
+        ) as (config, given),
+        lasting_output(),
+    ):
+        return run_eval(plan_episodes("eval", config, given))
 
 
 def synthesize(config: Settings) -> RunResult:

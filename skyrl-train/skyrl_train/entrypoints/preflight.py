@@ -115,7 +115,7 @@ def run_preflight(config: SkyRLConfig) -> None:
             context, resources = settle_run(plan, models, layout, folder, held)
             preflight = Preflight(plan, context, resources, folder, held)
             found.append("without Ray" if layout is None else layout.describe(gpus=context.device.type == "cuda"))
-        run_blocking(_run_stages(preflight, folder, report))
+        run_blocking(_run_stages(preflight, folder, report), takes_calls=plan.takes_calls)
     if report.failed:
         raise Error(report.verdict())
     print("preflight passed")
@@ -195,7 +195,13 @@ class Preflight:
         sampling = generator.sampling_params
         short = sampling.model_copy(update={"max_generate_length": min(sampling.max_generate_length, REPLY_TOKENS)})
         self._source = GroupSource(
-            started.generator, self._context.chat, self._plan.training, short, 2, generator.batch_timeout
+            started.generator,
+            self._context.chat,
+            self._plan.training,
+            short,
+            2,
+            generator.batch_timeout,
+            rewards=self._plan.rewards(self._plan.training),
         )
         return f"{engine_count(generator)} {generator.backend}"
 

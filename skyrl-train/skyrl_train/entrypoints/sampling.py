@@ -26,6 +26,7 @@ from skyrl_train.inference_engines.base import InferenceEngine
 from skyrl_train.inference_engines.endpoint import Endpoint, MessageCodec
 from skyrl_train.rollout.groups import GroupSource
 from skyrl_train.setup.plan import Plan, hosting_environments
+from skyrl_train.tracking.callbacks import run_callbacks
 from skyrl_train.tracking.notices import CODE_CHANGED
 from skyrl_train.tracking.tracker import Tracker, track
 
@@ -148,6 +149,8 @@ def run_eval(plan: Plan[Prompts]) -> RunResult:
                 tracker.doing("evaluating")
                 await model.load(checkpoint, step)
                 tracker.log(step, max(checkpoints), await evaluator(step))
+                if await run_callbacks(plan.given.callbacks, tracker.record.last):
+                    break
         finally:
             await model.close()
 
@@ -159,11 +162,12 @@ def run_eval(plan: Plan[Prompts]) -> RunResult:
             generator.eval_sampling_params,
             generator.eval_n_samples_per_prompt,
             generator.batch_timeout,
+            rewards=plan.rewards(plan.validation),
         )
         evaluator = Evaluator(source, trainer.eval_batch_size, trainer.seed, folder, alone=True)
         write_config(config, "eval", folder)
         with track(None, folder, None) as tracker:
-            run_blocking(evaluate_each(evaluator, tracker))
+            run_blocking(evaluate_each(evaluator, tracker), takes_calls=plan.takes_calls)
     return RunResult(named, tracker.record.read_metrics())
 
 
@@ -199,10 +203,11 @@ def run_synthesis(plan: Plan[Prompts]) -> RunResult:
             generator.sampling_params,
             generator.n_samples_per_prompt,
             generator.batch_timeout,
+            rewards=plan.rewards(plan.training),
         )
         write_config(config, "synthesize", folder)
         logger.info("run folder: %s", folder)
         with track(None, folder, progress.step) as tracker:
             tracker.mark(progress.step + 1, [CODE_CHANGED] if changed else [])
-            run_blocking(synthesize(source, progress, tracker))
+            run_blocking(synthesize(source, progress, tracker), takes_calls=plan.takes_calls)
     return RunResult(named, tracker.record.read_metrics())

@@ -63,14 +63,15 @@ def print_training(result: RunResult) -> None:
 
 def print_evaluation(result: RunResult) -> None:
     for line in result.metrics:
-        sources = [found[1] for key in line if (found := re.fullmatch(r"eval/(.+)/failed", key))]
+        sources = [found[1] for key in line if (found := re.fullmatch(r"eval/([^/]+)/failed", key))]
         for source in sources if len(sources) > 2 else sources[:1]:
-            scores = {key.rpartition("/")[2]: value for key, value in line.items() if key.startswith(f"eval/{source}/")}
+            scores = {key.split("/", 2)[2]: value for key, value in line.items() if key.startswith(f"eval/{source}/")}
             words = [f"step {line['step']}"] if line["step"] else []
             words.append(printable(source) + (f": score {scores['avg_score']:.3f}" if "avg_score" in scores else ""))
             if "avg_score_low" in scores:
                 words.append(f"(95%: {scores['avg_score_low']:.3f} to {scores['avg_score_high']:.3f})")
             words += [f"pass@{key[8:]} {value:.3f}" for key, value in scores.items() if key.startswith("pass_at_")]
+            words += [f"{printable(key[7:])} {value:.3f}" for key, value in scores.items() if key.startswith("reward/")]
             print("  ".join([*words, f"failed {scores['failed']}"]))
     print(f"dumps:  {result.folder / 'dumped_evals'}")
     print(f"report: {result.folder / 'report.html'}")

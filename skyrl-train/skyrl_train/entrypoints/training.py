@@ -59,11 +59,13 @@ def run_training(plan: Plan[Any]) -> RunResult:
             logger.info("going on from %s", run.resumes)
         with track(config, run.path, run.state.step if run.resumes else None) as tracker:
             sizes = {"rows": len(plan.training), "held_out": len(plan.validation)}
-            trainer = Trainer(config.trainer, method, run, tracker, learners.peak_memory_gb, **sizes)
+            trainer = Trainer(
+                config.trainer, method, run, tracker, learners.peak_memory_gb, **sizes, callbacks=plan.given.callbacks
+            )
             changed = {CODE_CHANGED: run.changed_code, SETTINGS_CHANGED: run.changed_settings}
             tracker.mark(run.state.step + 1, filter(changed.get, changed))
             try:
-                run_blocking(_while_whole(trainer.run(), learners.check))
+                run_blocking(_while_whole(trainer.run(), learners.check), takes_calls=plan.takes_calls)
             except (KeyboardInterrupt, LearnerLost):
                 if saved := run.checkpoints.all():
                     logger.info("saved up to %s; the same command goes on from there", saved[-1])
@@ -91,13 +93,26 @@ def build_rl(
     config, trainer, generator, models = plan.config, plan.config.trainer, plan.config.generator, learners.by_role
     retries = min(trainer.max_staleness, 1) if trainer.episode_retries is None else trainer.episode_retries
     source = functools.partial(GroupSource, sampling.generator, context.chat, timeout=generator.batch_timeout)
-    training = source(plan.training, generator.sampling_params, generator.n_samples_per_prompt, retries=retries)
-    held_out = source(plan.validation, generator.eval_sampling_params, generator.eval_n_samples_per_prompt)
+    training = source(
+        plan.training,
+        generator.sampling_params,
+        generator.n_samples_per_prompt,
+        retries=retries,
+        rewards=plan.rewards(plan.training),
+    )
+    held_out = source(
+        plan.validation,
+        generator.eval_sampling_params,
+        generator.eval_n_samples_per_prompt,
+        rewards=plan.rewards(plan.validation),
+    )
     evaluator = Evaluator(held_out, trainer.eval_batch_size, trainer.seed, folder)
     gap_check = LogprobGapCheck(trainer.logprob_gap, float32=context.exact)
     update = PolicyUpdate(config, models["policy"], models.get("ref"), models.get("critic"), gap_check)
     cost = models["policy"].cost
-    return Reinforcement(config, sampling.engine, sampling.weight_sync, training, evaluator, update, cost)
+    return Reinforcement(
+        config, sampling.engine, sampling.weight_sync, training, evaluator, update, cost, plan.chooser()
+    )
 
 
 async def _while_whole(work: Awaitable[None], check: Callable[[], None]) -> None:

@@ -17,7 +17,7 @@ from skyrl_train.dataset.prompts import short_name
 from skyrl_train.error import TrainingError
 from skyrl_train.generators.base import BatchMetadata
 from skyrl_train.rollout.groups import Group, GroupSource, describe_failures, first_reply
-from skyrl_train.rollout.metrics import environment_metrics, pick_samples
+from skyrl_train.rollout.metrics import environment_metrics, mean_metrics, pick_samples, reward_part_metrics
 from skyrl_train.tracking.record import Entry
 
 logger = logging.getLogger(__name__)
@@ -41,14 +41,18 @@ class Evaluator:
         The seeds are the same at every step, so two scores differ by the weights alone.
         """
         groups: list[Group] = []
+        reports = []
         for indices in itertools.batched(range(len(self.source.prompts)), self.batch_size):
-            played, _ = await self.source.roll_out(indices, derive_seed(self.seed, "eval"), BatchMetadata(step, "eval"))
+            played, own = await self.source.roll_out(
+                indices, derive_seed(self.seed, "eval"), BatchMetadata(step, "eval")
+            )
             groups += played
+            reports += [own] if self.source.rewards else []
             if self.alone and not any(group.scored for group in groups):
                 raise TrainingError(f"nothing could be scored: {describe_failures(groups)}")
         if failures := describe_failures(groups):
             logger.warning("evaluation at step %d: %s", step, failures)
-        metrics = eval_metrics(groups)
+        metrics = {f"eval/{key}": value for key, value in mean_metrics(reports).items()} | eval_metrics(groups)
         write_dumps(self.run_folder / "dumped_evals" / f"global_step_{step}_evals", groups, metrics, self.source.chat)
         if self.alone:
             metrics = metrics | environment_metrics(groups, self.source.prompts.envs)
@@ -82,6 +86,7 @@ def _record(group: Group, trajectory: Trajectory, chat: ChatFormat) -> dict[str,
         "input_prompt": chat.decode(prompt),
         "output_response": response,
         "score": trajectory.reward,
+        "reward_parts": trajectory.reward_parts,
         "stop_reason": turns[-1].reply.stop_reason if turns and not trajectory.failure else "failure",
         "env_class": group.env_class,
         "env_extras": group.row.extras,
@@ -150,4 +155,4 @@ def _scores(groups: Sequence[Group]) -> dict[str, float]:
     for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
         if estimates := [pass_at_k(samples, passes, k) for samples, passes in counts if samples >= k]:
             scores[f"pass_at_{k}"] = fmean(estimates)
-    return scores
+    return scores | reward_part_metrics(groups)

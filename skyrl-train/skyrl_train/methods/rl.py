@@ -22,6 +22,7 @@ from skyrl_train.models.cost import Cost
 from skyrl_train.models.saving import save_tokenizer
 from skyrl_train.rollout.groups import GroupSource, describe_failures
 from skyrl_train.rollout.metrics import pick_samples, rollout_metrics
+from skyrl_train.rollout.prompt_choice import PromptChooser
 from skyrl_train.rollout.prompt_queue import DataState
 from skyrl_train.rollout.scheduler import RolloutScheduler
 from skyrl_train.rollout.worker import RolloutBatch, RolloutWorker, TrainingGroup
@@ -47,11 +48,12 @@ class Reinforcement:
     evaluator: Evaluator
     policy_update: PolicyUpdate
     cost: Cost
+    chooser: PromptChooser | None = None
 
     def __post_init__(self) -> None:
         self._asynchronous = self.config.trainer.max_staleness > 0
         self._worker = RolloutWorker(self.source, self.config.trainer)
-        self._scheduler = RolloutScheduler(self.config.trainer, self._worker)
+        self._scheduler = RolloutScheduler(self.config.trainer, self._worker, self.chooser)
         self._probe = Probe(self.engine, self.source, self.config.generator.sample_timeout)
         self._computed = self.engine.computed_tokens  # up to the last batch or evaluation
         self._update_seconds = 0.0

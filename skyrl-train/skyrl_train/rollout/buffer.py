@@ -123,7 +123,10 @@ class AsyncBuffer:
         else:
             (self._dropped if scored else self._failed).append(group)
             self._unsettled[group.version] -= 1
-            self._admit()
+            try:
+                self._admit()
+            except TrainingError as raised:  # by the user's choice of prompts; nothing awaits this callback
+                self._error = raised
 
     def _unmet(self, needs: Mapping[int, int]) -> int | None:
         """The oldest version of which too few groups have ended."""

@@ -3,10 +3,12 @@
 import asyncio
 import collections
 import copy
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
+from typing import TYPE_CHECKING
 
 from skyrl_gym.data import Row
 from skyrl_gym.rollout import ChatFormat, Failure, SamplingParams, Trajectory, derive_seed
@@ -14,6 +16,9 @@ from skyrl_train.config.generator import SamplingConfig
 from skyrl_train.dataset.prompts import Prompts
 from skyrl_train.error import TrainingError
 from skyrl_train.generators.base import BatchMetadata, GeneratorInput, GeneratorInterface, TrajectoryID, to_trajectories
+
+if TYPE_CHECKING:
+    from skyrl_train.rollout.rewards import Rewards
 
 SHOWN_CAUSES = 8
 _PASSING = ("environment", "timeout", "sampler")  # kinds of failure that may not come again
@@ -60,6 +65,7 @@ class GroupSource:
     group_size: int
     timeout: float | None = None  # seconds
     retries: int = 0
+    rewards: "Rewards | None" = None
 
     async def roll_out(
         self, indices: Sequence[int], seed: int, metadata: BatchMetadata
@@ -81,6 +87,10 @@ class GroupSource:
                 for at, trajectory in zip(again, replayed, strict=True):
                     trajectories[at] = trajectory
                     retried[at // size] += 1
+        if self.rewards is not None:
+            groups = [*itertools.batched(zip(rows, trajectories, strict=True), size)]
+            trajectories, logged = await self.rewards.score(groups, self.chat, metadata)
+            metrics |= logged
         starts = range(0, len(rows), size)
         return [Group(rows[at], trajectories[at : at + size], retried[at // size]) for at in starts], metrics
 

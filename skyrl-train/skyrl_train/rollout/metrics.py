@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 OUTCOMES = ("solved", "wrong_answers", "context_overflows", "cut", "timeouts", "errors")
 SAMPLE_CHARACTERS = 4000  # of each message
+_TAKEN = ("avg_raw_reward", "avg_shaped_reward", "uniform_groups")  # under reward/
 
 
 def outcome_of(trajectory: Trajectory) -> str:
@@ -40,7 +41,13 @@ def rollout_metrics(groups: Sequence[Group], envs: Collection[str]) -> dict[str,
         **_mean("rollout/reply_length", (len(reply.ids) for reply in replies)),
         **_mean("rollout/cut_off", (reply.stop_reason == "length" for reply in replies)),
     }
-    return metrics | environment_metrics(groups, envs)
+    return metrics | reward_part_metrics(groups) | environment_metrics(groups, envs)
+
+
+def reward_part_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    """The mean of each named part of the reward, over the scored episodes that have it."""
+    means = mean_metrics(trajectory.reward_parts for group in groups for trajectory in group.scored)
+    return {f"reward/{name}{'_part' * (name in _TAKEN)}": mean for name, mean in means.items()}
 
 
 def environment_metrics(groups: Sequence[Group], envs: Collection[str]) -> dict[str, float]:
@@ -93,6 +100,7 @@ def pick_samples(groups: Sequence[Group], phase: str) -> list[dict[str, Any]]:
                     "phase": phase,
                     "env": short_name(env_class),
                     "reward": episode.reward,
+                    **({"reward_parts": episode.reward_parts} if episode.reward_parts else {}),
                     "outcome": outcome_of(episode),
                     "failure": episode.failure and _cut(episode.failure.message),
                     "messages": messages,

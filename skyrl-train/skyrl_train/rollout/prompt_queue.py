@@ -3,7 +3,7 @@
 import collections
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,9 +32,19 @@ class PromptQueue:
     """Hands out prompts. Each is open from when it is drawn until a step settles it, so none in flight is lost."""
 
     def __init__(
-        self, data_state: DataState, epochs: int | None, pass_rates: Mapping[int, float] | None = None
+        self,
+        data_state: DataState,
+        epochs: int | None,
+        pass_rates: Mapping[int, float] | None = None,
+        chooses: Callable[[PromptRef], bool] | None = None,
+        patience: int = 1,
     ) -> None:
-        """Starts from `data_state`. With `pass_rates`, each epoch that begins is put in their order."""
+        """Starts from `data_state`. With `pass_rates`, each epoch that begins is put in their order.
+
+        A prompt that `chooses` turns down misses its epoch. After `patience` whole epochs of those, none is left.
+        """
+        self._chooses, self._patience, self._none_chosen = chooses, patience, False
+        self.skipped = 0  # prompts that were turned down
         self._cursor, self._order = data_state.cursor, data_state.order
         self._epochs, self._pass_rates = math.inf if epochs is None else epochs, pass_rates
         self._queue = collections.deque(ref for ref in data_state.owed if ref.epoch < self._epochs)
@@ -43,7 +53,7 @@ class PromptQueue:
 
     @property
     def exhausted(self) -> bool:
-        return not self._queue and self._cursor.epoch >= self._epochs
+        return not self._queue and (self._cursor.epoch >= self._epochs or self._none_chosen)
 
     @property
     def data_state(self) -> DataState:
@@ -51,9 +61,9 @@ class PromptQueue:
 
     def draw(self, count: int) -> list[PromptRef]:
         """Draws `count` prompts, or fewer if an epoch ends. Those that are owed come first."""
-        refs = [self._queue.popleft() for _ in range(min(count, len(self._queue)))]
-        if len(refs) < count and self._cursor.epoch < self._epochs:
-            refs += map(PromptRef, itertools.repeat(self._cursor.epoch), self._next_rows(count - len(refs)))
+        owed = min(count, len(self._queue))
+        fresh = self._next_chosen(count - owed)
+        refs = [*(self._queue.popleft() for _ in range(owed)), *fresh]
         self._open.update(dict.fromkeys(refs))
         return refs
 
@@ -64,6 +74,24 @@ class PromptQueue:
     def settle(self, refs: Iterable[PromptRef]) -> None:
         for ref in refs:
             del self._open[ref]
+            self._none_chosen = False  # how it did may change the choice
+
+    def _next_chosen(self, count: int) -> list[PromptRef]:
+        """The next prompts that are chosen, all of one epoch. If it finds none, the cursor stays where it was."""
+        start, refs, seen = (self._cursor, self._order), list[PromptRef](), 0
+        end = min(self._epochs, self._cursor.epoch + bool(self._cursor.offset) + self._patience)
+        try:
+            while len(refs) < count and self._cursor.epoch < (refs[0].epoch + 1 if refs else end):
+                due = [*map(PromptRef, itertools.repeat(self._cursor.epoch), self._next_rows(count - len(refs)))]
+                refs, seen = refs + [*filter(self._chooses, due)] if self._chooses else due, seen + len(due)
+        except Exception:
+            self._cursor, self._order = start
+            raise
+        if seen and not refs:
+            (self._cursor, self._order), self._none_chosen = start, True
+        else:
+            self.skipped += seen - len(refs)
+        return refs
 
     def _next_rows(self, count: int) -> Sequence[int]:
         cursor = self._cursor

@@ -1,6 +1,7 @@
 """Decides what an RL run samples and when, and keeps that in its checkpoints."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Self
@@ -10,8 +11,9 @@ from pydantic import BaseModel, ConfigDict, model_validator
 from skyrl_train.checkpoints.versioned import parse_versioned
 from skyrl_train.config.trainer import TrainerConfig
 from skyrl_train.dataset.order import Cursor
-from skyrl_train.error import CheckpointError
+from skyrl_train.error import CheckpointError, OutOfPrompts
 from skyrl_train.rollout.buffer import AsyncBuffer
+from skyrl_train.rollout.prompt_choice import Play, PromptChooser
 from skyrl_train.rollout.prompt_queue import DataState, PromptQueue, PromptRef, batches_left
 from skyrl_train.rollout.staleness import StalenessController, StalenessControllerState
 from skyrl_train.rollout.worker import RolloutBatch, RolloutWorker, TrainingGroup, nothing_scored
@@ -28,7 +30,8 @@ class RolloutScheduler:
     A step is `take`, `commit`, `advance`. Only `commit` and `load` change what `save` writes.
     """
 
-    def __init__(self, config: TrainerConfig, worker: RolloutWorker) -> None:
+    def __init__(self, config: TrainerConfig, worker: RolloutWorker, chooser: PromptChooser | None = None) -> None:
+        self._chooser = chooser
         self._config, self._worker, self.staleness = config, worker, StalenessController(config)
         self._committed: DataState | None = None
         self._pass_rates: dict[int, float] = {}
@@ -46,20 +49,32 @@ class RolloutScheduler:
         if self._playing is None:
             config = self._config
             prompts = PromptQueue(
-                self._data_state_at(cursor), config.epoch_limit, self._pass_rates if config.curriculum else None
+                self._data_state_at(cursor),
+                config.epoch_limit,
+                self._pass_rates if config.curriculum else None,
+                self._chooser,
+                self._chooser.patience if self._chooser else 1,
             )
             self._playing = prompts, (AsyncBuffer if config.max_staleness else SyncScheduler)(
                 config, prompts, self._worker, version
             )
             self.advance(version)
         prompts, supply = self._playing
-        return await supply.take(), prompts.data_state
+        batch = await supply.take()
+        if self._chooser is not None:
+            if not batch.ended and prompts.exhausted:
+                raise OutOfPrompts(f"no prompt is left for step {version + 1}: all are set aside or not chosen")
+            batch = replace(batch, metrics={**batch.metrics, "rollout/skipped_prompts": prompts.skipped})
+            prompts.skipped = 0
+        return batch, prompts.data_state
 
     def commit(self, data_state: DataState, ended: Sequence[TrainingGroup], staleness: float | None) -> None:
         """Records that a batch was trained on."""
         self._committed = data_state
         if staleness is not None:
             self.staleness.observe(staleness)
+        if self._chooser is not None:
+            self._chooser.note(ended)
         for group in ended if self._config.curriculum else ():
             if scored := group.scored:
                 rate = fmean(trajectory.success for trajectory in scored)
@@ -67,6 +82,8 @@ class RolloutScheduler:
 
     def advance(self, version: int) -> None:
         """Notes that the engine has this version of the weights now."""
+        if self._chooser is not None:
+            self._chooser.step = version + 1
         if self._playing is not None:
             self._playing[1].advance(version, self.staleness.ahead)
 
@@ -85,11 +102,14 @@ class RolloutScheduler:
                 order=None if data_state.order is None else list(data_state.order),
                 pass_rates=self._pass_rates,
                 pacer=self.staleness.state,
+                plays=self._chooser.plays if self._chooser else {},
             ).write(checkpoint)
 
     def load(self, checkpoint: Path) -> None:
         if (stored := SchedulerState.read(checkpoint)) is not None:
             self._committed, self._pass_rates, self.staleness.state = stored.data_state, stored.pass_rates, stored.pacer
+            if self._chooser is not None:
+                self._chooser.plays = stored.plays
 
     def _data_state_at(self, cursor: Cursor) -> DataState:
         """The data state to go on from at this cursor.
@@ -99,6 +119,8 @@ class RolloutScheduler:
         if self._committed is None or self._committed.cursor != cursor:
             self._committed = DataState(cursor)
             self._pass_rates.clear()
+            if self._chooser is not None:
+                self._chooser.plays.clear()
         return self._committed
 
 
@@ -122,6 +144,8 @@ class SyncScheduler:
         rounds, failed_rounds = dynamic.max_sample_batches if dynamic.type else 1, 0
         while rounds and len(kept) < size and not self._prompts.exhausted:
             self._playing = self._prompts.draw(size - len(kept))
+            if not self._playing:  # none of those left was chosen
+                break
             ended += (groups := await self._worker.play(self._playing, self._version))
             if any(group.scored for group in groups):
                 kept += [group for group in groups if not dynamic.type or not group.uniform]
@@ -153,6 +177,7 @@ class SchedulerState(BaseModel):
     order: list[int] | None
     pass_rates: dict[int, float]
     pacer: StalenessControllerState
+    plays: dict[int, list[Play]] = {}  # by row, if prompts are chosen
 
     @model_validator(mode="after")
     def _rows_exist(self) -> Self:

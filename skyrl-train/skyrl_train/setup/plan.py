@@ -1,10 +1,12 @@
 """Checks the config and the rows as far as that needs neither torch nor a model, so mistakes are refused at once."""
 
+import collections
 import contextlib
 import logging
+import math
 import os
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from skyrl_gym.envs import load_module, resolve
@@ -14,11 +16,17 @@ from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.effects import Command, check_effects
 from skyrl_train.config.schema import from_mapping
 from skyrl_train.dataset.conversations import Conversations
-from skyrl_train.dataset.prompts import Prompts, unused_env_configs
+from skyrl_train.dataset.given import FROM_PYTHON, not_here
+from skyrl_train.dataset.prompts import Prompts, short_name, unused_env_configs
 from skyrl_train.dataset.rows import Rows
 from skyrl_train.error import ConfigError
 from skyrl_train.generators.base import GeneratorInterface
+from skyrl_train.generators.chat_env import Chat
 from skyrl_train.generators.skyrl_gym_generator import SkyRLGymGenerator
+from skyrl_train.rollout.prompt_choice import PromptChooser
+from skyrl_train.rollout.reward_function import RewardFunction
+from skyrl_train.rollout.rewards import Rewards
+from skyrl_train.tracking.callbacks import Callback
 from skyrl_train.tracking.services import check_trackers
 
 logger = logging.getLogger(__name__)
@@ -46,6 +54,25 @@ def default_generator(config: SkyRLConfig, tokenizer: Any, engine: Any) -> Gener
 
 
 @dataclass(frozen=True)
+class Given:
+    """What a Python caller hands over beside the config."""
+
+    objects: Mapping[str, Any] = field(default_factory=dict)  # rows and functions, by the names that the config has
+    callbacks: Sequence[Callback] = ()
+    names_env: bool = False  # whether a keyword chose the environment
+
+    def function(self, name: str, key: str) -> Callable[..., Any]:
+        """The function that a config key names."""
+        if name in self.objects:
+            return self.objects[name]
+        if name.startswith(FROM_PYTHON):
+            raise not_here(name)
+        if ":" not in name:
+            raise ConfigError(f"{key} takes module:function or file.py:function, not '{name}'")
+        return resolve(name).load()
+
+
+@dataclass(frozen=True)
 class Plan[Data: Rows]:
     command: Command
     config: SkyRLConfig
@@ -53,6 +80,7 @@ class Plan[Data: Rows]:
     validation: Data
     make_generator: MakeGenerator = default_generator
     shares_state: bool = True  # whether its environments may share state with a caller in this process
+    given: Given = field(default_factory=Given)
 
     @property
     def env_workers(self) -> int:
@@ -63,12 +91,60 @@ class Plan[Data: Rows]:
         stays = self.shares_state or generator.generator_class is not None
         return int(not stays or generator.env_memory_gb is not None)
 
+    @property
+    def takes_calls(self) -> bool:
+        """Whether a reward function needs the thread that starts the run. Ask within `hosting_environments`."""
+        return any(function.runs_here for function in self.reward_functions())
+
+    def reward_functions(self) -> list[RewardFunction]:
+        if self.command in ("sft", "dpo"):
+            return []
+        names = self.config.environment.reward_funcs
+        weights = self.config.environment.reward_weights or [1.0] * len(names)
+        if len(weights) != len(names):
+            raise ConfigError(f"there are {len(weights)} reward_weights for {len(names)} reward_funcs")
+        if twice := [name for name, count in collections.Counter(map(short_name, names)).items() if count > 1]:
+            raise ConfigError(f"two reward_funcs are called {twice[0]}, and would share a metric; rename one")
+        return [
+            RewardFunction(
+                short_name(name),
+                self.given.function(name, "environment.reward_funcs"),
+                weight,
+                None if name in self.given.objects else name,
+            )
+            for name, weight in zip(names, weights, strict=True)
+        ]
+
+    def rewards(self, prompts: Prompts) -> Rewards | None:
+        """What scores the episodes of these rows after they are played. It refuses a function that cannot."""
+        if not (functions := self.reward_functions()) or not len(prompts):
+            return None
+        columns = sorted(prompts.columns - {"prompt", "completion", "prompts", "completions", "completion_ids"})
+        for function in functions:
+            function.check(columns)
+        makers = {name: spec.load() for name, spec in prompts.envs.items()}
+        unscored = [name for name, maker in makers.items() if isinstance(maker, type) and issubclass(maker, Chat)]
+        trainer, generator = self.config.trainer, self.config.generator
+        in_epochs = (trainer.epoch_limit or 0) * math.ceil(len(self.training) / trainer.train_batch_size)
+        steps = min(filter(None, (in_epochs, trainer.max_training_steps)), default=1)
+        return Rewards(functions, columns, unscored, generator.env_timeout, steps, generator.backend != "openai")
+
+    def prompt_hook(self) -> Callable[..., Any] | None:
+        name = self.config.trainer.choose_prompts if self.command == "rl" else None
+        return None if name is None else self.given.function(name, "trainer.choose_prompts")
+
+    def chooser(self) -> PromptChooser | None:
+        trainer, hook = self.config.trainer, self.prompt_hook()
+        return PromptChooser(trainer, self.training, hook) if hook or trainer.set_aside_after else None
+
     def code_digests(self) -> dict[str, str]:
-        """Digests of the user's code that the run depends on: environments, plug-ins and the generator."""
+        """Digests of the user's code that the run depends on: environments, functions, plug-ins and the generator."""
         specs = [spec for rows in (self.training, self.validation) for spec in getattr(rows, "envs", {}).values()]
         specs += [resolve(name)] if (name := self.config.generator.generator_class) else []
         plugins = map(load_module, self.config.trainer.plugins)
         parts = [part for spec in specs for part in (spec.load(), *spec.kwargs.values())]
+        functions = [*(each.function for each in self.reward_functions()), self.prompt_hook()]
+        parts += [*functions, *map(type, functions)]  # a callable object's code is its class's
         return code_digests([*parts, *plugins, self.make_generator])
 
 
@@ -86,23 +162,42 @@ def hosting_environments(plan: Plan[Any]) -> Iterator[None]:
         yield
 
 
-def plan_episodes(command: Command, settings: Settings, *, shares_state: bool = True) -> Plan[Prompts]:
-    config = checked_config(command, settings)
-    training = Prompts.read(() if command == "eval" else required(config, "train_data"), config)
+def plan_episodes(
+    command: Command, settings: Settings, given: Given | None = None, *, shares_state: bool = True
+) -> Plan[Prompts]:
+    config, given = checked_config(command, settings), given or Given()
+    if (env := config.environment.env_class or "").startswith(FROM_PYTHON) and not given.names_env:
+        raise not_here(env)
+    training = Prompts.read(() if command == "eval" else required(config, "train_data"), config, given.objects)
     held_out = required(config, "val_data") if command == "eval" else config.data.val_data if command == "rl" else ()
-    validation = Prompts.read(held_out, config)
+    validation = Prompts.read(held_out, config, given.objects)
+    if given.names_env and env not in training.envs | validation.envs:
+        raise ConfigError("env= and tools= would have no effect, since every row names its own env_class")
     if unused := unused_env_configs(config, training, validation):
         if command == "rl" or not config.data.train_data or not config.data.val_data:
             raise ConfigError(unused)
         logger.warning("%s", unused)  # the rows that this command does not read may use it
-    return Plan(command, config, training, validation, shares_state=shares_state)
+    plan = Plan(command, config, training, validation, shares_state=shares_state, given=given)
+    for prompts in (training, validation):
+        plan.rewards(prompts)
+    plan.prompt_hook()
+    return plan
 
 
-def plan_conversations(command: Command, settings: Settings) -> Plan[Conversations]:
-    config = checked_config(command, settings)
+def plan_conversations(command: Command, settings: Settings, given: Given | None = None) -> Plan[Conversations]:
+    config, given = checked_config(command, settings), given or Given()
     sources = (required(config, "train_data"), config.data.val_data)
-    training, validation = (Conversations(names, config.data.columns, pairs=command == "dpo") for names in sources)
-    return Plan(command, config, training, validation)
+    training, validation = (
+        Conversations(
+            names,
+            config.data.columns,
+            pairs=command == "dpo",
+            system_prompt=config.data.system_prompt,
+            objects=given.objects,
+        )
+        for names in sources
+    )
+    return Plan(command, config, training, validation, given=given)
 
 
 def checked_config(command: Command, settings: Settings, *, refuse: bool = True) -> SkyRLConfig:

@@ -96,7 +96,9 @@ def test_no_key_is_left_unread(reads, configure, tmp_path, write_rows, monkeypat
             )
         )
     for mode in ("adaptive", "april"):
-        train(configure(*usual, "trainer.max_staleness=1", f"trainer.asynchrony.mode={mode}"))
+        train(
+            configure(*usual, "trainer.max_staleness=1", f"trainer.asynchrony.mode={mode}", "trainer.set_aside_after=1")
+        )
     train(
         configure(
             *usual, f"{ALGORITHM}.preset=ppo", f"trainer.critic.model.lora={lora}", "trainer.max_training_steps=2"
