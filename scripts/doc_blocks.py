@@ -25,6 +25,7 @@ COMMANDS_NOT_RUN = {
     r"benchmarks/\w+\.py": "A benchmark takes minutes, and a quiet machine.",
     r"^skyrl-gym prepare \w+( --set \S+)?$": "It reads the hub. The gym's test_prepare.py prepares local copies.",
     r"^skyrl-train (inference|trainer|orchestrator)": "It is, or needs, a server. See test_three_commands.py.",
+    r"^skyrl-train view ": "It serves until it is stopped. See test_page.py.",
     r"placement\.policy_num": "It needs Ray, and gets a dry run. See test_ray.py.",
     r"generator\.(backend|num_inference_engines|remote_inference)": "It needs engines. See tests/inference_engines.",
     r"trainer\.(logger|remote_ckpt_path)=": "It needs a service. See test_services.py and test_remote.py.",

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the browser that the report's test opens it in, where apt is at hand and needs no password.
+# Installs the browser that the page's tests open it in, where apt is at hand and needs no password.
 set -euo pipefail
 
 for browser in chromium chromium-browser google-chrome; do
@@ -8,5 +8,5 @@ done
 as_root=()
 [ "$(id -u)" = 0 ] || as_root=(sudo --non-interactive)
 if ! { "${as_root[@]}" apt-get update -qq && "${as_root[@]}" apt-get install -y -qq chromium; } >/dev/null; then
-  echo "warning: could not install Chromium; the report's browser test fails until it is on PATH" >&2
+  echo "warning: could not install Chromium; the page's browser tests fail until it is on PATH" >&2
 fi

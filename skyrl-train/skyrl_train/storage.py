@@ -9,11 +9,11 @@ from pathlib import Path
 from skyrl_train.error import CheckpointError
 
 
-def write_file(path: Path, text: str) -> None:
+def write_file(path: Path, content: str | bytes) -> None:
     partial = _aside(path, "partial")
     with reporting(path):
         try:
-            partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+            partial.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
             _sync(partial)
             partial.replace(path)
         finally:

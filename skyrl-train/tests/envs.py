@@ -94,6 +94,17 @@ class Hostile(Letter):
 HOSTILE = "</pre><script>document.title='ran'</script>\x1b[2J\x1b]0;title\x07\x9b1m[bold red]x[/nothing]"
 
 
+class Graded(Twice):
+    """Two turns, with an observation that names the row. A row with a `fault` fails."""
+
+    def step(self, action):
+        if self.extras.get("fault"):
+            raise KeyError("the answer")
+        output = super().step(action)
+        observations = [{"role": "user", "content": f"once more, row {self.extras['row']}"}]
+        return {**output, "observations": observations}
+
+
 class Equipped(Letter):
     def init(self, prompt):
         return prompt, {"tools": [{"type": "function", "function": {"name": "peek"}}]}

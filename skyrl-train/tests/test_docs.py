@@ -102,7 +102,7 @@ def test_a_pages_commands_run_in_order(page, workplace, configure, capsys):
 
 
 def test_the_commands_that_are_not_run_have_valid_configs(workplace):
-    held_back = [command for command in COMMANDS if not command.runs and command.arguments[0] != "export"]
+    held_back = [command for command in COMMANDS if not command.runs and command.arguments[0] not in ("export", "view")]
     for command in held_back:
         arguments = [*itertools.takewhile(lambda word: word not in ("--host", "--port"), command.arguments[1:])]
         config, overridden = load_with_overrides(arguments)
@@ -218,3 +218,13 @@ def test_the_four_commands_in_a_row(command, tmp_path):
     lines = [json.loads(line) for line in (tmp_path / "outputs/eval/metrics.jsonl").read_text().splitlines()]
     assert [line["step"] for line in lines] == [2, 4]
     assert lines[-1]["eval/all/avg_score"] > 0.2  # the model that the chain began with scores 0
+
+
+@pytest.mark.integrations
+def test_pandas_and_duckdb_read_the_episodes(configure, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result, names = train(configure("trainer.output_dir=outputs/first", "data.val_data=[]")), {}
+    exec(code("docs/monitoring.md#every-episode-is-kept", "python"), names)
+    rewards = [line["reward/avg_raw_reward"] for line in result.metrics]
+    assert [*names["episodes"].groupby("step")["reward"].mean()] == pytest.approx(rewards)
+    assert [reward for _, reward in names["by_step"].fetchall()] == pytest.approx(rewards)

@@ -13,7 +13,10 @@ from tx_server import serving
 from skyrl_train import evaluate, load_config, synthesize, train
 from skyrl_train.checkpoints.folders import folder_of
 from skyrl_train.entrypoints.export import export_checkpoint
+from skyrl_train.entrypoints.view import open_run
 from skyrl_train.rollout.scheduler import SchedulerState
+from skyrl_train.tracking.search import Search, find, whole_episode
+from skyrl_train.tracking.store import EpisodeStore
 
 STORED = Path(__file__).with_name("stored")
 REMOTE = Path("async/remote/global_step_6")  # all that is left of an asynchronous run with two trackers
@@ -107,3 +110,13 @@ def test_a_run_on_a_tinker_server_goes_on_to_what_it_then_reached(stored, monkey
     expected = read("tinker/expected.json")["step 3"]
     assert Path("tinker/run/metrics.jsonl").read_text().startswith(before)
     assert {key: last[key] for key in expected} == pytest.approx(expected, rel=1e-3)
+
+
+def test_kept_episodes_are_shown_and_added_to(tmp_path):
+    folder = shutil.copytree(STORED / "episodes-v1", tmp_path / "run")
+    expected = read(folder / "expected.json")
+    for step in (2, 3):
+        run = open_run(folder)
+        shown = json.loads(json.dumps(whole_episode(run, expected["step"], expected["episode"], tokens=True)))
+        assert {key: shown[key] for key in expected} == expected and find(run, Search())["total"] == 6 + step
+        EpisodeStore(folder, 1e9, step).add(step + 1, [expected | {"reward_parts": None}])

@@ -13,6 +13,7 @@ from skyrl_train.config.section import (
     EVERY_RUN,
     INFERENCE,
     RL,
+    SAMPLING,
     SYNTHESIZE,
     TRAINER,
     TRAINING,
@@ -246,6 +247,9 @@ class TrainerConfig(AsyncKeys):
     export_path: Annotated[Text | None, TRAINING] = None
     """Where those go, and the last step's too. Unset: `exports/` in the run folder."""
 
+    max_episodes_gb: Annotated[NonNegative, SAMPLING] = 5.0
+    """The room on disk for [the run's episodes](monitoring.md#every-episode-is-kept), in units of 10^9 bytes. Past it,
+    old steps are thinned. 0 keeps none."""
     logger: Annotated[
         tuple[Literal["console", "wandb", "tensorboard", "mlflow"], ...], BeforeValidator(listed), TRAINING
     ] = ("console",)

@@ -116,6 +116,19 @@ def monitor(
 
 
 @app.command()
+def view(
+    run_folders: Annotated[list[Path], typer.Argument(help="Live or finished runs, of skyrl-train or skyrl-agent.")],
+    port: Port = 8008,
+) -> None:
+    """Serve a page on 127.0.0.1 with the runs' curves and every episode."""
+    from skyrl_train.entrypoints.terminal import as_command
+    from skyrl_train.entrypoints.view import view
+
+    with as_command():
+        view(run_folders, port)
+
+
+@app.command()
 def export(
     checkpoint: Annotated[Path, typer.Argument(help="A global_step_N folder, or a run folder for its latest.")],
     folder: Annotated[Path, typer.Argument(help="A new folder.")],

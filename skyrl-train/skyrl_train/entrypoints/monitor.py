@@ -17,12 +17,16 @@ from skyrl_train.tracking.report import write_report
 REFRESH_SECONDS = 2.0
 
 
+def check_run_folder(folder: Path) -> None:
+    if made_by(folder) is None:
+        raise CheckpointError(f"{folder} is not a run folder: it has no config.toml that a run wrote")
+    read_file(folder / "config.toml")  # refuses a later format
+
+
 def watch(folders: Sequence[Path], *, once: bool, samples: int, html: Path | None) -> None:
     """Shows the runs, or writes their report to `html`. In a terminal it follows the runs until the last one ends."""
     for folder in folders:
-        if made_by(folder) is None:
-            raise CheckpointError(f"{folder} is not a run folder: it has no config.toml that a run wrote")
-        read_file(folder / "config.toml")  # refuses a later format
+        check_run_folder(folder)
     if html is not None:
         if html.suffix.lower() not in (".html", ".htm"):
             raise CheckpointError(f"--html: the name {html} must end in .html")

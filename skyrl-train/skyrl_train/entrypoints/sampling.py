@@ -166,7 +166,7 @@ def run_eval(plan: Plan[Prompts]) -> RunResult:
         )
         evaluator = Evaluator(source, trainer.eval_batch_size, trainer.seed, folder, alone=True)
         write_config(config, "eval", folder)
-        with track(None, folder, None) as tracker:
+        with track(config, folder, None, outside=False) as tracker:
             run_blocking(evaluate_each(evaluator, tracker), takes_calls=plan.takes_calls)
     return RunResult(named, tracker.record.read_metrics())
 
@@ -207,7 +207,7 @@ def run_synthesis(plan: Plan[Prompts]) -> RunResult:
         )
         write_config(config, "synthesize", folder)
         logger.info("run folder: %s", folder)
-        with track(None, folder, progress.step) as tracker:
+        with track(config, folder, progress.step, outside=False) as tracker:
             tracker.mark(progress.step + 1, [CODE_CHANGED] if changed else [])
             run_blocking(synthesize(source, progress, tracker), takes_calls=plan.takes_calls)
     return RunResult(named, tracker.record.read_metrics())

@@ -16,6 +16,7 @@ from skyrl_train import storage
 from skyrl_train.dataset.prompts import short_name
 from skyrl_train.error import TrainingError
 from skyrl_train.generators.base import BatchMetadata
+from skyrl_train.rollout.episodes import episodes_of
 from skyrl_train.rollout.groups import Group, GroupSource, describe_failures, first_reply
 from skyrl_train.rollout.metrics import environment_metrics, mean_metrics, pick_samples, reward_part_metrics
 from skyrl_train.tracking.record import Entry
@@ -56,7 +57,7 @@ class Evaluator:
         write_dumps(self.run_folder / "dumped_evals" / f"global_step_{step}_evals", groups, metrics, self.source.chat)
         if self.alone:
             metrics = metrics | environment_metrics(groups, self.source.prompts.envs)
-        return Entry(metrics, pick_samples(groups, "eval"))
+        return Entry(metrics, pick_samples(groups, "eval"), episodes_of(groups, "eval", self.source.chat))
 
 
 def write_dumps(folder: Path, groups: Sequence[Group], metrics: Mapping[str, float], chat: ChatFormat) -> None:

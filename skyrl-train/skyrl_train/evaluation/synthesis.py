@@ -18,6 +18,7 @@ from skyrl_train.config import SkyRLConfig
 from skyrl_train.dataset.prompts import short_name
 from skyrl_train.error import CheckpointError, TrainingError
 from skyrl_train.generators.base import BatchMetadata
+from skyrl_train.rollout.episodes import episodes_of
 from skyrl_train.rollout.groups import Group, GroupSource, describe_failures, first_reply, is_cut_off
 from skyrl_train.rollout.metrics import pick_samples, rollout_metrics
 from skyrl_train.tracking.record import Entry
@@ -78,7 +79,8 @@ class Synthesizer:
             records = [record for group in groups for record in self._records(group)]
             written = self._append(records, progress.size)
             metrics |= rollout_metrics(groups, self.source.prompts.envs) | {"synthesize/kept": len(records)}
-            tracker.log(step, last_step, Entry(metrics, pick_samples(groups, "train")))
+            episodes = episodes_of(groups, "train", self.source.chat)
+            tracker.log(step, last_step, Entry(metrics, pick_samples(groups, "train"), episodes))
             progress = progress.model_copy(update={"step": step, "rows": indices.stop, "size": written})
             storage.write_file(self.folder / PROGRESS_FILE, progress.model_dump_json())
 

@@ -48,6 +48,8 @@ class PolicyUpdate:
         self._asynchronous = self.config.trainer.max_staleness > 0
         # There the loss weighs its own tokens, which saves every step a pass.
         self._corrects_in_loss = self._asynchronous and not by_sequence(self._correction)
+        # For each episode of the last batch: whether it was trained on, its advantages and the learner's logprobs.
+        self.learnt: list[dict[str, Any]] = []
 
     def __call__(
         self, groups: Sequence[Sequence[ScoredEpisode]], step: int, last_step: int, spare: Example | None = None
@@ -57,6 +59,7 @@ class PolicyUpdate:
         `spare` has tokens of the current version, in case the groups have few.
         """
         trainer, step_metrics, episodes = self.config.trainer, StepMetrics(), [*itertools.chain(*groups)]
+        self.learnt = []
         if not any(episode.trained for episode in episodes):
             logger.warning("step %d has no episode to train on: each failed, was masked or was dropped", step)
             return step_metrics.totals()
@@ -66,6 +69,7 @@ class PolicyUpdate:
         if examples[0].old_logprobs is not None:
             check(episodes, _joined(examples, "old_logprobs"), slice(None), step_metrics)
         examples = self._with_advantages(examples, groups, step_metrics)
+        self.learnt = [*map(_learnt, episodes, examples)]
 
         mini_batches, remaining = [], iter(examples)
         for part in itertools.batched(groups, size):
@@ -78,6 +82,7 @@ class PolicyUpdate:
             scores, scored = self._backward(mini_batch, step_metrics)
             if mini_batch[0].old_logprobs is None:
                 check([episode for episode in episodes if episode.trained], scores, scored, step_metrics)
+                self._note_logprobs(scores, scored)
             step_metrics.note("policy/lr", lr := learning_rate(trainer.policy.optimizer_config, step, last_step))
             self._policy_step.step(self.learner, lr, step_metrics)
             if self.critic is not None:
@@ -194,6 +199,13 @@ class PolicyUpdate:
         step_metrics.note("policy/kl", kl_estimate(sampled, current, "k3").mean().item())
         return current, torch.tensor(was_run).repeat_interleave(torch.tensor([*map(len, examples)]))
 
+    def _note_logprobs(self, scores: Tensor, scored: Tensor) -> None:
+        """`scores` are of those of the trained tokens that `scored` picks. The others were not run."""
+        trained = [each for each in self.learnt if each["trained"]]
+        logprobs = scores.new_full(scored.shape, torch.nan).masked_scatter(scored, scores)
+        for each, part in zip(trained, logprobs.split([len(each["advantages"]) for each in trained]), strict=True):
+            each["learner_logprobs"] = part.tolist()
+
     def _kl(self, example: Example) -> Tensor:
         logprobs = example.sampler_logprobs if example.old_logprobs is None else example.old_logprobs
         assert logprobs is not None and example.ref_logprobs is not None
@@ -211,6 +223,11 @@ class PolicyUpdate:
             kl_coef=self._kl_coef if algorithm.use_kl_loss else 0.0,
             entropy_coef=algorithm.entropy_loss_coef if algorithm.use_entropy_loss else 0.0,
         )
+
+
+def _learnt(episode: ScoredEpisode, example: Example) -> dict[str, Any]:
+    logprobs = [] if example.old_logprobs is None else example.old_logprobs.tolist()
+    return {"trained": episode.trained, "advantages": example.advantages.tolist(), "learner_logprobs": logprobs}
 
 
 def _with(examples: Sequence[Example], **columns: Sequence[Any]) -> list[Example]:

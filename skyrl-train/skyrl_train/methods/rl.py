@@ -20,6 +20,7 @@ from skyrl_train.methods.logprob_check import Probe
 from skyrl_train.methods.policy_update import PolicyUpdate
 from skyrl_train.models.cost import Cost
 from skyrl_train.models.saving import save_tokenizer
+from skyrl_train.rollout.episodes import episodes_of
 from skyrl_train.rollout.groups import GroupSource, describe_failures
 from skyrl_train.rollout.metrics import pick_samples, rollout_metrics
 from skyrl_train.rollout.prompt_choice import PromptChooser
@@ -90,6 +91,9 @@ class Reinforcement:
             for group in batch.items
         ]
         metrics = self.policy_update(groups, step, last_step, batch.spare)
+        scored = [id(trajectory) for group in batch.items for trajectory in group.scored]
+        learnt = dict(zip(scored, self.policy_update.learnt, strict=False))
+        batch.entry.episodes.extend(episodes_of(batch.ended, "train", self.source.chat, learnt))
         metrics |= idle_metrics(groups, batch.ended, self.config)
         self._scheduler.commit(batch.data_state, batch.ended, metrics.get("staleness/score"))
         self._update_seconds = time.perf_counter() - started

@@ -11,6 +11,7 @@ from skyrl_gym.metrics import aggregate_for_environment
 from skyrl_gym.rollout import Trajectory
 from skyrl_train.dataset.prompts import short_name
 from skyrl_train.rollout.groups import Group
+from skyrl_train.tracking.text import shorten
 
 logger = logging.getLogger(__name__)
 
@@ -136,7 +137,4 @@ def _number(value: Any) -> float:
 
 
 def _cut(content: Any) -> str:
-    text, half = str(content), SAMPLE_CHARACTERS // 2
-    if len(text) <= SAMPLE_CHARACTERS:
-        return text
-    return f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"
+    return shorten(str(content), SAMPLE_CHARACTERS)

@@ -23,7 +23,7 @@ _LATEST = ("reward/", "policy/", "critic/", "dpo/", "rollout/", "timing/", "perf
 def dashboard(record: Record, *, running: bool, samples: int) -> RenderableType:
     step = f"step {record.last['step']}" if record.last else "no step yet"
     parts: list[RenderableType] = [_text(f"{record.folder}: {step}, {'running' if running else 'not running'}", "bold")]
-    parts += [_text(notice, "yellow") for notice in notices(record)]
+    parts += [_text(notice.text, "yellow") for notice in notices(record)]
     parts.append(Columns([_plot(key, points) for key in summary.headlines([record]) if (points := record.series(key))]))
     shown = [_text(f"{key} {record.latest(key):.4g}") for key in sorted(record.metric_keys) if key.startswith(_LATEST)]
     parts.append(Columns(shown, padding=(0, 3), column_first=True))

@@ -19,13 +19,14 @@ type Line = dict[str, Any]
 
 @dataclass(frozen=True)
 class Entry:
-    """The metrics and samples that a step, or a part of one, reports."""
+    """The metrics, samples and episodes that a step, or a part of one, reports."""
 
     metrics: dict[str, float] = field(default_factory=dict)
     samples: list[Line] = field(default_factory=list)
+    episodes: list[Line] = field(default_factory=list)
 
     def __or__(self, other: "Entry") -> "Entry":
-        return Entry(self.metrics | other.metrics, self.samples + other.samples)
+        return Entry(self.metrics | other.metrics, self.samples + other.samples, self.episodes + other.episodes)
 
 
 class SampleRef(NamedTuple):
@@ -55,16 +56,22 @@ class Record:
         if self._metrics_log.starts_over():
             self._curves, self.last = {}, {}
         for _, line in self._metrics_log.new_lines():
-            self.last = line
-            for key, value in line.items():
-                if key != "step" and isinstance(value, int | float):
-                    steps, values = self._curves.setdefault(key, (array("q"), array("d")))
-                    steps.append(line["step"])
-                    values.append(value)
+            self.take(line)
         if self._samples_log.starts_over():
             self.samples = []
         self.samples += [SampleRef(line["step"], line.get("reward"), at) for at, line in self._samples_log.new_lines()]
         return self
+
+    def take(self, line: Line) -> None:
+        """Adds a step's metrics to the curves, and writes nothing."""
+        self.last = line
+        for key, value in line.items():
+            if key != "step" and isinstance(value, (int, float)) and math.isfinite(value):
+                if key not in self._curves:
+                    self._curves[key] = array("q"), array("d")
+                steps, values = self._curves[key]
+                steps.append(line["step"])
+                values.append(value)
 
     @property
     def metric_keys(self) -> Collection[str]:

@@ -1,12 +1,10 @@
-"""Prepares what the report and the monitor both show of a run: its summary and its curves."""
+"""Prepares what the page and the monitor show of a run: its summary and its curves."""
 
 import collections
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from statistics import fmean
 
-from skyrl_train.tracking.notices import changes
 from skyrl_train.tracking.record import Line, Record, SampleRef
 
 _HEADLINES = (
@@ -18,9 +16,10 @@ ENVIRONMENT_COLUMNS = (
     *("solved", "wrong answers", "context overflows", "cut", "timeouts", "errors"),
 )
 
-WIDTH, HEIGHT, MAX_POINTS = 300, 120, 300
+IDLE_SHARES = {"learner idle": "timing/learner_idle", "engines idle": "timing/engine_idle"}  # drawn as shares of a step
 
-_CONTROLLER = {
+_PACE = {
+    "Idle share of a step": {"learner": "learner idle", "engines": "engines idle"},
     "Staleness": {
         "score": "staleness/score",
         "smoothed": "control/smoothed_staleness",
@@ -84,43 +83,36 @@ def spread_samples(record: Record, steps: int) -> list[Line]:
     return record.read_samples(sample for sample in record.samples if sample.step in picked)
 
 
-@dataclass(frozen=True)
-class Chart:
-    key: str
-    low: float
-    high: float
-    first_step: int
-    last_step: int
-    lines: list[list[tuple[float, float]]]  # for each run; y grows downward, as in SVG
-    latest: list[float | None]
-    names: Sequence[str]  # of the lines, where they are not runs
-    marks: Sequence[tuple[float, str]] = ()  # where along x a resumed run changed, and how
+def last_sampled_step(record: Record) -> int | None:
+    """The last step that has episodes. An agent's evaluation keeps no samples, and has one step."""
+    return record.samples[-1].step if record.samples else 0 if record.latest("eval/all/failed") is not None else None
 
 
-def chart(records: Sequence[Record], key: str) -> Chart | None:
-    if (drawn := lay_out(key, [record.series(key) for record in records])) is None:
-        return None
-    first, last = drawn.first_step, drawn.last_step
-    inside = [(step, what) for record in records for step, what in changes(record) if first < step <= last]
-    return replace(
-        drawn, marks=[(round((step - 0.5 - first) / (last - first) * WIDTH, 1), what) for step, what in inside]
-    )
+def charts(records: Sequence[Record]) -> dict[str, list[Line]]:
+    """The page's charts by section. A chart has a title, the key of each line by its name, and any interval's keys."""
+    logged = set(metric_keys(records))
+
+    def single(key: str) -> Line:
+        bounds = [f"{key}_low", f"{key}_high"]
+        return {"title": key, "lines": {"": key}, "interval": bounds if logged.issuperset(bounds) else None}
+
+    sections = {"headlines": [*map(single, headlines(records))], "pace": []}
+    if "timing/engine_idle" in logged:
+        shown = {title: lines for title, lines in _PACE.items() if (logged | IDLE_SHARES.keys()) & {*lines.values()}}
+        sections["pace"] = [{"title": title, "lines": lines, "interval": None} for title, lines in shown.items()]
+    own = [key for key in sorted(logged) if not (key.endswith(("_low", "_high")) and key.rpartition("_")[0] in logged)]
+    return sections | {"all": [*map(single, own)]}
 
 
-def lay_out(key: str, series: Sequence[Sequence[tuple[int, float]]], names: Sequence[str] = ()) -> Chart | None:
-    drawn = [thin(points, MAX_POINTS) for points in series]
-    if not any(drawn):
-        return None
-    steps, values = [step for each in series for step, _ in each], [value for each in drawn for _, value in each]
-    low, high, first, last = min(values), max(values), min(steps), max(steps)
+def curves(records: Sequence[Record], keys: Sequence[str], most: int) -> dict[str, list[tuple[list[int], list[float]]]]:
+    """For each key and run, the steps and the values, of at most so many points."""
 
-    def place(step: float, value: float) -> tuple[float, float]:
-        x = (step - first) / (last - first) if last > first else 0.5
-        y = (high - value) / (high - low) if high > low else 0.5
-        return round(x * WIDTH, 1), round(y * HEIGHT, 1)
+    def curve(record: Record, key: str) -> tuple[list[int], list[float]]:
+        points = _shares(record, IDLE_SHARES[key]) if key in IDLE_SHARES else record.series(key)
+        drawn = thin(points, most) if len(points) > most else points
+        return [round(step) for step, _ in drawn], [float(f"{value:.6g}") for _, value in drawn]
 
-    lines = [[place(*point) for point in points] for points in drawn]
-    return Chart(key, low, high, first, last, lines, [points[-1][1] if points else None for points in series], names)
+    return {key: [curve(record, key) for record in records] for key in keys}
 
 
 def thin(points: Sequence[tuple[int, float]], most: int) -> list[tuple[float, float]]:
@@ -128,17 +120,6 @@ def thin(points: Sequence[tuple[int, float]], most: int) -> list[tuple[float, fl
     count = min(most, len(points))
     parts = (points[index * len(points) // count : (index + 1) * len(points) // count] for index in range(count))
     return [(fmean(step for step, _ in part), fmean(value for _, value in part)) for part in parts]
-
-
-def pace_charts(record: Record) -> list[Chart]:
-    """The charts of idle time and staleness. There are none for a run that samples nothing."""
-    if not record.series("timing/engine_idle"):
-        return []
-    idle = [_shares(record, f"timing/{part}_idle") for part in ("learner", "engine")]
-    charts = [lay_out("Idle share of a step", idle, ("learner", "engines"))]
-    for title, keys in _CONTROLLER.items():
-        charts.append(lay_out(title, [*map(record.series, keys.values())], [*keys]))
-    return [chart for chart in charts if chart]
 
 
 def _shares(record: Record, key: str) -> list[tuple[int, float]]:

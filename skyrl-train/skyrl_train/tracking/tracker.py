@@ -13,6 +13,7 @@ from skyrl_train.tracking.progress import Progress
 from skyrl_train.tracking.record import Entry, Record
 from skyrl_train.tracking.report import write_report
 from skyrl_train.tracking.services import Service, start_services
+from skyrl_train.tracking.store import EpisodeStore
 
 logger = logging.getLogger(__name__)
 
@@ -20,8 +21,8 @@ REPORT_SHARE = 0.01  # of the run's time, at most, goes into keeping the report 
 
 
 class Tracker:
-    def __init__(self, record: Record, progress: Progress, services: Sequence[Service]) -> None:
-        self.record, self._progress, self._services = record, progress, services
+    def __init__(self, record: Record, store: EpisodeStore, progress: Progress, services: Sequence[Service]) -> None:
+        self.record, self._store, self._progress, self._services = record, store, progress, services
         self._next_report = 0.0
         self._idle_steps, self._idle_warning = 0, IDLE_STEPS  # in a row; the count at which it warns next
         self._marks: dict[int, dict[str, float]] = {}
@@ -41,6 +42,7 @@ class Tracker:
         self._progress.show(step, last_step, entry.metrics)
         if entry.metrics:
             entry |= Entry(self._marks.pop(step, {}))
+            self._store.add(step, entry.episodes)  # first, so that a step on the curves has its episodes
             self.record.add(step, entry)
             for service in self._services:
                 service.log(step, entry.metrics)
@@ -62,16 +64,17 @@ class Tracker:
 
 
 @contextlib.contextmanager
-def track(config: SkyRLConfig | None, folder: Path, step: int | None) -> Iterator[Tracker]:
+def track(config: SkyRLConfig, folder: Path, step: int | None, *, outside: bool = True) -> Iterator[Tracker]:
     """Opens a run's tracker, which goes on after `step` or starts anew. However the run ends, its report is up to date.
 
-    Without a config, no outside tracker is used.
+    `outside` is whether the trackers of `trainer.logger` are used.
     """
     record = Record(folder)
+    store = EpisodeStore(folder, config.trainer.max_episodes_gb * 1e9, -1 if step is None else step)
     record.rewind(-1 if step is None else step)
-    services = [] if config is None else start_services(config, folder, step)
+    services = start_services(config, folder, step) if outside else []
     with Progress() as progress:
-        tracker = Tracker(record, progress, services)
+        tracker = Tracker(record, store, progress, services)
         try:
             yield tracker
         finally:

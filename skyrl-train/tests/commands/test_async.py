@@ -94,7 +94,8 @@ def test_an_adaptive_run_learns_checks_its_sampler_and_draws_its_controller(conf
     assert len({line["control/batches_ahead"] for line in lines}) > 1
     assert any(line["policy/correction_weight"] != pytest.approx(1) for line in lines)
     page = (result.folder / "report.html").read_text()
-    assert all(text in page for text in ("Idle share of a step", ">engines ", ">ceiling 0.2<", ">batches ahead "))
+    assert all(f'"{key}":[[[1,2,3,' in page for key in ("engines idle", "control/ceiling", "control/batches_ahead"))
+    assert all(f'"title":"{title}"' in page for title in ("Idle share of a step", "Staleness", "Versions"))
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def test_a_change_to_the_rewards_code_is_said_and_marked(configure, own_code, tm
     ]
     report, monitor = shown(result.folder)
     assert "the code changed before step 4" in report and "the code changed before step 4" in monitor
-    assert '<path class="mark" d="M175.0 0V120">' in report  # between steps 3 and 4, of 0 to 6
+    assert '"marks":[[4,"the code changed"]]' in report
 
 
 def test_a_changed_setting_is_marked_too(configure):

@@ -4,19 +4,20 @@ import gc
 import html.parser
 import json
 import os
-import shutil
-import subprocess
 import tracemalloc
 
 import pytest
 from conftest import ENVS
 from envs import HOSTILE
 
-from skyrl_train import RunResult, train
+from skyrl_train import RunResult, SkyRLConfig, train
 from skyrl_train.entrypoints.terminal import print_evaluation
 from skyrl_train.rollout.metrics import OUTCOMES
+from skyrl_train.tracking import report
 from skyrl_train.tracking.monitor import dashboard
+from skyrl_train.tracking.notices import notices
 from skyrl_train.tracking.record import Entry, Record
+from skyrl_train.tracking.report import write_report
 from skyrl_train.tracking.summary import ENVIRONMENT_COLUMNS, environment_table, lowest_samples
 from skyrl_train.tracking.tracker import track
 
@@ -24,16 +25,19 @@ SPELT_OUT = r"</pre><script>document.title='ran'</script>\x1b[2J\x1b]0;title\x07
 
 
 class Page(html.parser.HTMLParser):
-    def __init__(self, source):
+    """A report's tags, and the data that it holds."""
+
+    def __init__(self, path):
         super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(source)
+        self.tags, self.data = [], None
+        self.feed(path.read_text())
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
 
     def handle_data(self, data):
-        self.text += data
+        if self.data is None and self.tags[-1:] == ["script"]:
+            self.data = json.loads(data)
 
 
 @pytest.fixture
@@ -44,33 +48,11 @@ def hostile_run(configure, monkeypatch):
     return train(configure(f"environment.env_class={ENVS}:Hostile")).folder
 
 
-def assert_stays_text(page):
-    assert f"assistant{SPELT_OUT}" in page.text and "<img src=x onerror=alert(1)>" in page.text
-    assert not {"script", "img"} & set(page.tags) and "\x1b" not in page.text
-    assert page.tags.count("polyline") > 20 and "context overflows" in page.text
-
-
-def test_hostile_text_stays_text_in_the_report(hostile_run):
-    assert_stays_text(Page((hostile_run / "report.html").read_text()))
-
-
-@pytest.mark.integrations
-def test_the_report_in_chromium(hostile_run, tmp_path):
-    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    assert browser, "this test needs Chromium on PATH"
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={tmp_path / 'profile'}"]
-    flags += ["--no-sandbox"] if os.geteuid() == 0 else []
-    # Without its policy, so that the escaping is what is tested. The added script measures the first curve as drawn.
-    source = (hostile_run / "report.html").read_text().replace("Content-Security-Policy", "none")
-    probe = "<script>document.title += ' ' + (document.querySelector('polyline').getBoundingClientRect().width > 100);"
-    (tmp_path / "probe.html").write_text(source + probe + "document.currentScript.remove()</script>")
-    for page, title in ((hostile_run / "report.html", "run"), (tmp_path / "probe.html", "run true")):
-        dom = subprocess.run(
-            [browser, *flags, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=120
-        ).stdout
-        assert f"<title>{title}</title>" in dom
-        assert_stays_text(Page(dom))
+def test_hostile_text_stays_data_in_the_report(hostile_run):
+    page = Page(hostile_run / "report.html")
+    assert page.tags.count("script") == 2 and "img" not in page.tags
+    assert page.data["runs"][0]["lowest"][0]["reply"] == HOSTILE
+    assert "environment/<img src=x onerror=alert(1)>" in page.data["curves"]
 
 
 def test_hostile_text_stays_text_in_the_monitor(hostile_run, command):
@@ -92,8 +74,11 @@ def test_the_monitor_reads_a_live_run(arguments, start, command, tmp_path):
 def test_runs_are_compared_in_one_report(configure, command, tmp_path):
     runs = [train(configure(f"trainer.seed={seed}", f"trainer.output_dir={tmp_path / str(seed)}")) for seed in (1, 2)]
     assert command("monitor", *(run.folder for run in runs), "--html", tmp_path / "both.html").returncode == 0
-    both, one = Page((tmp_path / "both.html").read_text()), Page((runs[0].folder / "report.html").read_text())
-    assert both.tags.count("polyline") == 2 * one.tags.count("polyline") == 2 * both.tags.count("svg")
+    both = Page(tmp_path / "both.html").data
+    assert both["differences"] == [["trainer.seed", "1", "2"]]
+    for run, (steps, values) in zip(runs, both["curves"]["reward/avg_raw_reward"], strict=True):
+        assert steps == [1, 2, 3]
+        assert values == pytest.approx([line["reward/avg_raw_reward"] for line in run.metrics[1:]], rel=1e-5)
     done = command("monitor", tmp_path)
     assert done.returncode == 1 and "not a run folder" in done.stderr
 
@@ -135,6 +120,39 @@ def test_the_lowest_samples(tmp_path):
     assert [sample["step"] for sample in lowest_samples(record, 3)] == [4, 1, 5]
 
 
+@pytest.mark.parametrize(
+    "key, values, words, step",
+    [
+        (
+            "reward/avg_raw_reward",
+            [0.1] * 5 + [0.9] * 10 + [0.2] * 5,
+            "the reward fell from 0.9 around step 8 to 0.2",
+            20,
+        ),
+        ("reward/avg_raw_reward", [0.1] * 5 + [0.9] * 10 + [0.7] * 5, None, None),
+        ("reward/avg_raw_reward", [0.9, 0.3, 0.8, 0.4, 0.9, 0.1, 0.6, 0.2, 0.7, 0.1], None, None),  # noise
+        ("policy/logprob_gap", [0.01, 0.2, 0.01], "differ by 0.2 on average at step 2", 2),
+        ("policy/logprob_gap", [0.01, 0.02], None, None),
+        ("rollout/cut_off", [0] * 5 + [0.5, 0.5, 0.5, 0.5, 0], "40% of the replies in the last 5 steps are cut off", 9),
+        ("rollout/cut_off", [1] * 5 + [0.1] * 5, None, None),
+        ("policy/skipped_updates", [2, 1], "3 updates were skipped", 2),
+    ],
+)
+def test_what_is_wrong_is_said_with_the_step_that_shows_it(tmp_path, key, values, words, step):
+    record = Record(tmp_path)
+    for at, value in enumerate(values, 1):
+        record.take({"step": at, key: value})
+    assert [(words in each.text, each.search["step"]) for each in notices(record)] == [(True, step)] * bool(words)
+
+
+def test_a_report_is_written_without_the_chart_library(tmp_path, monkeypatch):
+    write_report([], tmp_path / "with.html")
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    monkeypatch.setattr(report, "_code", report._code.__wrapped__)
+    write_report([], tmp_path / "without.html")
+    assert ["var uPlot" in (tmp_path / f"{name}.html").read_text() for name in ("with", "without")] == [True, False]
+
+
 def long_episode(step):
     messages = [{"role": "user", "content": f"{step} {at} " + "word " * 40} for at in range(100)]
     sample = {"phase": "train", "env": "e", "reward": step % 7, "failure": None, "messages": messages}
@@ -142,7 +160,7 @@ def long_episode(step):
 
 
 def test_the_tracker_holds_no_episode(tmp_path):
-    with track(None, tmp_path, None) as tracker:
+    with track(SkyRLConfig(), tmp_path, None) as tracker:
         tracker.log(0, 201, long_episode(0))
         tracemalloc.start()
         for step in range(1, 201):
