@@ -11,13 +11,13 @@ from skyrl_gym.metrics import aggregate_for_environment
 from skyrl_gym.rollout import Trajectory
 from skyrl_train.dataset.prompts import short_name
 from skyrl_train.rollout.groups import Group
+from skyrl_train.tracking.summary import OWN_REWARD_METRICS
 from skyrl_train.tracking.text import shorten
 
 logger = logging.getLogger(__name__)
 
 OUTCOMES = ("solved", "wrong_answers", "context_overflows", "cut", "timeouts", "errors")
 SAMPLE_CHARACTERS = 4000  # of each message
-_TAKEN = ("avg_raw_reward", "avg_shaped_reward", "uniform_groups")  # under reward/
 
 
 def outcome_of(trajectory: Trajectory) -> str:
@@ -48,7 +48,7 @@ def rollout_metrics(groups: Sequence[Group], envs: Collection[str]) -> dict[str,
 def reward_part_metrics(groups: Sequence[Group]) -> dict[str, float]:
     """The mean of each named part of the reward, over the scored episodes that have it."""
     means = mean_metrics(trajectory.reward_parts for group in groups for trajectory in group.scored)
-    return {f"reward/{name}{'_part' * (name in _TAKEN)}": mean for name, mean in means.items()}
+    return {f"reward/{name}{'_part' * (name in OWN_REWARD_METRICS)}": mean for name, mean in means.items()}
 
 
 def environment_metrics(groups: Sequence[Group], envs: Collection[str]) -> dict[str, float]:

@@ -15,7 +15,7 @@ from skyrl_train.tracking.episodes import Episode, text_of
 from skyrl_train.tracking.notices import Notice, changes, notices
 from skyrl_train.tracking.record import Record
 from skyrl_train.tracking.runs import Run, from_samples
-from skyrl_train.tracking.search import Search, find, preview
+from skyrl_train.tracking.search import Search, find, preview, with_parts
 
 REPORT_POINTS = 500  # of each curve
 EXAMPLES = 3  # episodes under a notice
@@ -97,7 +97,7 @@ def _with_examples(run: Run, notice: Notice) -> dict[str, Any]:
 
 
 def _with_previews(episodes: Sequence[Episode]) -> list[Episode]:
-    return [episode | preview(episode) for episode in episodes]
+    return [with_parts(episode) | preview(episode) for episode in episodes]
 
 
 def _differences(runs: Sequence[Run]) -> list[list[str]]:

@@ -176,6 +176,7 @@ def from_samples(samples: Sequence[Line]) -> list[Episode]:
         episodes.append(
             {key: sample.get(key) for key in ("step", "phase", "env", "reward", "outcome")}
             | {"episode": number, "group": number, "failure": sample.get("failure") and text_of(sample["failure"])}
+            | {"reward_parts": [*sample.get("reward_parts", {}).items()]}
             | {"messages": messages, "prompt_messages": _before_reply(messages)}
         )
     return episodes

@@ -9,6 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel, ConfigDict, Field
 
+from skyrl_gym.thinking import left_open, split_thinking
+from skyrl_gym.tools import split_calls
 from skyrl_train.tracking.episodes import SCHEMA, TOKEN_COLUMNS, Episode
 from skyrl_train.tracking.runs import Run
 from skyrl_train.tracking.text import shorten
@@ -81,6 +83,22 @@ def find(run: Run, search: Search, most: int | None = None) -> dict[str, Any]:
 def whole_episode(run: Run, step: int, number: int, *, tokens: bool) -> Episode | None:
     found = _fetch(run, [(step, number)], SCHEMA.names if tokens else _ALL_BUT_TOKENS)
     return found[0] if found else None
+
+
+def with_parts(episode: Episode) -> Episode:
+    """Adds to each assistant's message its thinking, its words and its tool calls, in any family's marks."""
+
+    def parts(content: str) -> dict[str, Any]:
+        thinking, rest = split_thinking(content, left_open(content))
+        words, calls = split_calls(rest)
+        listed = [{"name": call.name, "arguments": call.arguments} for call in calls]
+        return {"thinking": thinking, "words": words, "calls": listed}
+
+    messages = [
+        message | (parts(message["content"]) if message["role"] == "assistant" else {})
+        for message in episode["messages"]
+    ]
+    return episode | {"messages": messages}
 
 
 def preview(episode: Episode, text: str | None = None) -> Episode:

@@ -14,7 +14,7 @@ from skyrl_train.error import Error
 from skyrl_train.tracking import summary
 from skyrl_train.tracking.report import overview, page
 from skyrl_train.tracking.runs import Run
-from skyrl_train.tracking.search import MAX_STEP, MAX_TEXT, Search, find, whole_episode
+from skyrl_train.tracking.search import MAX_STEP, MAX_TEXT, Search, find, whole_episode, with_parts
 
 MAX_POINTS, MAX_CURVES = 20_000, 64  # of a curve; in a request
 
@@ -65,7 +65,7 @@ def make_app(runs: Sequence[Run], is_running: Callable[[Path], bool]) -> FastAPI
     def episode(index: int, step: Number, number: Number, tokens: bool = False) -> Response:
         if (found := whole_episode(run_at(index), step, number, tokens=tokens)) is None:
             raise HTTPException(404, f"step {step} has no episode {number}; the run may have thinned or repeated it")
-        return _json(found)
+        return _json(with_parts(found))
 
     return app
 

@@ -11,6 +11,7 @@ _HEADLINES = (
     *("eval/all/avg_score", "reward/avg_raw_reward", "rollout/reply_length", "policy/logprob_gap"),
     *("eval/all/loss", "policy/loss", "dpo/accuracy", "policy/grad_norm"),
 )
+OWN_REWARD_METRICS = ("avg_raw_reward", "avg_shaped_reward", "uniform_groups")  # any other under reward/ is a part
 ENVIRONMENT_COLUMNS = (
     *("environment", "episodes", "mean reward", "turns each", "tool calls", "tool errors"),
     *("solved", "wrong answers", "context overflows", "cut", "timeouts", "errors"),
@@ -97,6 +98,9 @@ def charts(records: Sequence[Record]) -> dict[str, list[Line]]:
         return {"title": key, "lines": {"": key}, "interval": bounds if logged.issuperset(bounds) else None}
 
     sections = {"headlines": [*map(single, headlines(records))], "pace": []}
+    if parts := [key for key in sorted(logged) if key.startswith("reward/") and key[7:] not in OWN_REWARD_METRICS]:
+        lines = {key[7:]: key for key in parts}
+        sections["headlines"].insert(2, {"title": "Parts of the reward", "lines": lines, "interval": None})
     if "timing/engine_idle" in logged:
         shown = {title: lines for title, lines in _PACE.items() if (logged | IDLE_SHARES.keys()) & {*lines.values()}}
         sections["pace"] = [{"title": title, "lines": lines, "interval": None} for title, lines in shown.items()]

@@ -1,6 +1,5 @@
 """The page in Chromium, on real runs, at the widths of a laptop and a phone."""
 
-import html
 import json
 import re
 import shutil
@@ -236,6 +235,8 @@ def test_an_episode_with_its_thinking_calls_and_tokens(page, expect, serve, runs
     expect(dialog.locator(".call")).to_have_text(["tool call lookat: <img src=x>"] * 2)
     expect(dialog).to_contain_text(f"turn 2 · reward {row['turns'][1]['reward']:.3g}")
     assert page.title() == "first"
+    dialog.get_by_label("Show").select_option("written")
+    expect(dialog.locator(".sampled pre").last).to_have_text(printable(row["messages"][-1]["content"]))
 
     def shades():
         colours = dialog.locator(".token.loss").evaluate_all("all => all.map(each => each.style.backgroundColor)")
@@ -296,15 +297,6 @@ def test_the_report_needs_nothing_but_itself(page, expect, runs, tmp_path):
 
 
 @pytest.mark.parametrize("page", ["laptop"], indirect=True)
-def test_the_report_draws_in_a_notebooks_frame(page, expect, runs):
-    source = html.escape((runs[0].folder / "report.html").read_text())
-    page.set_content(
-        f'<meta name="viewport" content="width=device-width"><iframe sandbox="allow-scripts" srcdoc="{source}">'
-    )
-    expect(page.frame_locator("iframe").locator("figure", has_text=REWARD).locator("canvas")).to_be_visible()
-
-
-@pytest.mark.parametrize("page", ["laptop"], indirect=True)
 def test_the_parts_of_a_reward_are_shown(page, expect, serve):
     folder = Path(__file__).parents[1] / "stored/episodes-v1"
     page.goto(serve(folder) + "#step=1")
@@ -312,3 +304,22 @@ def test_the_parts_of_a_reward_are_shown(page, expect, serve):
     shown = " · ".join(f"{name} {value:.3g}" for name, value in parts)
     expect(page.locator(".list .card", has_text=shown).first).to_be_visible()
     assert len(parts) == 2
+
+
+@pytest.mark.parametrize("page", ["laptop"], indirect=True)
+def test_a_notebook_draws_each_reward_function(page, expect, tiny_model, tmp_path):
+    def short(completions):
+        return [1 / (1 + len(text)) for text in completions]
+
+    def one(completions):
+        return [1.0] * len(completions)
+
+    trainer = {"output_dir": str(tmp_path / "run"), "max_training_steps": 2, "train_batch_size": 1}
+    config = {"trainer": trainer, "generator": {"sampling_params": {"max_generate_length": 2}, "kv_cache_tokens": 999}}
+    result = train(config, model=tiny_model(), dataset=[{"prompt": "say"}], reward_funcs=[short, one])
+    page.set_content('<meta name="viewport" content="width=device-width">' + result._repr_html_())
+    frame = page.frame_locator("iframe")
+    figure = frame.locator("figure", has_text="Parts of the reward")
+    expect(figure.locator("canvas")).to_be_visible()
+    expect(figure.locator(".readout")).to_contain_text(f"short {result.metrics[-1]['reward/short']:.4g} at step 2")
+    expect(frame.locator(".list .card").first).to_contain_text("one 1")

@@ -13,6 +13,7 @@ from skyrl_train.serving import listen
 from skyrl_train.tracking import store
 from skyrl_train.tracking.episodes import messages_of
 from skyrl_train.tracking.record import Entry, Record
+from skyrl_train.tracking.search import with_parts
 from skyrl_train.tracking.server import make_app
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -150,3 +151,19 @@ def test_an_agents_evaluation_is_followed_as_it_goes(tmp_path):
     assert (found["reply"], found["found"], found["reward"]) == ("42", "Are you sure?", 1)
     whole = client.get(f"/api/runs/0/episode?step=0&number={found['episode']}&tokens=true").json()
     assert whole["token_ids"][-3:] == [19, 17, 258] and whole["logprobs"][-4:] == [None, -1, -1, -1]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        '<think>hm</think>so<tool_call>{"name": "look", "arguments": {"at": 1}}</tool_call>',
+        'hm</think>so<tool_call>{"name": "look", "arguments": {"at": 1}}</tool_call>',  # the template opened it
+        '[THINK]hm[/THINK]so[TOOL_CALLS]look[ARGS]{"at": 1}',
+        "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>so<|end|>"
+        '<|start|>assistant<|channel|>commentary to=functions.look json<|message|>{"at": 1}',
+    ],
+)
+def test_thinking_and_calls_are_told_apart_in_any_familys_marks(reply):
+    [message] = with_parts({"messages": messages_of([{"role": "assistant", "content": reply}])})["messages"]
+    assert (message["thinking"], message["words"]) == ("hm", "so")
+    assert message["calls"] == [{"name": "look", "arguments": {"at": 1}}] and message["content"] == reply

@@ -63,12 +63,13 @@ async function showEpisode(run, episode) {
   try {
     const whole = HELD ? episode : await load(false);
     const content = h("div", conversation(whole));
-    const views = choice([["", "messages"], ["logprob", "tokens, by logprob"], ["gap", "tokens, by sampler–learner gap"]]);
+    const byToken = whole.turns?.length > 0 ? [["logprob", "tokens, by logprob"], ["gap", "tokens, by sampler–learner gap"]] : [];
+    const views = choice([["", "messages"], ["written", "messages, as written"], ...byToken]);
     let withTokens;
     views.onchange = async () => {
       try {
-        if (views.value) withTokens ??= await load(true);
-        fill(content, views.value ? tokensOf(withTokens, views.value) : conversation(whole));
+        if (["", "written"].includes(views.value)) fill(content, conversation(whole, views.value === "written"));
+        else fill(content, tokensOf((withTokens ??= await load(true)), views.value));
       } catch (error) {
         fill(content, h("p.down", error.message));
       }
@@ -79,7 +80,7 @@ async function showEpisode(run, episode) {
       notesOf({ ...episode, ...whole }),
       whole.ground_truth != null && block("ground truth", h("pre", whole.ground_truth)),
       whole.failure && block(["failure", whole.failure_kind].filter(Boolean).join(": "), h("pre.down", whole.failure)),
-      whole.turns?.length > 0 && h("div.controls", field("Show", views)),
+      whole.messages != null && h("div.controls", field("Show", views)),
       content,
     );
   } catch (error) {
@@ -91,7 +92,7 @@ function block(label, content, kind = "") {
   return h("div.message" + kind, h("div.label", label), content);
 }
 
-function conversation(episode) {
+function conversation(episode, asWritten = false) {
   // A notice's example in a report comes as its preview alone.
   if (!episode.messages) return [block("prompt", h("pre", episode.prompt)), block("last reply", h("pre", episode.reply), ".sampled")];
   const isReply = (message, at) => message.role === "assistant" && at >= episode.prompt_messages;
@@ -101,19 +102,13 @@ function conversation(episode) {
     if (!isReply(message, at)) return block(message.role, [h("pre", message.content), extrasOf(message)]);
     const turn = turns[replies++];
     const label = [`assistant · turn ${replies}`, turn && `reward ${number(turn.reward)}`, turn?.stop_reason === "length" && "cut off"];
-    return block(label.filter(Boolean).join(" · "), [extrasOf(message, true), partsOf(message.content), extrasOf(message)], ".sampled");
+    const content = asWritten ? h("pre", message.content) : partsOf(message);
+    return block(label.filter(Boolean).join(" · "), [extrasOf(message, true), content, extrasOf(message)], ".sampled");
   });
 }
 
-/** A reply's thinking, its words and its tool calls. A template may have opened the thinking, and a limit ended either. */
-function partsOf(content) {
-  const text = /^(?:(?!<think>).)*<\/think>/s.test(content) ? "<think>" + content : content;
-  const parts = text.split(/(<think>.*?(?:<\/think>|$)|<tool_call>.*?(?:<\/tool_call>|$))/s);
-  return parts.map((part, at) => {
-    if (at % 2 === 0) return part.trim() ? h("pre", part) : null;
-    const inner = part.replace(/^<\w+>|<\/(think|tool_call)>$/g, "").trim();
-    return part.startsWith("<think>") ? thinking(inner) : toolCall(parsed(inner) ?? inner);
-  });
+function partsOf({ thinking: thought, words, calls }) {
+  return [thought != null && thinking(thought), words.trim() !== "" && h("pre", words), calls.map(toolCall)];
 }
 
 /** What a chat API gives beside the content: the thinking, which goes before it, or else calls and any other keys. */
