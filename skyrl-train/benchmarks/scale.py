@@ -68,7 +68,7 @@ def main() -> None:
             continue
         with tempfile.TemporaryDirectory() as folder:
             line = long_episode(Path(folder), WORKLOADS["long" if part == "episode" else "hybrid"].model(Path(folder)))
-        if (tokens := line["tokens/engine"]) < EPISODE_TOKENS:
+        if (tokens := line["tokens/computed"]) < EPISODE_TOKENS:
             sys.exit(f"the episode had only {tokens:.0f} tokens")
         seconds, peak, gap = (line[key] for key in ("timing/step", "perf/peak_memory_gb", "policy/logprob_gap"))
         print(f"An episode of {tokens:.0f} tokens: {seconds:.0f} s, {peak:.1f} GB, a logprob gap of {gap:.0e}")

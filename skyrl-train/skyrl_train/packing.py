@@ -17,6 +17,7 @@ type Span = tuple[int, int]
 STEM_SAVES = 32  # tokens; a shared prefix that saves fewer is repeated, since a call of the model has a cost of its own
 PADDING = 128  # tokens that any batch of leaves may be padded by
 BATCH_CACHE = 8  # times its tree's size
+PIECE, PIECES = 1024, 8  # the fewest tokens in a piece of a long run, and the most pieces along a sequence
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,11 @@ def fork_calls(tree: Tree, *, share: bool) -> tuple[list[Call], list[Call]]:
     """Divides a tree into stems, whose cache is kept and forked, and batches of the leaves that go on from one.
 
     A stem comes after the one that it goes on from. Without `share` there is none, and each sequence runs alone.
+
+    A long run goes in pieces, all but the last of them stems. The backward pass of a recurrent layer's torch code takes
+    time with the square of a call's length, and much memory. Pieces are few, since each keeps a cache of all before it.
     """
+    piece = max(PIECE, int(tree.positions.max()) // PIECES)
     leaves_before = np.cumsum([0, *(run.stop == run.end for run in tree.runs)])
     starts = [run.start for run in tree.runs]
     stems: list[Call] = []
@@ -151,6 +156,11 @@ def fork_calls(tree: Tree, *, share: bool) -> tuple[list[Call], list[Call]]:
             above.pop()
         _, stem, nodes = above[-1] if above else (0, None, _NONE)
         nodes = np.concatenate([nodes, np.arange(run.start, run.stop)])
+        if share and len(nodes) >= 2 * piece:
+            *pieces, nodes = np.array_split(nodes, len(nodes) // piece)
+            for row in pieces:
+                stems.append(Call([row], stem))
+                stem = len(stems) - 1
         sharers = leaves_before[bisect.bisect_left(starts, run.end)] - leaves_before[at]
         if run.stop == run.end:
             leaves.setdefault(stem, []).append(nodes)

@@ -67,6 +67,7 @@ class TreeRunner:
         """Without `logits`, the caller has a head of its own and always gets hidden states."""
         self._model, self._way, self._sharding, self._dtype, self._kernel = model, way, sharding, dtype, kernel
         self._own_logits = logits and way.head_scale is None
+        self._head_gradient: list[Tensor] = []  # one for all of a tree's stems, which wait for their backward pass
         calls.use_attention(model, TREE_ATTENTION if way.name == "flat" else way.attention)
         use_our_layers(model, way.layers)
 
@@ -82,6 +83,7 @@ class TreeRunner:
 
             return self._sharding.run(forward), caches[0]
 
+        self._head_gradient.clear()  # of a pass that failed
         if self._way.name != "flat":
             self._run_forked(tree, call)
             return
@@ -93,7 +95,7 @@ class TreeRunner:
         self, batch: MicroBatch, features: Tensor, temperature: float
     ) -> tuple[Tensor, Tensor | None, head.Edges]:
         """The arguments of `head.score` for what a `Finish` was given."""
-        edges = head.Edges(batch.rows, batch.labels, temperature, self._way.head_cap)
+        edges = head.Edges(batch.rows, batch.labels, temperature, self._way.head_cap, self._head_gradient)
         if (scale := self._way.head_scale) is None:
             return features, None, edges
         hidden = features if scale == 1 else features * scale

@@ -1,7 +1,7 @@
 """Logprobs from hidden states, a chunk of nodes at a time, so that no tokens × vocabulary tensor is kept."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -23,6 +23,9 @@ class Edges:
     labels: Int64[Tensor, " edges"]
     temperature: float
     cap: float | None = None  # the head's logits are `cap * tanh(x / cap)`
+    # The weight's gradient, until a backward pass takes it. Calls that share the list hold one such tensor between them,
+    # which is right as long as their losses are only ever summed.
+    pending: list[Tensor] = field(default_factory=list)
 
 
 @torch.no_grad()
@@ -108,7 +111,7 @@ class _HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor | None, edges: Edges, loss: ChunkLoss) -> tuple[Tensor, ...]:
-        grad_hidden, grad_weight = torch.empty_like(hidden), None
+        grad_hidden, grad_weight = torch.empty_like(hidden), edges.pending.pop() if edges.pending else None
         total, logprobs, entropies = hidden.new_zeros((), dtype=torch.float32), [], []
         for chunk in _chunks(hidden, weight, edges):
             with torch.enable_grad():
@@ -123,13 +126,18 @@ class _HeadLoss(torch.autograd.Function):
             grad_hidden[chunk.rows] = grad if weight is None else linear(grad, weight.T)
             if ctx.needs_input_grad[1]:
                 grad_weight = weight_gradient(grad, hidden[chunk.rows], grad_weight).float()
-        ctx.gradients = grad_hidden, grad_weight
+        ctx.grad_hidden, ctx.pending = grad_hidden, edges.pending
+        if grad_weight is not None:
+            ctx.shape = grad_weight.shape
+            edges.pending.append(grad_weight)
         scores = torch.cat(logprobs), torch.cat(entropies)
         ctx.mark_non_differentiable(*scores)
         return total, *scores
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = ctx.gradients
-        del ctx.gradients  # they are scaled in place, so a second backward pass must fail
-        return *(None if part is None else part.mul_(grad) for part in gradients), None, None
+        grad_hidden, grad_weight = ctx.grad_hidden.mul_(grad), None
+        del ctx.grad_hidden  # it is scaled in place, so a second backward pass must fail
+        if ctx.needs_input_grad[1]:  # zeros if another call took it, since ranks must agree on what has a gradient
+            grad_weight = ctx.pending.pop().mul_(grad) if ctx.pending else grad.new_zeros(ctx.shape)
+        return grad_hidden, grad_weight, None, None

@@ -13,7 +13,7 @@ import torch
 from transformers import MistralConfig, T5Config
 from transformers.models.llama import modeling_llama
 
-from skyrl_train import train
+from skyrl_train import packing, train
 from skyrl_train.config.trainer import OptimizerConfig
 from skyrl_train.error import ConfigError, ModelError, TrainingError
 from skyrl_train.inference_engines.native.decoders import choose_decoding
@@ -55,6 +55,16 @@ def test_a_key_forces_a_slower_way_to_the_same_result(configure, tmp_path):
 )
 def test_a_llama_with_other_layers_is_still_exact(tmp_path, changes):
     assert sweep.grpo_step(tiny.save(tmp_path, **changes)).verdict == "exact"
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h", "lfm2"])
+def test_a_long_run_goes_in_pieces_to_the_same_gradient(family_model, monkeypatch, family):
+    monkeypatch.setattr(packing, "PIECE", 4)
+    [tree] = packing.pack([packing.TokenSequence(range(401), [400])], 1000)
+    stems, leaves = packing.fork_calls(tree, share=True)
+    assert [(len(call.rows[0]), call.stem) for call in stems + leaves] == [(50, at) for at in (None, *range(7))]
+    result = sweep.grpo_step(family_model(family))
+    assert (result.verdict, result.learner) == ("exact", "forked")
 
 
 def test_the_twin_of_a_full_size_model_crosses_its_window():
