@@ -23,7 +23,7 @@ class Edges:
     labels: Int64[Tensor, " edges"]
     temperature: float
     cap: float | None = None  # the head's logits are `cap * tanh(x / cap)`
-    # The weight's gradient, until a backward pass takes it. Calls that share the list hold one such tensor between them,
+    # The weight's gradient, until a backward pass takes it. Calls that share the list hold one such tensor in all,
     # which is right as long as their losses are only ever summed.
     pending: list[Tensor] = field(default_factory=list)
 
