@@ -63,6 +63,7 @@ def checks(pretend: bool) -> tuple[list[Check], list[Check]]:
         "rl: flat and forked families": [commands, "-k", "each_family"],
         "attention and the learner": ["tests/gpu", f"--ignore={commands}", "--ignore=tests/gpu/test_memory.py"],
         "the dry run's memory": ["tests/gpu/test_memory.py"],
+        "no kernels from the hub": ["tests/models/test_no_hub_code.py"],
         "gradients over trees": ["tests/learners/test_tree_gradients.py"],
         "the engine and weight sync": ["tests/inference_engines/test_native.py", "tests/weight_sync/test_methods.py"],
     }

@@ -1,4 +1,4 @@
-"""Loading a model fetches no code, whatever its config names. tests/gpu covers what transformers does on a GPU."""
+"""Loading a model fetches no code, whatever its config names."""
 
 import json
 import shutil
@@ -20,6 +20,12 @@ def test_kernels_that_a_config_names_are_not_fetched(tiny_model, tmp_path, monke
     for model in (skeleton(open_model(str(folder)).config), load_policy(str(folder), torch.device("cpu"))):
         assert not model.use_kernels and model.config._experts_implementation != "sonicmoe"
         assert "/" not in model.config._attn_implementation
+
+
+@pytest.mark.gpu
+def test_a_model_on_a_gpu_fetches_no_kernels_when_its_mode_changes(tiny_model):
+    model = load_policy(tiny_model("qwen3"), torch.device("cuda")).train()
+    assert model(torch.tensor([[1, 2, 3]], device="cuda")).logits.isfinite().all() and not model.use_kernels
 
 
 def test_bitsandbytes_is_imported_without_the_package_that_fetches_kernels(tmp_path, monkeypatch):
