@@ -20,8 +20,9 @@ print(ray.get([grader.grade.remote(answer) for answer in ("1/2", r"\\frac12", r"
 
 
 @pytest.mark.integrations
-def test_a_half_scores_on_a_ray_actor():
-    # Ray looks for a cluster's network and a cloud's metadata. In its own network it finds only loopback.
+def test_a_half_scores_on_a_ray_actor(tmp_path):
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks the clouds' metadata services where it is
+    # Ray looks for a cluster's network. In its own it finds only loopback.
     command = [
         "bwrap",
         "--dev-bind",
@@ -33,7 +34,7 @@ def test_a_half_scores_on_a_ray_actor():
         "/proc",
         "--die-with-parent",
     ]
-    env = {**os.environ, "RAY_USAGE_STATS_ENABLED": "0"}
+    env = {**os.environ, "HOME": str(tmp_path), "RAY_USAGE_STATS_ENABLED": "0"}
     done = subprocess.run(
         [*command, sys.executable, "-c", SCRIPT], capture_output=True, text=True, timeout=300, env=env
     )

@@ -236,7 +236,7 @@ def test_an_episode_with_its_thinking_calls_and_tokens(page, expect, serve, runs
     expect(dialog).to_contain_text(f"turn 2 · reward {row['turns'][1]['reward']:.3g}")
     assert page.title() == "first"
     dialog.get_by_label("Show").select_option("written")
-    expect(dialog.locator(".sampled pre").last).to_have_text(printable(row["messages"][-1]["content"]))
+    expect(dialog.locator(".sampled pre").last).to_have_text(printable(row["messages"][-2]["content"]))
 
     def shades():
         colours = dialog.locator(".token.loss").evaluate_all("all => all.map(each => each.style.backgroundColor)")
