@@ -34,6 +34,8 @@ nav:
       - docs/python.md
       - docs/model-families.md
       - docs/algorithms.md
+      - docs/distillation.md
+      - docs/replay.md
       - docs/supervised.md
       - docs/chat-templates.md
       - docs/evaluation.md

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 type Ints = NDArray[np.int64]
 
+type Experts = NDArray[np.int16]  # [tokens, layers, top-k]; -1 where they are not known
 type Span = tuple[int, int]
 
 STEM_SAVES = 32  # tokens; a shared prefix that saves fewer is repeated, since a call of the model has a cost of its own
@@ -20,12 +21,39 @@ BATCH_CACHE = 8  # times its tree's size
 PIECE, PIECES = 1024, 8  # the fewest tokens in a piece of a long run, and the most pieces along a sequence
 
 
+@dataclass(frozen=True, eq=False)
+class Support:
+    """For each of some tokens, the ids that top-k and top-p left it to be drawn from."""
+
+    ids: NDArray[np.int32]  # one set after another
+    sizes: Ints
+
+    @classmethod
+    def of(cls, sets: Sequence[Sequence[int] | NDArray[np.int32]]) -> "Support":
+        ids = np.concatenate([np.empty(0, np.int32), *(np.asarray(each, np.int32) for each in sets)])
+        return cls(ids, np.array([*map(len, sets)], np.int64))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Support"]) -> "Support":
+        return cls(np.concatenate([part.ids for part in parts]), np.concatenate([part.sizes for part in parts]))
+
+    def sets(self) -> list[list[int]]:
+        return [each.tolist() for each in np.split(self.ids, self.sizes.cumsum())[:-1]]
+
+    def take(self, tokens: Ints) -> "Support":
+        sizes = self.sizes[tokens]
+        shifts = np.repeat(self.sizes.cumsum()[tokens] - sizes.cumsum(), sizes)
+        return Support(self.ids[np.arange(len(shifts)) + shifts], sizes)
+
+
 @dataclass(frozen=True)
 class TokenSequence:
     """A token sequence, and the rising positions (from 1) of the tokens whose logprobs are wanted."""
 
     ids: Sequence[int]
     targets: Sequence[int]
+    support: Support | None = None  # of each target; None: the whole vocabulary
+    routes: Experts | None = None  # of each id but the last, if they are to be replayed
 
 
 class Branch(NamedTuple):
@@ -35,6 +63,8 @@ class Branch(NamedTuple):
     positions: Ints  # of the inputs that predict a target
     labels: Ints  # the targets' ids
     first_target: int  # where its targets start among those of all sequences
+    support: Support | None = None
+    routes: Experts | None = None  # of the inputs
 
 
 class Segment(NamedTuple):
@@ -64,6 +94,9 @@ class Tree:
     edge_nodes: Ints  # rising
     edge_labels: Ints
     edge_targets: Ints  # each edge's index among the targets of all sequences
+    edge_support: Support | None = None
+    routes: Experts | None = None
+    route_conflicts: int = 0  # how often a sequence had other routes for a node than the one that came first
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -90,6 +123,7 @@ class Tree:
             positions=np.concatenate([self.positions, np.arange(added)]),
             uses=np.pad(self.uses, (0, added)),
             runs=[*self.runs, Segment(size, size + added, size + added)],
+            routes=None if self.routes is None else np.pad(self.routes, [(0, added), (0, 0), (0, 0)], "edge"),
         )
 
 
@@ -104,7 +138,8 @@ def build_tree(branches: Sequence[Branch], shared: Sequence[int]) -> Tree:
     """
     ids = np.concatenate([branch.inputs[kept:] for branch, kept in zip(branches, shared, strict=True)])
     positions, ends, uses = np.empty_like(ids), np.empty_like(ids), np.zeros_like(ids)
-    edge_nodes = []
+    edge_nodes, conflicts = [], 0
+    routes = None if (given := branches[0].routes) is None else np.full((len(ids), *given.shape[1:]), -1, np.int16)
     nodes, size = ids[:0], 0  # the nodes along the current branch
     for branch, kept in zip(branches, shared, strict=True):
         added = np.arange(size, size + len(branch.inputs) - kept)
@@ -113,10 +148,14 @@ def build_tree(branches: Sequence[Branch], shared: Sequence[int]) -> Tree:
         ends[nodes] = size
         uses[nodes] += 1
         edge_nodes.append(nodes[branch.positions])
+        if routes is not None and branch.routes is not None:
+            routes[nodes], differing = _merged(routes[nodes], branch.routes)
+            conflicts += differing
 
     # A node goes on with its predecessor's run if it is that node's only child, which is when their subtrees end alike.
     bounds = [0, *(np.flatnonzero(np.diff(ends)) + 1).tolist(), size]
     order = np.argsort(np.concatenate(edge_nodes), kind="stable")
+    supports = [branch.support for branch in branches if branch.support is not None]
     return Tree(
         ids=ids,
         positions=positions,
@@ -127,7 +166,16 @@ def build_tree(branches: Sequence[Branch], shared: Sequence[int]) -> Tree:
         edge_targets=np.concatenate([branch.first_target + np.arange(len(branch.labels)) for branch in branches])[
             order
         ],
+        edge_support=Support.joined(supports).take(order) if supports else None,
+        routes=routes,
+        route_conflicts=conflicts,
     )
+
+
+def _merged(held: Experts, given: Experts) -> tuple[Experts, int]:
+    """The routes that are held, and the given ones where none are; and the number of tokens on which they differ."""
+    both = (held >= 0) & (given >= 0)
+    return np.where(held >= 0, held, given), int((both & (np.sort(held) != np.sort(given))).any((1, 2)).sum())
 
 
 class Call(NamedTuple):
@@ -205,7 +253,7 @@ class Forest:
     def __init__(self, paths: Sequence[TokenSequence]) -> None:
         self._branches = branches = sorted(_branches(paths), key=lambda branch: branch.inputs.tobytes())
         self._lengths = np.array([len(branch.inputs) for branch in branches])
-        self._shared = np.array([0, *(_common(a.inputs, b.inputs) for a, b in itertools.pairwise(branches))])
+        self._shared = np.array([0, *(common_length(a.inputs, b.inputs) for a, b in itertools.pairwise(branches))])
         self._added = np.cumsum(self._lengths - self._shared)
 
     def spans(self, budget: int) -> Iterator[Span]:
@@ -244,11 +292,12 @@ def _branches(paths: Sequence[TokenSequence]) -> Iterator[Branch]:
             continue
         if targets[0] < 1 or targets[-1] >= len(ids) or (np.diff(targets) < 1).any():
             raise ValueError(f"targets must be rising positions from 1 to {len(ids) - 1}, not {path.targets}")
-        yield Branch(ids[: targets[-1]], targets - 1, ids[targets], first_target)
+        routes = None if path.routes is None else path.routes[: targets[-1]]
+        yield Branch(ids[: targets[-1]], targets - 1, ids[targets], first_target, path.support, routes)
         first_target += len(targets)
 
 
-def _common(first: Ints, second: Ints) -> int:
+def common_length(first: Ints, second: Ints) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length

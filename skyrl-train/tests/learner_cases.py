@@ -1,9 +1,11 @@
 """What the tests of sharded learners do, on each rank and in one process alike."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
-import numpy.ma  # noqa: F401  (once, and not in each case)
+import numpy as np
+import numpy.ma
 import peft.helpers  # noqa: F401
 import tiny
 import torch
@@ -15,7 +17,7 @@ from skyrl_train.algorithms import LossTerms, register_policy_loss
 from skyrl_train.config import AlgorithmConfig
 from skyrl_train.learners.base import Example, Objective
 from skyrl_train.models.loading import skeleton
-from skyrl_train.packing import TokenSequence
+from skyrl_train.packing import Support, TokenSequence
 from skyrl_train.setup.context import open_context
 from skyrl_train.setup.learners import build_fsdp, build_learners, build_plain
 
@@ -53,6 +55,17 @@ def batch():
             Example(paths, torch.full_like(noise[0], advantage), *(noise[:3] - 3.8), noise[3].exp(), *noise[4:])
         )
     return examples
+
+
+def with_traces(examples):
+    """With made-up sets, and routes for the tiny MoE that depend only on a token's id."""
+
+    def traced(path):
+        sets = [[path.ids[at], 0, 1, 33 + len(path.ids) % 5] for at in path.targets]
+        routes = [[[-1, -1], [token % 4, (token + 1) % 4]] for token in path.ids[:-1]]
+        return replace(path, support=Support.of(sets), routes=np.array(routes, np.int16))
+
+    return [replace(example, paths=[*map(traced, example.paths)]) for example in examples]
 
 
 def context_of(folder, *settings):
@@ -124,6 +137,16 @@ def reference_scores(folder, *settings, own_ranks=False):
     before = torch.cat(reference.forward(batch(), 1.0).scores)
     norm = update(learner, lr=0.01)[1]
     return before, torch.cat(reference.forward(batch(), 1.0).scores), norm
+
+
+def distilled(folder, *settings, teacher):
+    """An `update` on the exact KL from a teacher that is split as the policy is."""
+    plain = [f"trainer.policy.optimizer_config.{key}" for key in ("adam_betas=[0,0.9]", "max_grad_norm=0")]
+    alike = [each.replace(".policy.", ".teacher.") for each in settings if "parallel_size" in each]
+    config = context_of(folder, *settings, *plain, *alike, f"trainer.teacher.model={teacher}").config
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    policy = build_learners(open_context(config, ["teacher"]), ["policy", "teacher"], ranks)["policy"]
+    return [update(policy, objective=replace(REGULAR, teacher_coef=0.5))]
 
 
 def held(folder, *settings):

@@ -15,7 +15,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 COMMANDS = {"rl": skyrl_train.train, "sft": skyrl_train.sft}
 
 
-@pytest.mark.parametrize("recipe", ["reverse_text", "alphabet_sort", "wordle", "wiki_search"])
+@pytest.mark.parametrize("recipe", ["reverse_text", "alphabet_sort", "wordle", "wiki_search", "distillation"])
 def test_a_recipe(recipe, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("examples").symlink_to(EXAMPLES)
@@ -26,6 +26,7 @@ def test_a_recipe(recipe, tmp_path, monkeypatch):
             subprocess.run([sys.executable, command, *arguments], check=True)
             continue
         config = skyrl_train.load_config([*arguments, "trainer.max_training_steps=1", "trainer.train_batch_size=2"])
-        few = tuple(source.replace(":100:", ":4:") for source in config.data.val_data)
+        few = tuple(re.sub(r":[12]00\b", ":4", source) for source in config.data.val_data)
         last = COMMANDS[command](config.model_copy(update={"data": config.data.model_copy(update={"val_data": few})}))
-    assert last.metrics[-1][f"episodes/{recipe}/scored"] == 16 and last.metrics[-1][f"eval/{recipe}/failed"] == 0
+    line, env, episodes = last.metrics[-1], config.environment.env_class, 2 if recipe == "distillation" else 16
+    assert line[f"episodes/{env}/scored"] == episodes and line[f"eval/{env}/failed"] == 0

@@ -14,6 +14,7 @@ from unittest.mock import create_autospec
 
 os.environ["VLLM_TARGET_DEVICE"] = "cpu"
 
+import numpy as np
 import uvicorn
 from safetensors.torch import load_file
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
@@ -24,8 +25,8 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.cli.serve import make_arg_parser, validate_parsed_serve_args
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
-from vllm.logprobs import FlatLogprobs
-from vllm.outputs import CompletionOutput, RequestOutput, WeightVersionSpan
+from vllm.logprobs import FlatLogprobs, Logprob
+from vllm.outputs import CompletionOutput, RequestOutput, SamplingMask, WeightVersionSpan
 from vllm.renderers import renderer_from_config
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -62,7 +63,13 @@ def stand_in(config):
         reply = CompletionOutput(
             0, "", ids, 0.0, logprobs, finish_reason="stop" if end else "length", weight_versions=spans
         )
-        yield RequestOutput(request_id, None, prompt["prompt_token_ids"], None, [reply], True, num_cached_tokens=2)
+        seen, scores = prompt["prompt_token_ids"], None
+        if params.seed == 98:  # as if it had been started for replay
+            reply.sampling_mask = SamplingMask([[token, 0] for token in ids])
+            reply.routed_experts = np.array([*seen, *ids[:-1]], np.uint8).reshape(-1, 1, 1)
+        if params.prompt_logprobs is not None:
+            scores = [None, *({token: Logprob(-token / 100, 1)} for token in seen[1:])]
+        yield RequestOutput(request_id, None, seen, scores, [reply], True, num_cached_tokens=2)
 
     def collective_rpc(method, timeout=None, args=(), kwargs=None):
         inspect.signature(getattr(Worker, method)).bind(None, *args, **kwargs)

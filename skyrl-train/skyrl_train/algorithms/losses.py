@@ -83,6 +83,24 @@ def importance_sampling(inputs: LossInputs, config: AlgorithmConfig) -> LossTerm
     return LossTerms(-_ratio(inputs.logprobs, inputs.sampler_logprobs) * inputs.advantages)
 
 
+@register_policy_loss("dppo", zero_without_advantage=True, holds_sampler_ratio=True)
+def dppo(inputs: LossInputs, config: AlgorithmConfig) -> LossTerms:
+    """Leaves out a token whose probability has moved too far from the sampler's, the way that its advantage pushes.
+
+    Qi et al. 2026, "Rethinking the Trust Region in LLM Reinforcement Learning".
+    """
+    settings, rising = config.dppo, inputs.advantages > 0
+    ours, theirs = inputs.logprobs.detach().double().exp(), inputs.sampler_logprobs.double().exp().clamp(max=1)
+    if settings.dppo_type == "binary_tv":
+        divergence, usual = (ours - theirs).abs(), 0.2
+    else:
+        divergence = torch.xlogy(theirs, theirs / ours) + torch.xlogy(1 - theirs, (1 - theirs) / (1 - ours))
+        usual = 0.05
+    too_far = divergence > torch.where(rising, settings.delta_high or usual, settings.delta_low or usual)
+    masked = too_far & (inputs.advantages * (ours - theirs) > 0)
+    return LossTerms(importance_sampling(inputs, config).loss * ~masked, masked)
+
+
 @register_policy_loss("cross_entropy", zero_without_advantage=True)
 def cross_entropy(inputs: LossInputs, config: AlgorithmConfig) -> LossTerms:
     """The weighted negative log-likelihood. A token's weight is its advantage, which `sft` sets to 1."""

@@ -42,6 +42,24 @@ class KlCovConfig(Section):
     """The weight of that penalty."""
 
 
+class DppoConfig(Section):
+    dppo_type: Literal["binary_tv", "binary_kl"] = "binary_tv"
+    """How `dppo` measures the move of a token's probability from the sampler's."""
+    delta_low: Positive | None = None
+    """The bound on that move where the advantage is negative. Unset: 0.2 for `binary_tv`, 0.05 for `binary_kl`."""
+    delta_high: Positive | None = None
+    """And where it is positive."""
+
+
+class DistillationConfig(Section):
+    kl_coef: Positive = 1.0
+    """The weight of the KL from the [teacher](distillation.md)."""
+    use_task_reward: bool = False
+    """Learn from the rewards too. Otherwise they are only logged."""
+    exact_kl: bool = False
+    """Take the KL over the whole vocabulary, and not from the sampled token alone."""
+
+
 class KlControlConfig(Section):
     type: Literal["fixed", "adaptive"] = "fixed"
     """`adaptive` moves the coefficient so that the KL nears its target."""
@@ -116,7 +134,7 @@ class AlgorithmConfig(Section):
 
     policy_loss_type: Annotated[Text, RL] = "regular"
     """`regular`, `dual_clip`, `gspo`, `cispo`, `aipo`, `importance_sampling`, `cross_entropy`, `sapo`, `clip_cov`,
-    `kl_cov`, or one that a plug-in registers."""
+    `kl_cov`, `dppo`, or one that a plug-in registers."""
     eps_clip_low: Annotated[Share, RL] = 0.2
     """The ratio is clipped at 1 minus this. It can only bind with several updates a batch."""
     eps_clip_high: Annotated[NonNegative, RL] = 0.2
@@ -130,6 +148,10 @@ class AlgorithmConfig(Section):
     sapo: Annotated[SapoConfig, RL] = SapoConfig()
     clip_cov: Annotated[ClipCovConfig, RL] = ClipCovConfig()
     kl_cov: Annotated[KlCovConfig, RL] = KlCovConfig()
+    dppo: Annotated[DppoConfig, RL] = DppoConfig()
+    opd: Annotated[DistillationConfig, RL] = DistillationConfig()
+    enable_sample_support_replay: Annotated[bool, RL] = False
+    """Under top-k or top-p, [normalise each logprob](replay.md) over the set that its token was drawn from."""
     dpo_beta: Annotated[Positive, DPO] = 0.1
     """For `dpo`: how strongly the policy is held to the reference."""
     loss_reduction: Annotated[Literal["token_mean", "sequence_mean", "seq_mean_token_sum_norm"], RL | SFT] = (

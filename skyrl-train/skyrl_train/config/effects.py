@@ -14,7 +14,7 @@ from skyrl_train.config.placement import idle_parallel_keys, idle_placement_keys
 from skyrl_train.config.presets import PRESETS
 from skyrl_train.config.schema import SkyRLConfig, in_process
 from skyrl_train.config.section import EVERY_RUN, Commands, keys_of
-from skyrl_train.config.trainer import idle_async_keys
+from skyrl_train.config.trainer import TrainerConfig, idle_async_keys
 from skyrl_train.config.trees import look_up
 from skyrl_train.error import ConfigError
 
@@ -39,6 +39,7 @@ _LOSS_KEYS = {
     "sapo": (r"sapo\..*",),
     "clip_cov": ("eps_clip_.*", r"clip_cov\..*"),
     "kl_cov": (r"kl_cov\..*",),
+    "dppo": (r"dppo\..*",),
 }
 
 
@@ -170,6 +171,9 @@ def _idle_keys(config: SkyRLConfig, command: Command) -> Iterator[tuple[str, str
     if command == "rl":
         if (trainer.set_aside_after or 0) >= (trainer.epoch_limit or math.inf):
             yield r"trainer\.set_aside_.*", f"the run ends after epoch {trainer.epoch_limit} (trainer.epochs)"
+        yield from _idle_teacher_keys(trainer)
+        if not config.generator.sampling_params.truncates:
+            yield r".*\.enable_sample_support_replay", "generator.sampling_params has neither top_k nor top_p"
         if not trainer.algorithm.uses_kl:
             yield (
                 r"trainer\.(ref\..*|placement\.ref_.*|algorithm\.kl_(?!cov).*)"
@@ -177,6 +181,18 @@ def _idle_keys(config: SkyRLConfig, command: Command) -> Iterator[tuple[str, str
         if trainer.algorithm.advantage_estimator in _ESTIMATOR_KEYS.keys() - {"gae"}:
             yield r"trainer\.(critic\.|placement\.critic_).*", f"{trainer.algorithm.advantage_estimator} has no critic"
         yield from ((rf"trainer\.algorithm\.({keys})", reason) for keys, reason in _idle_algorithm_keys(config))
+
+
+def _idle_teacher_keys(trainer: TrainerConfig) -> Iterator[tuple[str, str]]:
+    if not (teachers := trainer.teacher.by_role()):
+        yield r"trainer\.(teacher\.|placement\.teacher_|algorithm\.opd\.).*", "trainer.teacher.model is not set"
+    elif all(teacher.server_url for teacher in teachers.values()):
+        yield r"trainer\.(teacher\.(?!model|server_url|others)|placement\.teacher_).*", "a server holds the teacher"
+    if not trainer.learns_from_rewards:
+        yield (
+            r"trainer\.algorithm\.(advantage_.*|grpo_.*|gamma|lambd|use_kl_in_reward|(dynamic_sampling|overlong_buffer)\..*)"
+            r"|trainer\.(critic\.|placement\.critic_).*|generator\.zero_reward_on_non_stop"
+        ), "with a teacher, rewards count only if trainer.algorithm.opd.use_task_reward is set"
 
 
 def _idle_algorithm_keys(config: SkyRLConfig) -> Iterator[tuple[str, str]]:

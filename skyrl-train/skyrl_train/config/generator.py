@@ -94,6 +94,10 @@ class SamplingConfig(Section):
     stop_token_ids: tuple[Annotated[Integer, Field(ge=0)], ...] = ()
     """Ids that end a reply, besides the model's own."""
 
+    @property
+    def truncates(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1
+
 
 class EndpointConfig(Section):
     url: Annotated[str, Field(pattern=r"^https?://[^/\s]+")] | None = None
@@ -153,6 +157,8 @@ class GeneratorConfig(EngineKeys):
     lockstep: Annotated[bool | None, SAMPLING] = None
     """Start the turns of a batch in waves, so that timing cannot change the result. Unset: in a synchronous run
     on a CPU."""
+    enable_return_routed_experts: Annotated[bool, RL | INFERENCE] = False
+    """The learner sends each token to [the experts that the sampler did](replay.md#an-moes-routes)."""
     model_dtype: Annotated[Dtype, SAMPLING | INFERENCE] = "auto"
     """The engine's weights and KV cache. `auto`: as `trainer.dtype`."""
     max_num_seqs: Annotated[Count, SAMPLING | INFERENCE] = 256

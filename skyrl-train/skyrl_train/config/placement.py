@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
 from skyrl_train.config.section import DPO, EVERY_RUN, RL, TRAINER, TRAINING, Count, Positive, Section, Text, Whole
 from skyrl_train.config.trees import leaves
 
-type Role = Literal["policy", "ref", "critic"]
+type Role = str  # "policy", "ref", "critic", "teacher", or for one of the other teachers "teacher:NAME"
 
 _DROPS_TOKENS = (
     "moe_expert_capacity_factor",
@@ -18,6 +18,15 @@ _DROPS_TOKENS = (
     "moe_token_drop_policy",
     "moe_token_dropping",
 )
+
+
+def kind_of(role: Role) -> str:
+    """The name of a role's section in the config."""
+    return role.partition(":")[0]
+
+
+def is_frozen(role: Role) -> bool:
+    return kind_of(role) in ("ref", "teacher")
 
 
 class PlacementConfig(Section):
@@ -33,6 +42,10 @@ class PlacementConfig(Section):
     """Ranks of its own for the critic. Unset: it shares the policy's."""
     critic_num_nodes: Annotated[Count, RL] = 1
     """The critic's nodes."""
+    teacher_num_gpus_per_node: Annotated[Count | None, RL] = None
+    """Ranks of their own for the teachers. Unset: they share the policy's."""
+    teacher_num_nodes: Annotated[Count, RL] = 1
+    """The teachers' nodes."""
     colocate_all: Annotated[bool | None, RL | DPO] = None
     """Learners and engines take turns on the same devices. Unset: if training is synchronous and they are as many."""
     num_env_workers: Annotated[Whole, RL] = 0
@@ -64,7 +77,7 @@ def idle_placement_keys(placement: PlacementConfig) -> Iterator[tuple[str, str]]
         yield rf"{prefix}trainer_url", "Ray starts the learners when trainer.placement.policy_num_gpus_per_node is set"
     else:
         yield rf"{prefix}(?!trainer_url|\w+_timeout).*", "trainer.placement.policy_num_gpus_per_node is not set"
-    for role in ("ref", "critic"):
+    for role in ("ref", "critic", "teacher"):
         if getattr(placement, f"{role}_num_gpus_per_node") is None:
             yield rf"{prefix}{role}_num_nodes", f"trainer.placement.{role}_num_gpus_per_node is not set"
 
@@ -117,7 +130,7 @@ class FsdpConfig(Section):
 
 
 class Parallelism(Section):
-    """The keys that the policy, the reference and the critic have alike. Ranks that are left over split the batch."""
+    """The keys that all the models have alike. Ranks that are left over split the batch."""
 
     tensor_parallel_size: Annotated[Count, TRAINING | TRAINER] = 1
     """With `fsdp2`: ranks that split each layer's weights."""

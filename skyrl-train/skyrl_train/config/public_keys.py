@@ -104,6 +104,13 @@ RULES = (
     Rule(r"generator\.chat_template\.name_or_path", "it is a file", becomes="generator.chat_template"),
     Rule(r"trainer\.algorithm\.overlong_buffer_len", _RENAMED, becomes=f"{_OVERLONG}.len"),
     Rule(r"trainer\.algorithm\.overlong_buffer_penalty_factor", _RENAMED, becomes=f"{_OVERLONG}.penalty_factor"),
+    Rule(
+        rf"{_MEGATRON}\.moe_enable_routing_replay",
+        "one key has the engines send their routes, and any learner replay them",
+        (True,),
+        "generator.enable_return_routed_experts",
+    ),
+    Rule(rf"{_MEGATRON}\.moe_enable_routing_replay", "generator.enable_return_routed_experts decides"),
     Rule(r"trainer\.bf16", "it is the compute type", (False,), "trainer.dtype", "float32"),
     Rule(r"trainer\.strategy", "FSDP2 shards as ZeRO does", ("deepspeed",), "trainer.strategy", "fsdp2"),
     # These only tune speed, memory or logging.

@@ -1,12 +1,12 @@
 """Defines the `trainer` section."""
 
-from collections.abc import Iterator
-from typing import Annotated, Literal, Self
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from skyrl_train.config.algorithm import AlgorithmConfig
-from skyrl_train.config.placement import Parallelism, PlacementConfig
+from skyrl_train.config.placement import Parallelism, PlacementConfig, Role, kind_of
 from skyrl_train.config.section import (
     DPO,
     EVAL,
@@ -147,6 +147,38 @@ class RefConfig(Parallelism):
     model: RefModelConfig = RefModelConfig()
 
 
+class TeacherSource(Section):
+    model: Text | None = None
+    """The model to [distil](distillation.md): a Hugging Face name or a folder, with the policy's vocabulary."""
+    server_url: Text | None = None
+    """An engine that serves that model, such as `http://127.0.0.1:8001`. Unset: the run loads it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_name(cls, given: Any) -> Any:
+        return {"model": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _is_named(self) -> Self:
+        if self.model is None and (self.server_url or type(self) is TeacherSource):
+            raise ValueError("a teacher needs its `model`, whose tokenizer must be checked even if a server holds it")
+        return self
+
+
+class TeacherConfig(Parallelism, TeacherSource):
+    others: dict[str, TeacherSource] = {}
+    """More teachers by name, each a model or those two keys. A row's column `teacher` chooses among them."""
+
+    def by_role(self) -> dict[Role, TeacherSource]:
+        others = {f"teacher:{name}": teacher for name, teacher in self.others.items()}
+        return ({"teacher": self} if self.model else {}) | others
+
+
+def teacher_of(columns: Mapping[str, Any]) -> Role:
+    """The role of the teacher that a row chooses."""
+    return "teacher" if columns.get("teacher") in (None, "") else f"teacher:{columns['teacher']}"
+
+
 class CriticOptimizerConfig(OptimizerConfig):
     lr: NonNegative = 1e-5
     """The critic's learning rate."""
@@ -177,6 +209,7 @@ class TrainerConfig(AsyncKeys):
     policy: Annotated[PolicyConfig, EVERY_RUN | INFERENCE | TRAINER] = PolicyConfig()
     ref: Annotated[RefConfig, RL | DPO | TRAINER] = RefConfig()
     critic: Annotated[CriticConfig, RL | TRAINER] = CriticConfig()
+    teacher: Annotated[TeacherConfig, RL | TRAINER] = TeacherConfig()
     algorithm: Annotated[AlgorithmConfig, TRAINING] = AlgorithmConfig()
     logprob_gap: Annotated[LogprobGapConfig, RL] = LogprobGapConfig()
     placement: Annotated[PlacementConfig, EVERY_RUN | TRAINER] = PlacementConfig()
@@ -258,6 +291,17 @@ class TrainerConfig(AsyncKeys):
     """The Weights & Biases project, or the MLflow experiment."""
     run_name: Annotated[Text | None, EVERY_RUN] = None
     """The run's name in trackers and in the name of its default folder."""
+
+    def keys_of(self, role: Role) -> Any:
+        """A role's section."""
+        return getattr(self, kind_of(role))
+
+    def path_of(self, role: Role) -> str | None:
+        return self.teacher.by_role()[role].model if kind_of(role) == "teacher" else self.keys_of(role).model.path
+
+    @property
+    def learns_from_rewards(self) -> bool:
+        return not self.teacher.by_role() or self.algorithm.opd.use_task_reward
 
     @property
     def epoch_limit(self) -> int | None:

@@ -33,6 +33,7 @@ from skyrl_train.setup.engines import engine_count
 from skyrl_train.setup.memory import checkpoint_bytes, parameters
 from skyrl_train.setup.plan import Plan, hosting_environments, plan_episodes
 from skyrl_train.setup.run import Resources, check_run, settle_run, start_learners, start_sampling
+from skyrl_train.setup.teachers import reach_teachers
 
 SPARE_FILES = 256
 
@@ -184,6 +185,8 @@ class Preflight:
         self._learners = await compute(self._wait_for_learners)
         self._learner, names = self._learners.by_role["policy"], {"ref": "reference"}
         models = {f"the {names.get(role, role)}": model for role, model in self._learners.by_role.items()}
+        served = await compute(reach_teachers, self._context)
+        models |= {f"the {role} at its URL": teacher for role, teacher in served.items()}
         for model in models.values():
             await compute(model.forward, [Example([TokenSequence([0, 1, 2], [1, 2])], torch.zeros(2))], 1.0)
         return f"{', '.join(models)} loaded, and ran a pass on all ranks"

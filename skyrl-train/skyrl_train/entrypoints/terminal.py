@@ -52,7 +52,8 @@ def as_command() -> Iterator[None]:
 
 
 def print_training(result: RunResult) -> None:
-    for name, key in (("score", "eval/all/avg_score"), ("held-out loss", "eval/all/loss")):
+    shown = {"score": "eval/all/avg_score", "held-out loss": "eval/all/loss", "held-out KL": "eval/all/reverse_kl"}
+    for name, key in shown.items():
         for line in (line for line in result.metrics if line["step"] in (0, result.step)):
             when = f"after {line['step']} steps" if line["step"] else "before training"
             if (failures := failures_beside(key, line)) or line.get(key) is not None:

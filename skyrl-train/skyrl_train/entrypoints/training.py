@@ -16,6 +16,7 @@ from skyrl_train.entrypoints.result import RunResult
 from skyrl_train.error import LearnerLost
 from skyrl_train.evaluation.evaluator import Evaluator
 from skyrl_train.methods.base import Method
+from skyrl_train.methods.distillation import Teachers
 from skyrl_train.methods.logprob_check import LogprobGapCheck
 from skyrl_train.methods.policy_update import PolicyUpdate
 from skyrl_train.methods.rl import Reinforcement
@@ -25,6 +26,7 @@ from skyrl_train.setup.context import RunContext
 from skyrl_train.setup.memory import checkpoint_bytes
 from skyrl_train.setup.plan import Plan, hosting_environments
 from skyrl_train.setup.run import Learners, Sampling, check_run, settle_run, start_learners, start_sampling
+from skyrl_train.setup.teachers import reach_teachers, teachers_of
 from skyrl_train.tracking.notices import CODE_CHANGED, SETTINGS_CHANGED, idle_notice
 from skyrl_train.tracking.record import Record
 from skyrl_train.tracking.tracker import track
@@ -47,8 +49,11 @@ def run_training(plan: Plan[Any]) -> RunResult:
         method: Method[Any]
         if plan.command == "rl":
             wait_for_sampling = start_sampling(plan, context, resources, run.path, held)
-            learners = wait_for_learners()
-            method = build_rl(plan, context, learners, wait_for_sampling(learners.by_role["policy"]), run.path)
+            served, learners = reach_teachers(context), wait_for_learners()
+            sampling, teachers = wait_for_sampling(learners.by_role["policy"]), teachers_of(
+                context, learners.by_role, served
+            )
+            method = build_rl(plan, context, learners, sampling, run.path, teachers)
         else:
             learners = wait_for_learners()
             policy, reference = learners.by_role["policy"], learners.by_role.get("ref")
@@ -88,7 +93,12 @@ def _say_what_was_not_trained(run: RunFolder, step: int, record: Record) -> None
 
 
 def build_rl(
-    plan: Plan[Prompts], context: RunContext, learners: Learners, sampling: Sampling, folder: Path
+    plan: Plan[Prompts],
+    context: RunContext,
+    learners: Learners,
+    sampling: Sampling,
+    folder: Path,
+    teachers: Teachers | None = None,
 ) -> Reinforcement:
     config, trainer, generator, models = plan.config, plan.config.trainer, plan.config.generator, learners.by_role
     retries = min(trainer.max_staleness, 1) if trainer.episode_retries is None else trainer.episode_retries
@@ -106,9 +116,12 @@ def build_rl(
         generator.eval_n_samples_per_prompt,
         rewards=plan.rewards(plan.validation),
     )
-    evaluator = Evaluator(held_out, trainer.eval_batch_size, trainer.seed, folder)
+    held_out_kl = None
+    if teachers is not None and not plan.validation.has_rewards:
+        held_out_kl = functools.partial(teachers.evaluate, temperature=generator.eval_sampling_params.temperature)
+    evaluator = Evaluator(held_out, trainer.eval_batch_size, trainer.seed, folder, more_metrics=held_out_kl)
     gap_check = LogprobGapCheck(trainer.logprob_gap, float32=context.exact)
-    update = PolicyUpdate(config, models["policy"], models.get("ref"), models.get("critic"), gap_check)
+    update = PolicyUpdate(config, models["policy"], models.get("ref"), models.get("critic"), gap_check, teachers)
     cost = models["policy"].cost
     return Reinforcement(
         config, sampling.engine, sampling.weight_sync, training, evaluator, update, cost, plan.chooser()

@@ -5,7 +5,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
@@ -35,6 +35,7 @@ class Evaluator:
     seed: int
     run_folder: Path
     alone: bool = False  # with no training beside it: its episodes are counted, and it stops if the first all fail
+    more_metrics: Callable[[Sequence[Group]], Awaitable[dict[str, float]]] | None = None
 
     async def __call__(self, step: int) -> Entry:
         """Evaluates the policy on every held-out prompt.
@@ -54,6 +55,9 @@ class Evaluator:
         if failures := describe_failures(groups):
             logger.warning("evaluation at step %d: %s", step, failures)
         metrics = {f"eval/{key}": value for key, value in mean_metrics(reports).items()} | eval_metrics(groups)
+        if not self.source.prompts.has_rewards:
+            metrics = {key: value for key, value in metrics.items() if key.endswith(("/failed", "/scored"))}
+        metrics |= await self.more_metrics(groups) if self.more_metrics else {}
         write_dumps(self.run_folder / "dumped_evals" / f"global_step_{step}_evals", groups, metrics, self.source.chat)
         if self.alone:
             metrics = metrics | environment_metrics(groups, self.source.prompts.envs)

@@ -10,6 +10,7 @@ from skyrl_train.config.generator import GeneratorConfig
 from skyrl_train.dataset.prompts import short_name
 from skyrl_train.generators.base import GeneratorInput, GeneratorInterface
 from skyrl_train.generators.samplers import Lockstep, Metered, Occupancy
+from skyrl_train.inference_engines.traces import NewRoutesOnly
 
 __all__ = ["SkyRLGymGenerator"]
 
@@ -56,7 +57,7 @@ class SkyRLGymGenerator(GeneratorInterface):
                 return await run_episode(
                     env_class,
                     input_batch["prompts"][index],
-                    sampler=lockstep.sampler_for(index) if self.generator_cfg.lockstep else sampler,
+                    sampler=NewRoutesOnly(lockstep.sampler_for(index) if self.generator_cfg.lockstep else sampler),
                     chat=self._chat,
                     params=replace(input_batch["sampling_params"], seed=input_batch["seeds"][index]),
                     extras=input_batch["env_extras"][index],

@@ -29,6 +29,7 @@ class Example:
     corrections: PerTarget | None = None  # weights on the policy loss's terms
     old_values: PerTarget | None = None  # for a critic
     value_targets: PerTarget | None = None
+    teacher_logprobs: PerTarget | None = None
 
     def __len__(self) -> int:
         return len(self.advantages)
@@ -51,6 +52,9 @@ class Objective:
     temperature: float = 1.0
     kl_coef: float = 0.0
     entropy_coef: float = 0.0
+    teacher_coef: float = (
+        0.0  # of the KL from the teacher: in the advantages, or exact if the examples lack its logprobs
+    )
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,7 @@ class ForwardOutput:
     loss: float = 0.0
     clipped: int = 0  # targets
     metrics: dict[str, float] = field(default_factory=dict)  # the loss's own, as means over the targets that were run
+    teacher_kl: float | None = None  # likewise
 
 
 @dataclass(frozen=True)

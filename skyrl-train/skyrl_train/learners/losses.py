@@ -13,7 +13,8 @@ from skyrl_train.learners.base import Example, Objective
 from skyrl_train.models.head import ChunkLoss
 from skyrl_train.models.router_loss import RouterLoss
 
-_COLUMNS = ("advantages", "sampler_logprobs", "old_logprobs", "ref_logprobs", "corrections")
+_COLUMNS = ("advantages", "sampler_logprobs", "old_logprobs", "ref_logprobs", "corrections", "teacher_logprobs")
+TEACHER_KL = ""  # among the metrics, where no loss would put one of its own
 
 type MetricTotals = dict[str, tuple[float, int]]  # by name, a sum and the number of tokens in it
 
@@ -26,6 +27,7 @@ class MiniBatchLoss:
         self.needs_figures = self._loss.figures is not None
         self.figures_need_entropy = self.needs_figures and self._loss.needs_entropy
         may_skip &= self._loss.zero_without_advantage and not (objective.kl_coef or objective.entropy_coef)
+        may_skip &= not objective.teacher_coef
         may_skip &= not self.needs_figures or self._loss.scope == "sequence"
         self.needed = [not may_skip or bool(example.advantages.any()) for example in examples]
         self.examples = [example for example, needed in zip(examples, self.needed, strict=True) if needed]
@@ -37,6 +39,7 @@ class MiniBatchLoss:
         self.lengths = lengths[needed]
         self._weights = weights[needed].repeat_interleave(self.lengths)
         self._columns = {name: join(self.examples, name) for name in _COLUMNS}
+        self.needs_teacher = bool(objective.teacher_coef) and self._columns["teacher_logprobs"] is None
 
     def scopes(self) -> Tensor:
         """A number for each example. Those with the same one share their figures."""
@@ -62,7 +65,9 @@ class MiniBatchLoss:
             if not isinstance(result, LossTerms) or result.loss.shape != logprobs.shape:
                 raise TrainingError(f"the loss '{objective.loss}' must return LossTerms with a term for each token")
             self.clipped += 0 if result.clipped is None else int(result.clipped.sum())
-            self._note(result.metrics, logprobs.shape)
+            self.note(result.metrics, logprobs.shape)
+            if (teachers := self._columns["teacher_logprobs"]) is not None:
+                self.note({TEACHER_KL: inputs.old_logprobs - teachers[picked].to(logprobs.device)}, logprobs.shape)
             terms = result.loss
             if (corrections := self._columns["corrections"]) is not None:
                 terms = terms * corrections[picked].to(terms.device)
@@ -76,7 +81,11 @@ class MiniBatchLoss:
 
         return loss
 
-    def _note(self, metrics: Mapping[str, Tensor], shape: torch.Size) -> None:
+    def teacher_weights(self, targets: Tensor) -> Tensor:
+        """What the exact KL from the teacher weighs at each of these targets."""
+        return self._objective.teacher_coef * self._weights[targets]
+
+    def note(self, metrics: Mapping[str, Tensor], shape: torch.Size) -> None:
         for name, values in metrics.items():
             if not isinstance(values, Tensor) or values.shape != shape:
                 raise TrainingError(
@@ -92,18 +101,22 @@ class MiniBatchLoss:
         given = {name: column[picked].to(logprobs.device) for name, column in columns.items() if column is not None}
         old = given.get("old_logprobs", logprobs.detach())
         sampled = given.get("sampler_logprobs", old)
+        advantages = given["advantages"]
+        if "teacher_logprobs" in given:  # here, since with one update a batch no earlier pass gave the old logprobs
+            advantages = advantages - self._objective.teacher_coef * (old - given["teacher_logprobs"])
         return LossInputs(
-            logprobs, old, sampled, given["advantages"], given.get("ref_logprobs"), given.get("figures"), entropies
+            logprobs, old, sampled, advantages, given.get("ref_logprobs"), given.get("figures"), entropies
         )
 
 
-def metric_means(parts: Iterable[MetricTotals]) -> dict[str, float]:
-    """The means of a loss's own metrics, from each rank's totals."""
+def metric_means(parts: Iterable[MetricTotals]) -> tuple[dict[str, float], float | None]:
+    """The means of a loss's own metrics and of the KL from any teacher, from each rank's totals."""
     totals: MetricTotals = {}
     for name, (total, count) in (item for part in parts for item in part.items()):
         before = totals.get(name, (0.0, 0))
         totals[name] = before[0] + total, before[1] + count
-    return {name: total / count for name, (total, count) in totals.items()}
+    means = {name: total / count for name, (total, count) in totals.items() if count}
+    return means, means.pop(TEACHER_KL, None)
 
 
 class ValueLoss:
@@ -146,8 +159,8 @@ class PolicyLosses:
         entropies: Tensor | None = None,
     ) -> None:
         """`ahead` marks the targets that an earlier pass gave `scores` for. It gave `entropies` for all or none."""
-        self.temperature, self.router = temperature, router
-        self._loss, self._ahead, self._entropies = loss, ahead, entropies
+        self.whole, self.temperature, self.router = loss, temperature, router
+        self._ahead, self._entropies = ahead, entropies
         self._known = torch.zeros(len(ahead)).masked_scatter_(ahead, scores)
         self._failure: Exception | None = None
 
@@ -156,11 +169,11 @@ class PolicyLosses:
 
         `logprobs` gives theirs, and is called only if the loss's figures need them.
         """
-        needs_figures = self._loss.needs_figures and len(targets) > 0
+        needs_figures = self.whole.needs_figures and len(targets) > 0
         if needs_figures and not self._ahead[targets].all():
             self._known[targets] = torch.where(self._ahead[targets], self._known[targets], logprobs().detach().cpu())
-        figures = self._guarded(lambda: self._loss.figures(self._known, self._entropies)) if needs_figures else None
-        chunk_loss = self._loss.over(targets, figures)
+        figures = self._guarded(lambda: self.whole.figures(self._known, self._entropies)) if needs_figures else None
+        chunk_loss = self.whole.over(targets, figures)
 
         def loss(logprobs: Tensor, entropies: Tensor, edges: slice) -> Tensor:
             part = self._guarded(lambda: chunk_loss(logprobs, entropies, edges)) if len(logprobs) else None

@@ -73,6 +73,10 @@ class Passes:
         outputs, trees = self._score(examples, temperature)
         return ForwardOutput([*outputs.scores.split([*map(len, examples)])], *self._work(trees), outputs.entropy)
 
+    def scores(self, examples: Sequence[Example], temperature: float) -> Tensor:
+        """Those of all the targets, in order."""
+        return self._score(examples, temperature)[0].scores
+
     def train_policy(
         self, examples: Sequence[Example], objective: Objective, train: Train[PolicyLosses]
     ) -> ForwardOutput:
@@ -86,7 +90,7 @@ class Passes:
         clipped, scored = self._sum(outputs, loss.clipped), iter(outputs.scores.split(loss.lengths.tolist()))
         scores = [next(scored) if needed else None for needed in loss.needed]
         metrics = metric_means(self.replicas.ranks.gather(loss.metric_totals if self.replicas.reports else {}))
-        return ForwardOutput(scores, *self._work(ahead, trees), outputs.entropy, outputs.loss, clipped, metrics)
+        return ForwardOutput(scores, *self._work(ahead, trees), outputs.entropy, outputs.loss, clipped, *metrics)
 
     def train_critic(self, examples: Sequence[Example], objective: Objective, train: Train[ValueLoss]) -> ForwardOutput:
         (own, trees), outputs = self._deal(examples), _nothing(examples)

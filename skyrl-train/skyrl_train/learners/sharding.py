@@ -1,7 +1,7 @@
 """Says where a model's weights and a tree's nodes are. Here all is in one process; `fsdp/` spreads them over ranks."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor
 from skyrl_train.learners.passes import Replicas
 from skyrl_train.models.anatomy import shape_of
 from skyrl_train.models.tree_attention import Kernel, TreeLayout
-from skyrl_train.packing import Ints, Tree
+from skyrl_train.packing import Ints, Support, Tree
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class MicroBatch:
     predictors: Int64[Tensor, " rows"]  # the own nodes that an edge leaves
     rows: Int64[Tensor, " edges"]
     labels: Int64[Tensor, " edges"]
+    support: Support | None = None  # of each edge
+    routes: Int64[Tensor, "seen layers top_k"] | None = None
 
     @classmethod
     def of(cls, tree: Tree, layout: TreeLayout, own: slice, seen: slice) -> "MicroBatch":
@@ -38,8 +40,9 @@ class MicroBatch:
         predictors, rows = np.unique(tree.edge_nodes[edges] - own.start, return_inverse=True)
         uses = np.pad(tree.uses[own], (own.start - seen.start, seen.stop - own.stop))
         arrays = (tree.ids[own], tree.positions[seen], uses, predictors, rows, tree.edge_labels[edges])
-        tensors = [torch.from_numpy(array).to(layout.device) for array in arrays]
-        return cls(layout, torch.from_numpy(tree.edge_targets[edges]), *tensors)
+        tensors: list[Any] = [torch.from_numpy(array).to(layout.device) for array in arrays]
+        batch = cls(layout, torch.from_numpy(tree.edge_targets[edges]), *tensors)
+        return batch._with_traces(tree, np.arange(edges.start, edges.stop), np.arange(seen.start, seen.stop))
 
     @classmethod
     def of_rows(cls, tree: Tree, rows: list[Ints], owned: NDArray[np.bool_], device: torch.device) -> "MicroBatch":
@@ -48,19 +51,24 @@ class MicroBatch:
         A node may be repeated, and only its first copy is scored: `owned` marks those that have had one.
         """
         width = max(len(rows[0]), 2)  # for one token, recurrent layers write into their state in place
-        ids, uses = np.zeros((2, len(rows), width), dtype=np.int64)
+        padded, uses = np.zeros((2, len(rows), width), dtype=np.int64)
         place = np.full(len(tree), -1)
         for at, nodes in enumerate(rows):
             fresh = np.flatnonzero(~owned[nodes])
-            ids[at] = np.pad(tree.ids[nodes], (0, width - len(nodes)), mode="edge")
+            padded[at] = np.pad(nodes, (0, width - len(nodes)), mode="edge")
             uses[at, fresh], place[nodes[fresh]], owned[nodes] = tree.uses[nodes[fresh]], at * width + fresh, True
         edges = np.flatnonzero(place[tree.edge_nodes] >= 0)
         edges = edges[np.argsort(place[tree.edge_nodes[edges]], kind="stable")]
         predictors, edge_rows = np.unique(place[tree.edge_nodes[edges]], return_inverse=True)
         positions = np.tile(tree.positions[rows[0][0]] + np.arange(width), (len(rows), 1))
-        arrays = (ids, positions, uses.ravel(), predictors, edge_rows, tree.edge_labels[edges])
-        tensors = [torch.from_numpy(array).to(device) for array in arrays]
-        return cls(None, torch.from_numpy(tree.edge_targets[edges]), *tensors)
+        arrays = (tree.ids[padded], positions, uses.ravel(), predictors, edge_rows, tree.edge_labels[edges])
+        tensors: list[Any] = [torch.from_numpy(array).to(device) for array in arrays]
+        batch = cls(None, torch.from_numpy(tree.edge_targets[edges]), *tensors)
+        return batch._with_traces(tree, edges, padded.ravel())
+
+    def _with_traces(self, tree: Tree, edges: Ints, nodes: Ints) -> "MicroBatch":
+        routes = None if tree.routes is None else torch.from_numpy(tree.routes[nodes]).to(self.ids.device, torch.int64)
+        return replace(self, support=tree.edge_support and tree.edge_support.take(edges), routes=routes)
 
 
 class Sharding:

@@ -72,7 +72,7 @@ class TinkerLearner:
         self._has_gradient, scored = True, iter(logprobs.detach().split(loss.lengths.tolist()))
         scores = [next(scored) if needed else None for needed in loss.needed]
         work, metrics = self._work(paths * 2, passes=1.5), metric_means([loss.metric_totals])
-        return ForwardOutput(scores, *work, None, total.item(), loss.clipped, metrics)
+        return ForwardOutput(scores, *work, None, total.item(), loss.clipped, *metrics)
 
     def optim_step(self, lr: float) -> float | None:
         if not self._has_gradient:

@@ -6,7 +6,7 @@ runs each forward, takes its loss and runs it backward; then `optim_step` applie
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ from skyrl_train.checkpoints.tensors import (
 from skyrl_train.config.trainer import OptimizerConfig
 from skyrl_train.error import ConfigError
 from skyrl_train.learners.base import Example, Execution, ForwardOutput, Objective
-from skyrl_train.learners.losses import PolicyLosses, ValueLoss
+from skyrl_train.learners.losses import TEACHER_KL, PolicyLosses, ValueLoss
 from skyrl_train.learners.passes import Passes, RankOutputs
 from skyrl_train.learners.sharding import MicroBatch, Sharding
 from skyrl_train.learners.way_probe import check_against_stock, choose_way
@@ -40,7 +40,7 @@ from skyrl_train.models.router_loss import Routes, expert_loads, routers_of
 from skyrl_train.models.saving import export_model
 from skyrl_train.models.stored_weights import StoredWeights
 from skyrl_train.models.tree_attention import choose_kernel
-from skyrl_train.packing import Tree
+from skyrl_train.packing import TokenSequence, Tree
 
 
 class TorchLearner:
@@ -63,6 +63,7 @@ class TorchLearner:
         way: Way | None = None,
     ) -> None:
         self.model, self.adapter, self.updates = model.eval(), adapter, 0
+        self.teacher: TorchLearner | None = None  # on the same ranks, for the exact KL
         self.way = way or choose_way(model.config, execution.prefix_sharing)
         self._sharding = sharding = sharding or Sharding(model.device)
         self._ranks, self._execution, self._trains = sharding.replicas.ranks, execution, optimizer is not None
@@ -94,18 +95,23 @@ class TorchLearner:
         return result
 
     def _train(self, trees: Sequence[Tree], losses: PolicyLosses, outputs: RankOutputs) -> None:
+        teacher = TeacherBeside(self.teacher) if losses.whole.needs_teacher and self.teacher else None
+
         def loss_of(batch: MicroBatch, features: Tensor, routes: Routes) -> Tensor:
             inputs = self._runner.head_inputs(batch, features, losses.temperature)
             chunk_loss = losses.over(batch.targets, lambda: head.score(*inputs)[0])
-            loss, logprobs, entropies = head.score_with_loss(*inputs, chunk_loss)
+            theirs = teacher.head_at(batch, losses.whole.teacher_weights(batch.targets)) if teacher else None
+            loss, logprobs, entropies = head.score_with_loss(*inputs, chunk_loss, theirs)
+            if theirs is not None:
+                losses.whole.note({TEACHER_KL: theirs.kl}, logprobs.shape)
             if losses.router is not None:
                 loss = loss + sum(losses.router.part(at, logits, batch.uses) for at, (logits, _) in routes.items())
             outputs.add(batch.targets, logprobs, entropies, loss)
             return loss
 
-        self._run(trees, loss_of, routes=losses.router is not None)
+        self._run(teacher.running(trees) if teacher else trees, loss_of, routes=losses.router is not None)
 
-    def _run(self, trees: Sequence[Tree], finish: Finish, *, routes: bool = False) -> None:
+    def _run(self, trees: Iterable[Tree], finish: Finish, *, routes: bool = False) -> None:
         """Runs each tree forward, and backward from the losses that `finish` gives."""
         for tree in trees:
             recompute = self._execution.recomputes(self._sharding.device, len(tree))
@@ -117,6 +123,9 @@ class TorchLearner:
             if scores is not None and len(scores):
                 path = [path for path in example.paths if len(path.targets)][-1]
                 ours, dtype = scores[-len(path.targets) :], self._execution.dtype
+                if path.support is not None or path.routes is not None:  # which the stock pass cannot replay
+                    path = TokenSequence(path.ids, path.targets)
+                    ours = self._passes.scores([Example([path], ours)], temperature)
                 check_against_stock(self.model, self.way, self._sharding, dtype, path, ours, temperature)
                 self._unchecked = False
                 return
@@ -200,6 +209,41 @@ class TorchCritic(TorchLearner):
     def _values(self, batch: MicroBatch, hidden: Tensor) -> Tensor:
         layer = self.model.get_output_embeddings()
         return F.linear(hidden.float(), layer.weight.float(), layer.bias.float())[:, 0].index_select(0, batch.rows)
+
+
+class TeacherBeside:
+    """Runs a teacher on each tree just before the policy, and holds its hidden states for the policy's head."""
+
+    def __init__(self, teacher: TorchLearner) -> None:
+        self._teacher, self._weight = teacher, None
+        if teacher.way.head_scale is not None:  # read whole, since its shards are not gathered during the policy's pass
+            own = teacher.model.get_output_embeddings()
+            name = next(name for name, module in teacher.model.named_modules() if module is own)
+            self._weight = teacher._state.read(f"{name}.weight").to(teacher._execution.dtype)
+        self._hidden, self._row_of = torch.empty(0), dict[int, int]()  # by target
+
+    def running(self, trees: Sequence[Tree]) -> Iterator[Tree]:
+        for tree in trees:
+            self._run(tree)
+            yield tree
+
+    def head_at(self, batch: MicroBatch, loss_weights: Tensor) -> head.Teacher:
+        target_of = dict(zip(batch.rows.tolist(), batch.targets.tolist(), strict=True))  # any that leaves the row
+        hidden = self._hidden[[self._row_of[target] for target in target_of.values()]]
+        loss_weights = loss_weights.to(batch.rows.device)
+        return head.Teacher(hidden, self._weight, self._teacher.way.head_cap, loss_weights, 0 * loss_weights)
+
+    @torch.no_grad()
+    def _run(self, tree: Tree) -> None:
+        parts, self._row_of = list[Tensor](), {}
+
+        def keep(batch: MicroBatch, features: Tensor, routes: Routes) -> None:
+            rows = batch.rows + sum(map(len, parts))
+            self._row_of |= zip(batch.targets.tolist(), rows.tolist(), strict=True)
+            parts.append(self._teacher._runner.head_inputs(batch, features, 1.0)[0])
+
+        self._teacher._run([replace(tree, routes=None)], keep)
+        self._hidden = torch.cat(parts)
 
 
 @dataclass(frozen=True)

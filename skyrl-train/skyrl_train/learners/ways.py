@@ -19,6 +19,7 @@ from skyrl_train.learners.sharding import MicroBatch, Sharding
 from skyrl_train.models import calls, head, states
 from skyrl_train.models.layers import LayerKind, use_our_layers
 from skyrl_train.models.router_loss import Routes, recorded_routes
+from skyrl_train.models.routes import replaying
 from skyrl_train.models.tree_attention import TREE_ATTENTION, Kernel
 from skyrl_train.packing import FILLER, Call, Tree, fork_calls
 
@@ -95,7 +96,9 @@ class TreeRunner:
         self, batch: MicroBatch, features: Tensor, temperature: float
     ) -> tuple[Tensor, Tensor | None, head.Edges]:
         """The arguments of `head.score` for what a `Finish` was given."""
-        edges = head.Edges(batch.rows, batch.labels, temperature, self._way.head_cap, self._head_gradient)
+        edges = head.Edges(
+            batch.rows, batch.labels, temperature, self._way.head_cap, batch.support, self._head_gradient
+        )
         if (scale := self._way.head_scale) is None:
             return features, None, edges
         hidden = features if scale == 1 else features * scale
@@ -133,7 +136,8 @@ class TreeRunner:
     def _features(self, batch: MicroBatch, recompute: bool, keywords: dict[str, Any]) -> tuple[Tensor, Any]:
         model, ids = self._model, batch.ids.view(-1, batch.ids.shape[-1])
         recomputing = calls.recomputing(model) if recompute and self._way.recomputes else contextlib.nullcontext()
-        with calls.autocast(self._sharding.device, self._dtype), recomputing:
+        replay = contextlib.nullcontext() if batch.routes is None else replaying(model, batch.routes)
+        with calls.autocast(self._sharding.device, self._dtype), replay, recomputing:
             if not self._own_logits:
                 hidden, cache = calls.hidden_states(model, ids, **keywords)
                 return hidden.flatten(0, 1).index_select(0, batch.predictors), cache

@@ -37,6 +37,8 @@ def _teaches(kept: Sequence[Sequence[ScoredEpisode]], config: SkyRLConfig) -> bo
     trained = [group for group in kept if any(episode.trained for episode in group)]
     if not trained:
         return False
+    if config.trainer.teacher.by_role():
+        return True
     if algorithm.uses_kl and config.trainer.ref.model.path not in (None, config.trainer.policy.model.path):
         return True  # the reference is a teacher
     if ESTIMATORS[algorithm.advantage_estimator].min_group_size > 1:

@@ -8,14 +8,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from skyrl_gym.rollout import Sample, Sampler, derive_seed
+from skyrl_gym.rollout import Context, Sample, Sampler, Trajectory, Turn, derive_seed
 from skyrl_train.cancellation import stop
 from skyrl_train.config.trainer import LogprobGapConfig
 from skyrl_train.error import TrainingError
 from skyrl_train.learners.base import Example, Scorer
 from skyrl_train.methods.base import StepMetrics
-from skyrl_train.methods.examples import ScoredEpisode, ages_of
-from skyrl_train.packing import TokenSequence
+from skyrl_train.methods.examples import ScoredEpisode, ages_of, paths_of
 from skyrl_train.rollout.groups import GroupSource
 from skyrl_train.rollout.staleness import Staleness
 from skyrl_train.rollout.worker import TrainingGroup
@@ -176,15 +175,17 @@ def _fresh_reply(groups: Sequence[TrainingGroup], version: int) -> Example | Non
         for trajectory in group.scored:
             for at, turn in enumerate(trajectory.turns):
                 if turn.reply.ids and not any(ages_of(turn.reply, group.version, version)):
-                    replies.append((trajectory.context_ids(at), turn.reply))
+                    replies.append((trajectory, at))
                     if (tokens := tokens + len(turn.reply.ids)) >= ENOUGH:
-                        return _example(replies)
+                        return _of_turns(replies)
     return None
 
 
 def _example(replies: Sequence[tuple[list[int], Sample]]) -> Example:
-    paths = [
-        TokenSequence([*seen, *reply.ids], range(len(seen), len(seen) + len(reply.ids))) for seen, reply in replies
-    ]
-    logprobs = torch.tensor([logprob for _, reply in replies for logprob in reply.logprobs])
+    return _of_turns([(Trajectory([Turn(Context(seen), reply)]), 0) for seen, reply in replies])
+
+
+def _of_turns(turns: Sequence[tuple[Trajectory, int]]) -> Example:
+    paths = [paths_of(replace(each, turns=each.turns[: at + 1]), step_wise=True)[-1] for each, at in turns]
+    logprobs = torch.tensor([logprob for each, at in turns for logprob in each.turns[at].reply.logprobs])
     return Example(paths, torch.zeros_like(logprobs), logprobs)

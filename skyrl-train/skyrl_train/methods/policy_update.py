@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from skyrl_gym.data import Row
 from skyrl_train.algorithms.corrections import by_sequence, correction_weights, corrects, token_corrections
 from skyrl_train.algorithms.estimators import ESTIMATORS, Episodes, value_targets
 from skyrl_train.algorithms.kl import adapt_coefficient, kl_estimate
@@ -23,8 +24,10 @@ from skyrl_train.config.trainer import TrainerConfig
 from skyrl_train.error import CheckpointError, ConfigError, TrainingError
 from skyrl_train.learners.base import Example, Learner, Objective, Scorer, Trainable
 from skyrl_train.methods.base import OptimizerStep, StepMetrics
-from skyrl_train.methods.examples import ScoredEpisode
+from skyrl_train.methods.distillation import REVERSE_KL, Teachers
+from skyrl_train.methods.examples import ScoredEpisode, for_another_model
 from skyrl_train.methods.logprob_check import LogprobGapCheck, SamplerCheck
+from skyrl_train.packing import Support, TokenSequence, pack
 
 logger = logging.getLogger(__name__)
 
@@ -38,11 +41,13 @@ class PolicyUpdate:
     reference: Scorer | None
     critic: Trainable | None
     gap_check: LogprobGapCheck
+    teachers: Teachers | None = None
 
     def __post_init__(self) -> None:
         self._algorithm = self.config.trainer.algorithm
         self._temperature = self.config.generator.sampling_params.temperature
         self._kl_coef = self._algorithm.kl_loss_coef if self._algorithm.uses_kl else 0.0
+        self._teacher_coef = self._algorithm.opd.kl_coef if self.teachers else 0.0
         self._policy_step, self._critic_step = OptimizerStep("policy"), OptimizerStep("critic")
         self._correction = correction_of(self.config.trainer)
         self._asynchronous = self.config.trainer.max_staleness > 0
@@ -52,11 +57,17 @@ class PolicyUpdate:
         self.learnt: list[dict[str, Any]] = []
 
     def __call__(
-        self, groups: Sequence[Sequence[ScoredEpisode]], step: int, last_step: int, spare: Example | None = None
+        self,
+        groups: Sequence[Sequence[ScoredEpisode]],
+        step: int,
+        last_step: int,
+        spare: Example | None = None,
+        rows: Sequence[Row] = (),
     ) -> dict[str, float]:
         """Trains on one batch, and returns its metrics.
 
-        `spare` has tokens of the current version, in case the groups have few.
+        `spare` has tokens of the current version, in case the groups have few. `rows` are the groups', which name their
+        teachers.
         """
         trainer, step_metrics, episodes = self.config.trainer, StepMetrics(), [*itertools.chain(*groups)]
         self.learnt = []
@@ -69,6 +80,11 @@ class PolicyUpdate:
         if examples[0].old_logprobs is not None:
             check(episodes, _joined(examples, "old_logprobs"), slice(None), step_metrics)
         examples = self._with_advantages(examples, groups, step_metrics)
+        if self.teachers is not None and not self._algorithm.opd.exact_kl:
+            rows = [row for row, group in zip(rows, groups, strict=True) for _ in group]
+            logprobs = self.teachers.logprobs(examples, rows, self._temperature, step_metrics)
+            examples = _with(examples, teacher_logprobs=logprobs)
+        _note_traces([path for example in examples for path in example.paths], step_metrics)
         self.learnt = [*map(_learnt, episodes, examples)]
 
         mini_batches, remaining = [], iter(examples)
@@ -87,14 +103,21 @@ class PolicyUpdate:
             self._policy_step.step(self.learner, lr, step_metrics)
             if self.critic is not None:
                 step_metrics.note(
-                    "critic/loss", step_metrics.count(self.critic.forward_backward(mini_batch, self._objective())).loss
+                    "critic/loss",
+                    step_metrics.count(
+                        self.critic.forward_backward(for_another_model(mini_batch), self._objective())
+                    ).loss,
                 )
                 lr = learning_rate(trainer.critic.optimizer_config, step, last_step)
                 self._critic_step.step(self.critic, lr, step_metrics)
+        for each, example in zip(self.learnt, examples, strict=True):
+            if example.teacher_logprobs is not None and each["learner_logprobs"]:  # as the loss has worked them out
+                kl = torch.tensor(each["learner_logprobs"]) - example.teacher_logprobs
+                each["advantages"] = (example.advantages - self._teacher_coef * kl).tolist()
         if self.reference is not None:
             step_metrics.note("policy/kl_coef", self._kl_coef)
-            kl = step_metrics.totals()["policy/ref_kl"]
-            self._kl_coef = adapt_coefficient(self._kl_coef, kl, len(episodes), self._algorithm.kl_ctrl)
+            ref_kl = step_metrics.totals()["policy/ref_kl"]
+            self._kl_coef = adapt_coefficient(self._kl_coef, ref_kl, len(episodes), self._algorithm.kl_ctrl)
         return step_metrics.totals()
 
     def save(self, folder: Path) -> None:
@@ -139,12 +162,18 @@ class PolicyUpdate:
             examples = _with(examples, old_logprobs=old, **({"sampler_logprobs": old} if unknown else {}))
         if self.reference is not None:
             examples = _with(
-                examples, ref_logprobs=step_metrics.count(self.reference.forward(examples, self._temperature)).scores
+                examples,
+                ref_logprobs=step_metrics.count(
+                    self.reference.forward(for_another_model(examples), self._temperature)
+                ).scores,
             )
             step_metrics.note("policy/ref_kl", torch.cat([self._kl(example) for example in examples]).mean().item())
         if self.critic is not None:
             examples = _with(
-                examples, old_values=step_metrics.count(self.critic.forward(examples, self._temperature)).scores
+                examples,
+                old_values=step_metrics.count(
+                    self.critic.forward(for_another_model(examples), self._temperature)
+                ).scores,
             )
             step_metrics.note("critic/value", _joined(examples, "old_values").mean().item())
         return examples
@@ -152,6 +181,8 @@ class PolicyUpdate:
     def _with_advantages(
         self, examples: list[Example], groups: Sequence[Sequence[ScoredEpisode]], step_metrics: StepMetrics
     ) -> list[Example]:
+        if not self.config.trainer.learns_from_rewards:
+            return examples
         algorithm, episodes = self._algorithm, [*itertools.chain(*groups)]
         rewards = torch.tensor([episode.reward for episode in episodes], dtype=torch.float64)
         token_rewards = [episode.token_rewards for episode in episodes]
@@ -181,6 +212,7 @@ class PolicyUpdate:
         result = step_metrics.count(self.learner.forward_backward(examples, self._objective()))
         step_metrics.note("policy/loss", result.loss)
         step_metrics.update({f"loss/{name}": value for name, value in result.metrics.items()})
+        step_metrics.note(REVERSE_KL, result.teacher_kl)
         step_metrics.note("policy/clip_fraction", result.clipped / sum(map(len, examples)))
         if examples[0].corrections is not None:
             step_metrics.note("policy/correction_weight", fmean(_joined(examples, "corrections").tolist()))
@@ -222,7 +254,17 @@ class PolicyUpdate:
             self._temperature,
             kl_coef=self._kl_coef if algorithm.use_kl_loss else 0.0,
             entropy_coef=algorithm.entropy_loss_coef if algorithm.use_entropy_loss else 0.0,
+            teacher_coef=self._teacher_coef,
         )
+
+
+def _note_traces(paths: Sequence[TokenSequence], step_metrics: StepMetrics) -> None:
+    if supports := [path.support for path in paths if path.support is not None]:
+        sizes = Support.joined(supports).sizes
+        step_metrics.update({"replay/support_size": float(sizes.mean()), "replay/single": float((sizes == 1).mean())})
+    if any(path.routes is not None for path in paths):
+        [tree] = pack(paths, sum(len(path.ids) for path in paths))
+        step_metrics.note("replay/route_conflicts", tree.route_conflicts / max(int(tree.uses.sum()) - len(tree), 1))
 
 
 def _learnt(episode: ScoredEpisode, example: Example) -> dict[str, Any]:

@@ -90,7 +90,7 @@ class Reinforcement:
             [to_scored_episode(trajectory, self.config, group.version, step - 1) for trajectory in group.scored]
             for group in batch.items
         ]
-        metrics = self.policy_update(groups, step, last_step, batch.spare)
+        metrics = self.policy_update(groups, step, last_step, batch.spare, [group.row for group in batch.items])
         scored = [id(trajectory) for group in batch.items for trajectory in group.scored]
         learnt = dict(zip(scored, self.policy_update.learnt, strict=False))
         batch.entry.episodes.extend(episodes_of(batch.ended, "train", self.source.chat, learnt))
@@ -137,6 +137,8 @@ class Reinforcement:
 
     def _metrics(self, rollouts: RolloutBatch) -> dict[str, float]:
         metrics = {**rollouts.metrics, **rollout_metrics(rollouts.ended, self.source.prompts.envs)}
+        if not self.source.prompts.has_rewards:
+            metrics = {key: value for key, value in metrics.items() if not key.startswith(("reward/", "episodes/"))}
         computed, self._computed = self.engine.computed_tokens - self._computed, self.engine.computed_tokens
         metrics["tokens/engine"] = computed
         metrics["perf/flops"] = self.cost.forward(computed, min(computed, int(metrics["tokens/sampled"])))

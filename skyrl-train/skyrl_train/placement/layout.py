@@ -1,10 +1,11 @@
 """What a run asks of a cluster, and whether the cluster has it."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from skyrl_train.config import SkyRLConfig
-from skyrl_train.config.placement import Role
+from skyrl_train.config.placement import Role, kind_of
 from skyrl_train.error import ConfigError
 
 
@@ -45,7 +46,8 @@ class ClusterLayout:
         self._placement, generator = config.trainer.placement, config.generator
         self.bundles: list[Bundle] = []
         own = [role for role in roles if role != "policy" and self._has_own_ranks(role)]
-        self.groups = [self._group([role for role in roles if role not in own]), *(self._group([r]) for r in own)]
+        self.groups = [self._group([role for role in roles if role not in own])]
+        self.groups += [self._group([*same]) for _, same in itertools.groupby(own, kind_of)]
 
         engines = generator.num_inference_engines if samples and not generator.remote_inference_engine_urls else 0
         size = generator.inference_engine_tensor_parallel_size
@@ -83,7 +85,8 @@ class ClusterLayout:
                 )
 
     def _shape(self, role: Role) -> tuple[int, int]:
-        return getattr(self._placement, f"{role}_num_nodes"), getattr(self._placement, f"{role}_num_gpus_per_node")
+        kind = kind_of(role)
+        return getattr(self._placement, f"{kind}_num_nodes"), getattr(self._placement, f"{kind}_num_gpus_per_node")
 
     def _has_own_ranks(self, role: Role) -> bool:
         if self._shape(role)[1] is None:

@@ -13,17 +13,19 @@ import torch
 from skyrl_gym.rollout import ChatFormat, derive_seed
 from skyrl_train.algorithms.estimators import ESTIMATORS
 from skyrl_train.config import SkyRLConfig
-from skyrl_train.config.placement import Role
+from skyrl_train.config.placement import Role, is_frozen
 from skyrl_train.error import ConfigError, ModelError
 from skyrl_train.generators.skyrl_gym_generator import build_chat_format
 from skyrl_train.inference_engines.native.kv_cache import default_kv_tokens
 from skyrl_train.inference_engines.remote.sglang import RESERVED_TOKENS
+from skyrl_train.inference_engines.traces import Traces
 from skyrl_train.learners.base import Execution
 from skyrl_train.models.hardware import can_use_gpu, choose_device, choose_dtype, gpu_bytes
 from skyrl_train.models.loading import skeleton
 from skyrl_train.models.lora import adapted_layers
 from skyrl_train.models.matmul import bound_kernel_caches
 from skyrl_train.models.router_loss import check_router_loss
+from skyrl_train.models.routes import route_shape
 from skyrl_train.models.source import ModelSource, open_model
 
 logger = logging.getLogger(__name__)
@@ -69,6 +71,13 @@ class RunContext:
         trainer = self.config.trainer
         budget, recomputes = trainer.max_tokens_per_micro_batch, trainer.gradient_checkpointing
         return Execution(budget, self.hardware.dtype, recomputes, prefix_sharing=trainer.prefix_sharing, checks=True)
+
+    @property
+    def traces(self) -> Traces:
+        config = self.config
+        return Traces(
+            config.trainer.algorithm.enable_sample_support_replay, config.generator.enable_return_routed_experts
+        )
 
     @property
     def lora_seed(self) -> int:
@@ -179,6 +188,8 @@ def roles_of(config: SkyRLConfig, command: str) -> list[Role]:
         "ref": command == "dpo" or command == "rl" and algorithm.uses_kl,
         "critic": command == "rl" and ESTIMATORS[algorithm.advantage_estimator].needs_critic,
     }
+    has["critic"] &= config.trainer.learns_from_rewards
+    has |= {role: command == "rl" and not each.server_url for role, each in config.trainer.teacher.by_role().items()}
     return [role for role in has if has[role]]
 
 
@@ -186,19 +197,30 @@ def open_models(config: SkyRLConfig, roles: Iterable[Role] = ()) -> Models:
     """Reads the configs and the tokenizers of the policy and of `roles`, and refuses what cannot be trained."""
     trainer, here = config.trainer, config.trainer.strategy != "tinker"
     models: dict[Role, ModelSource] = {"policy": open_model(str(trainer.policy.model.path), computed_here=here)}
+    if config.generator.enable_return_routed_experts:
+        route_shape(models["policy"].config)  # which refuses a dense model
     check_router_loss(models["policy"].config, trainer.policy.moe_aux_loss_coef)
-    for role in roles:
-        path, key = getattr(trainer, role).model.path, f"trainer.{role}.model.path"
-        if path in (None, trainer.policy.model.path):
-            models[role] = models["policy"]
-            continue
-        models[role] = open_model(path, key)
-        if models[role].tokenizer.get_vocab() != models["policy"].tokenizer.get_vocab():
-            raise ModelError(f"{key}: '{path}' has another vocabulary than the policy, so it cannot read its tokens")
+    models |= {role: open_beside(config, role, models["policy"]) for role in roles}
     for role, source in models.items():
-        if role != "ref" and (lora := getattr(trainer, role).model.lora).target_modules:
+        if not is_frozen(role) and (lora := trainer.keys_of(role).model.lora).target_modules:
             adapted_layers(skeleton(source.config), lora)  # which refuses a name that the model lacks
     return models
+
+
+def open_beside(config: SkyRLConfig, role: Role, policy: ModelSource) -> ModelSource:
+    """Opens a model that must read the policy's tokens."""
+    kind, _, name = role.partition(":")
+    key = f"trainer.teacher.others.{name}" if name else f"trainer.{kind}.model" + ".path" * (kind != "teacher")
+    if (path := config.trainer.path_of(role)) is None or path == config.trainer.policy.model.path:
+        return policy
+    model = open_model(path, key)
+    if model.tokenizer.get_vocab() != policy.tokenizer.get_vocab():
+        raise ModelError(f"{key}: '{path}' has another vocabulary than the policy, so it cannot read its tokens")
+    if kind == "teacher" and model.vocabulary < policy.vocabulary:
+        raise ModelError(
+            f"{key}: '{path}' scores {model.vocabulary} ids, and the policy draws from {policy.vocabulary}"
+        )
+    return model
 
 
 def chat_format(config: SkyRLConfig, model: ModelSource) -> ChatFormat:

@@ -47,6 +47,7 @@ def _native(context: RunContext, key: str) -> Command:
         "generator.max_num_seqs": generator.max_num_seqs,
         "generator.kv_cache_tokens": context.kv_tokens if context.hardware.gpu_bytes else generator.kv_cache_tokens,
         "generator.max_sequence_length": generator.max_sequence_length,
+        "generator.enable_return_routed_experts": generator.enable_return_routed_experts,
         "generator.chat_template": generator.chat_template and absolute(generator.chat_template),
         "generator.chat_template_kwargs": generator.chat_template_kwargs,
         "generator.chat_template_date": generator.chat_template_date and str(generator.chat_template_date),
@@ -73,6 +74,7 @@ def _sglang(context: RunContext, key: str, method: SyncMethod, sleeps: bool, ind
         "random-seed": (context.config.trainer.seed + index) % 2**31,
         "log-level": "warning",
         "skip-server-warmup": True,  # the first sync would cut into it
+        "enable-return-routed-experts": context.traces.routes,
         "enable-memory-saver": sleeps,
         "enable-weights-cpu-backup": sleeps and method == "adapter",
         **(_SGLANG_ON_CPU if on_cpu else {}),
@@ -92,6 +94,7 @@ def _vllm(context: RunContext, key: str, method: SyncMethod, sleeps: bool) -> Co
         context.model.config, context.engine_dtype
     )
     transfer = {"broadcast": "nccl", "ipc": "ipc"}.get(method)
+    raw = generator.sampling_params.temperature == 1 and not context.traces.support
     options: dict[str, Any] = {
         "dtype": dtype_name(context.engine_dtype),
         "tensor-parallel-size": ranks,
@@ -99,7 +102,9 @@ def _vllm(context: RunContext, key: str, method: SyncMethod, sleeps: bool) -> Co
         "max-num-seqs": generator.max_num_seqs,
         "max-model-len": generator.max_sequence_length,
         "kv-cache-memory-bytes": generator.kv_cache_tokens and generator.kv_cache_tokens * token_bytes // ranks,
-        "logprobs-mode": "raw_logprobs" if generator.sampling_params.temperature == 1 else "processed_logprobs",
+        "logprobs-mode": "raw_logprobs" if raw else "processed_logprobs",
+        "return-sampling-mask": context.traces.support,
+        "enable-return-routed-experts": context.traces.routes,
         "generation-config": "vllm",  # not the model's own defaults, such as a repetition penalty
         "enable-prompt-tokens-details": True,
         "disable-uvicorn-access-log": True,

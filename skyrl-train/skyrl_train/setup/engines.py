@@ -28,6 +28,7 @@ from skyrl_train.inference_engines.remote.vllm import VllmClient
 from skyrl_train.models.anatomy import attention_heads
 from skyrl_train.models.loading import skeleton
 from skyrl_train.models.lora import EXPERTS
+from skyrl_train.models.routes import route_shape
 from skyrl_train.placement.launcher import Launcher
 from skyrl_train.serving import api_key
 from skyrl_train.setup.context import RunContext
@@ -46,7 +47,7 @@ _SYNC = "generator.weight_sync_backend"
 
 POLL_SECONDS, ASK_SECONDS, REMINDER_SECONDS, CLOSE_SECONDS = 0.25, 5.0, 60.0, 5.0
 
-_CLIENTS: dict[str, type[Client]] = {"native": NativeClient, "sglang": SglangClient, "vllm": VllmClient}
+CLIENTS: dict[str, type[Client]] = {"native": NativeClient, "sglang": SglangClient, "vllm": VllmClient}
 
 
 def sends_adapter(config: SkyRLConfig) -> bool:
@@ -97,7 +98,7 @@ def engine_count(generator: EngineKeys) -> int:
     return len(generator.remote_inference_engine_urls) or generator.num_inference_engines
 
 
-def engine_url(given: str) -> str:
+def engine_url(given: str, key: str = "generator.remote_inference_engine_urls") -> str:
     """Checks and normalises an engine's URL. It takes `host:port`, and the base of an OpenAI-compatible API, too."""
     url = (given if "://" in given else f"http://{given}").rstrip("/").removesuffix("/v1")
     try:
@@ -107,7 +108,7 @@ def engine_url(given: str) -> str:
     except ValueError:
         pass
     shown = given.rpartition("@")[2]
-    raise ConfigError(f"generator.remote_inference_engine_urls: '{shown}' is not of the form http://host:port")
+    raise ConfigError(f"{key}: '{shown}' is not of the form http://host:port")
 
 
 def engine_urls(config: SkyRLConfig) -> list[str]:
@@ -124,7 +125,9 @@ def check_engines(context: RunContext, trains: bool = True) -> None:
     if in_process(config):
         return
     _check_sync(context)
-    if generator.backend == "vllm" and trains:
+    if trains and context.traces.support:
+        _check_support(config)
+    elif generator.backend == "vllm" and trains:
         _check_vllm_logprobs(config)
     heads = min((layer.queries for layer in attention_heads(context.model.config)), default=0)
     if not engine_urls(config) and heads % generator.inference_engine_tensor_parallel_size:
@@ -149,6 +152,17 @@ def _check_sync(context: RunContext) -> None:
     for method, applies, problem in problems:
         if applies and method == generator.weight_sync_backend:
             raise ConfigError(f"{_SYNC}={method} cannot work, since {problem}; use auto")
+
+
+def _check_support(config: SkyRLConfig) -> None:
+    generator = config.generator
+    for name in ("sampling_params", "eval_sampling_params") if generator.backend != "native" else ():
+        sampling = getattr(generator, name)
+        if sampling.temperature and sampling.top_k < 1 and (sampling.truncates or generator.backend == "vllm"):
+            raise ConfigError(
+                f"{generator.backend} sends a token's support only under a top-k; set generator.{name}.top_k, "
+                "such as to 1024, which top_p will seldom reach"
+            )
 
 
 def _check_vllm_logprobs(config: SkyRLConfig) -> None:
@@ -201,6 +215,7 @@ def build_native_engine(context: RunContext, learner: Any = None) -> NativeEngin
         max_num_seqs=context.config.generator.max_num_seqs,
         end_ids=context.chat.end_ids,
         prefix_sharing=context.config.trainer.prefix_sharing,
+        traces=context.traces,
         base=(
             learner.model
             if learner and shares_base(context.config, context.hardware.dtype, context.engine_dtype)
@@ -342,10 +357,12 @@ def _replicas(context: RunContext, servers: Sequence[tuple[str, Ended]], key: st
         dtype=dtype_name(context.engine_dtype),
         health_timeout=generator.engine_timeout,
         sync_timeout=generator.weight_sync_timeout,
+        traces=context.traces,
+        route_shape=route_shape(context.model.config) if context.traces.routes else (),
     )
     # Enough to keep an engine's queue filled. Running out of files would look like the death of every engine.
     connections = max(min(2 * generator.max_num_seqs, allow_many_connections() // 2 // max(len(servers), 1)), 1)
-    return [Replica(_CLIENTS[generator.backend](url, key, terms), ended, connections) for url, ended in servers]
+    return [Replica(CLIENTS[generator.backend](url, key, terms), ended, connections) for url, ended in servers]
 
 
 def _router(context: RunContext, replicas: Sequence[Replica], sleeps: bool) -> Router:

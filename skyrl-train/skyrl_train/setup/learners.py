@@ -13,7 +13,7 @@ import torch
 
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.files import stored_settings
-from skyrl_train.config.placement import MegatronConfig, Role
+from skyrl_train.config.placement import MegatronConfig, Role, is_frozen, kind_of
 from skyrl_train.config.trainer import LoraConfig, OptimizerConfig
 from skyrl_train.config.trees import flatten
 from skyrl_train.error import ConfigError
@@ -26,7 +26,7 @@ from skyrl_train.models.source import ModelSource
 from skyrl_train.setup.context import Models, RunContext
 
 _READ_BY_RANKS = (
-    *("policy", "ref", "critic", "strategy", "seed"),
+    *("policy", "ref", "critic", "teacher", "strategy", "seed"),
     *("dtype", "max_tokens_per_micro_batch", "gradient_checkpointing", "prefix_sharing"),
 )
 _SPLIT_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe")
@@ -46,14 +46,16 @@ def build_learners(context: RunContext, roles: Sequence[Role], ranks: int = 1) -
     for role in roles:
         free = role == "ref" and "policy" in learners and context.reference_is_free
         learners[role] = WithoutAdapter(learners["policy"]) if free else build(context, role)
+    if isinstance(learners.get("policy"), TorchLearner):
+        learners["policy"].teacher = next((learners[role] for role in roles if kind_of(role) == "teacher"), None)
     return learners
 
 
 def check_ranks(config: SkyRLConfig, models: Models, role: Role, ranks: int) -> None:
     """Refuses what cannot work, without loading weights."""
-    if ranks % (needed := getattr(config.trainer, role).ranks_per_replica(config.trainer.sharding)):
+    if ranks % (needed := config.trainer.keys_of(role).ranks_per_replica(config.trainer.sharding)):
         raise ConfigError(
-            f"the parallel sizes of trainer.{role} need a multiple of {needed} ranks, and it has {ranks}; "
+            f"the parallel sizes of trainer.{kind_of(role)} need a multiple of {needed} ranks, and it has {ranks}; "
             "see trainer.placement, or torchrun's --nproc-per-node"
         )
     _check_quantized(config, models, role, strategy := strategy_of(config, ranks))
@@ -61,15 +63,15 @@ def check_ranks(config: SkyRLConfig, models: Models, role: Role, ranks: int) -> 
 
 
 def _check_quantized(config: SkyRLConfig, models: Models, role: Role, strategy: str) -> None:
-    keys = getattr(config.trainer, role).model
-    asked = role != "ref" and keys.quantization is not None
+    keys = config.trainer.keys_of(role).model
+    asked = not is_frozen(role) and keys.quantization is not None
     if not asked and not models[role].quantized:
         return
-    cause = f"trainer.{role}.model.quantization is set" if asked else f"'{models[role].path}' is quantized"
+    cause = f"trainer.{kind_of(role)}.model.quantization is set" if asked else f"'{models[role].path}' is quantized"
     if asked and models[role].quantized:
         raise ConfigError(f"{cause}, and '{models[role].path}' is quantized already; leave the key out")
-    if role != "ref" and not keys.lora.rank:
-        raise ConfigError(f"{cause}, so only an adapter can be trained; set trainer.{role}.model.lora.rank")
+    if not is_frozen(role) and not keys.lora.rank:
+        raise ConfigError(f"{cause}, so only an adapter can be trained; set trainer.{kind_of(role)}.model.lora.rank")
     if strategy != "plain":
         raise ConfigError(f"{cause}, and {strategy} cannot shard quantized weights; train it on one GPU")
     require_bitsandbytes()
@@ -83,7 +85,9 @@ def strategy_of(config: SkyRLConfig, ranks: int) -> str:
     trainer = config.trainer
     if trainer.strategy not in (None, "fsdp2"):
         return str(trainer.strategy)
-    offloads = any(part.fsdp_config.cpu_offload for part in (trainer.policy, trainer.ref, trainer.critic))
+    offloads = any(
+        part.fsdp_config.cpu_offload for part in (trainer.policy, trainer.ref, trainer.critic, trainer.teacher)
+    )
     return "fsdp2" if ranks > 1 or offloads else "plain"
 
 
@@ -107,10 +111,12 @@ def build_plain(context: RunContext, role: Role, *, trains: bool = True) -> Torc
     Without `trains` it has no optimizer, which is enough to load, score and export.
     """
     lora, optimizer = _training_keys(context, role)
-    dtype = context.hardware.dtype if lora.rank or role == "ref" else torch.float32  # no update needs more when frozen
-    quantization = None if role == "ref" else getattr(context.config.trainer, role).model.quantization
+    dtype = (
+        context.hardware.dtype if lora.rank or is_frozen(role) else torch.float32
+    )  # no update needs more when frozen
+    quantization = None if is_frozen(role) else context.config.trainer.keys_of(role).model.quantization
     model = load_policy(context.models[role].weights_path, context.device, dtype, quantization)
-    model = model.requires_grad_(False) if role == "ref" else model
+    model = model.requires_grad_(False) if is_frozen(role) else model
     adapter = add_adapter(model, lora, context.lora_seed) if lora.rank else None
     return _torch_learner(context, role, model, optimizer if trains else None, adapter)
 
@@ -118,7 +124,7 @@ def build_plain(context: RunContext, role: Role, *, trains: bool = True) -> Torc
 def check_fsdp(config: SkyRLConfig, models: Models, role: Role, ranks: int) -> None:
     from skyrl_train.learners.fsdp.tensor_parallel import check_divisible
 
-    keys, prefix = getattr(config.trainer, role), f"trainer.{role}"
+    keys, prefix = config.trainer.keys_of(role), f"trainer.{kind_of(role)}"
     tensor, sequence = keys.tensor_parallel_size, keys.sequence_parallel_size
     if ranks % (tensor * sequence):
         raise ConfigError(
@@ -153,9 +159,9 @@ def build_fsdp(context: RunContext, role: Role) -> TorchLearner:
     from skyrl_train.learners.fsdp.loading import ShardedLoader
 
     (lora, optimizer), source = _training_keys(context, role), context.models[role]
-    keys = getattr(context.config.trainer, role)
+    keys = context.config.trainer.keys_of(role)
     loader = ShardedLoader(source.weights_path, source.config, keys, context.device, context.hardware.dtype)
-    if role == "ref":
+    if is_frozen(role):
         model, sharding = loader.frozen()
         return _torch_learner(context, role, model, None, None, sharding)
     model, adapter, sharding = loader.trainable(lora, context.lora_seed, value_head=role == "critic")
@@ -165,13 +171,14 @@ def build_fsdp(context: RunContext, role: Role) -> TorchLearner:
 def check_megatron(config: SkyRLConfig, models: Models, role: Role, ranks: int) -> None:
     """Refuses a Megatron-Core split that cannot work. It does not import Megatron-Core, so a dry run needs none."""
     _check_like_llama(config, models[role], "Megatron-Core")
-    own, (splitter, sizes) = getattr(config.trainer, role).megatron_config, megatron_sizes(config, role)
+    own, (splitter, sizes) = config.trainer.keys_of(role).megatron_config, megatron_sizes(config, role)
     if own != MegatronConfig() and own.settled() != sizes.settled():
+        kind = kind_of(role)
         raise ConfigError(
-            f"trainer.{role}.megatron_config differs from the policy's, whose ranks it shares, and Megatron-Core "
-            f"splits a process's models alike. Leave it out, or set trainer.placement.{role}_num_gpus_per_node"
+            f"trainer.{kind}.megatron_config differs from the policy's, whose ranks it shares, and Megatron-Core "
+            f"splits a process's models alike. Leave it out, or set trainer.placement.{kind}_num_gpus_per_node"
         )
-    check_split(models[role].config, sizes, ranks, f"trainer.{splitter}.megatron_config", role)
+    check_split(models[role].config, sizes, ranks, f"trainer.{kind_of(splitter)}.megatron_config", role)
 
 
 def build_megatron(context: RunContext, role: Role) -> Any:
@@ -194,8 +201,8 @@ def megatron_sizes(config: SkyRLConfig, role: Role) -> tuple[Role, MegatronConfi
 
     A model on the policy's ranks is split as the policy is.
     """
-    splitter = role if getattr(config.trainer.placement, f"{role}_num_gpus_per_node") else "policy"
-    return splitter, getattr(config.trainer, splitter).megatron_config
+    splitter = role if getattr(config.trainer.placement, f"{kind_of(role)}_num_gpus_per_node") else "policy"
+    return splitter, config.trainer.keys_of(splitter).megatron_config
 
 
 STRATEGIES = {
@@ -215,8 +222,8 @@ def _torch_learner(
 
 
 def _training_keys(context: RunContext, role: Role) -> tuple[LoraConfig, OptimizerConfig | None]:
-    keys = getattr(context.config.trainer, role)
-    return (LoraConfig(), None) if role == "ref" else (keys.model.lora, keys.optimizer_config)
+    keys = context.config.trainer.keys_of(role)
+    return (LoraConfig(), None) if is_frozen(role) else (keys.model.lora, keys.optimizer_config)
 
 
 def _aux_loss(context: RunContext, role: Role) -> float:

@@ -10,7 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from skyrl_train.config import SkyRLConfig
-from skyrl_train.config.placement import Role
+from skyrl_train.config.placement import Role, is_frozen
 from skyrl_train.config.schema import in_process
 from skyrl_train.config.trainer import LoraConfig
 from skyrl_train.inference_engines.native.kv_cache import kv_bytes_per_token
@@ -109,23 +109,23 @@ def _learners(work: Workload, roles: list[Role], ranks: int) -> DeviceMemory:
 def _weights(work: Workload, role: Role, ranks: int) -> Sizes:
     trainer, size = work.config.trainer, work.dtype.itemsize
     total, trained = parameters(source := work.models.get(role, work.models["policy"]), _lora(work, role))
-    trained = 0 if role == "ref" else trained
+    trained = 0 if is_frozen(role) else trained
     if trainer.strategy == "megatron":
         share = _megatron_share(work, role, source.config, total)
         weights, gradients = size * total * share + 4 * trained / ranks, 4 * trained * share
-    elif getattr(trainer, role).fsdp_config.cpu_offload and work.device.type == "cuda":
+    elif trainer.keys_of(role).fsdp_config.cpu_offload and work.device.type == "cuda":
         return {}
     else:
         weights = (4 * trained + size * (total - trained) - _saved_in_4_bits(work, role, source)) / ranks
         gradients = 4 * trained / ranks
-    if role == "ref":
-        return {"reference": weights}
+    if is_frozen(role):
+        return {"reference" if role == "ref" else role: weights}
     return {f"{role}, with its gradients": weights + gradients, f"{role}'s optimizer": 8 * trained / ranks}
 
 
 def _saved_in_4_bits(work: Workload, role: Role, source: ModelSource) -> float:
     """bitsandbytes quantizes the linear layers but for the head. It does not reach an MoE's stacked experts."""
-    if not source.quantized and (role == "ref" or not getattr(work.config.trainer, role).model.quantization):
+    if not source.quantized and (is_frozen(role) or not work.config.trainer.keys_of(role).model.quantization):
         return 0
     layers = [each for block in blocks(_skeleton(source)).values() for each in block.modules()]
     return (work.dtype.itemsize - NF4_BYTES) * sum(
@@ -148,18 +148,18 @@ def _megatron_share(work: Workload, role: Role, model: Any, total: int) -> float
 def _largest_pass(work: Workload, role: Role, ranks: int) -> Sizes:
     trainer, source, lora = work.config.trainer, work.models.get(role, work.models["policy"]), _lora(work, role)
     execution = Execution(trainer.max_tokens_per_micro_batch, work.dtype, trainer.gradient_checkpointing)
-    plain, keys, model = strategy_of(work.config, ranks) == "plain", getattr(trainer, role), _skeleton(source)
+    plain, keys, model = strategy_of(work.config, ranks) == "plain", trainer.keys_of(role), _skeleton(source)
     splitters = keys.tensor_parallel_size * keys.sequence_parallel_size
     if trainer.strategy == "megatron":  # a pipeline's first stage holds a micro-batch for each stage, so it saves none
         split = megatron_sizes(work.config, role)[1]
         splitters = split.tensor_model_parallel_size * split.context_parallel_size
 
-    frozen = role == "ref" or lora.rank > 0
+    frozen = is_frozen(role) or lora.rank > 0
 
     def sizes(nodes: int) -> Sizes:
         recomputes, tokens = execution.recomputes(work.device, nodes), -(-nodes // splitters)
         one = Activations(model, tokens, work.device, work.dtype, lora.rank, recomputes, autocast=plain and not frozen)
-        saved = {} if role == "ref" else {"activations saved for the backward pass": one.saved()}
+        saved = {} if is_frozen(role) else {"activations saved for the backward pass": one.saved()}
         return saved | {"the head's or a layer's work": one.transient()}
 
     most = min(work.batch, max(work.longest, execution.budget(work.device, work.longest)))
@@ -242,7 +242,7 @@ def _policy_parameters(work: Workload) -> int:
 
 
 def _lora(work: Workload, role: Role) -> LoraConfig:
-    return LoraConfig() if role == "ref" else getattr(work.config.trainer, role).model.lora
+    return LoraConfig() if is_frozen(role) else work.config.trainer.keys_of(role).model.lora
 
 
 @functools.lru_cache(maxsize=8)  # fitting a run to its GPUs asks dozens of times
@@ -261,5 +261,5 @@ def checkpoint_bytes(config: SkyRLConfig, models: Models) -> int:
     """Estimates a checkpoint's size: each trained weight and its two moments, in float32."""
     if config.trainer.strategy == "tinker":
         return 0
-    trained = (role for role in models if role != "ref")
-    return 12 * sum(parameters(models[role], getattr(config.trainer, role).model.lora)[1] for role in trained)
+    trained = (role for role in models if not is_frozen(role))
+    return 12 * sum(parameters(models[role], config.trainer.keys_of(role).model.lora)[1] for role in trained)

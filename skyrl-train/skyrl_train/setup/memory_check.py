@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from skyrl_train.config import SkyRLConfig
+from skyrl_train.config.placement import is_frozen, kind_of
 from skyrl_train.config.trees import merge, nest, plain
 from skyrl_train.error import ConfigError
 from skyrl_train.setup.context import RunContext
@@ -159,9 +160,9 @@ def _changes(work: Workload) -> Iterator[dict[str, Any]]:
             "generator.inference_engine_tensor_parallel_size": 2 * generator.inference_engine_tensor_parallel_size,
         }
     if trainer.strategy != "megatron":
-        offload = {f"trainer.{role}.fsdp_config.cpu_offload": True for role in work.models}
+        offload = {f"trainer.{kind_of(role)}.fsdp_config.cpu_offload": True for role in work.models}
         yield offload if trainer.sharding else {"trainer.strategy": "fsdp2", **offload}
     if not trainer.policy.model.lora.rank:
-        yield {f"trainer.{role}.model.lora.rank": 32 for role in work.models if role != "ref"}
+        yield {f"trainer.{role}.model.lora.rank": 32 for role in work.models if not is_frozen(role)}
     elif not trainer.sharding and not trainer.policy.model.quantization and not work.models["policy"].quantized:
         yield {"trainer.policy.model.quantization": "nf4"}

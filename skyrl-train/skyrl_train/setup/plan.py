@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import logging
 import math
 import os
@@ -168,9 +169,10 @@ def plan_episodes(
     config, given = checked_config(command, settings), given or Given()
     if (env := config.environment.env_class or "").startswith(FROM_PYTHON) and not given.names_env:
         raise not_here(env)
-    training = Prompts.read(() if command == "eval" else required(config, "train_data"), config, given.objects)
+    read = functools.partial(Prompts.read, config=config, objects=given.objects, teaches=command == "rl")
+    training = read(() if command == "eval" else required(config, "train_data"))
     held_out = required(config, "val_data") if command == "eval" else config.data.val_data if command == "rl" else ()
-    validation = Prompts.read(held_out, config, given.objects)
+    validation = read(held_out)
     if given.names_env and env not in training.envs | validation.envs:
         raise ConfigError("env= and tools= would have no effect, since every row names its own env_class")
     if unused := unused_env_configs(config, training, validation):

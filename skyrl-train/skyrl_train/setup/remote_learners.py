@@ -78,6 +78,8 @@ def check_tinker(config: SkyRLConfig, command: str) -> None:
     algorithm, temperature = trainer.algorithm, config.generator.sampling_params.temperature
     lacks = {
         "has no trainer.policy.moe_aux_loss_coef": trainer.policy.moe_aux_loss_coef,
+        "gives nothing to replay": rl
+        and (algorithm.enable_sample_support_replay or config.generator.enable_return_routed_experts),
         "trains only adapters; set trainer.policy.model.lora.rank": not lora.rank,
         f"has a fixed trainer.policy.model.lora.alpha of {ALPHA}": lora.alpha not in (None, ALPHA),
         "adapts all of attention and the MLPs; leave out lora.target_modules": lora.target_modules,

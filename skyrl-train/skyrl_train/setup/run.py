@@ -52,6 +52,7 @@ from skyrl_train.setup.learners import build_learners, check_ranks, prepare_proc
 from skyrl_train.setup.memory_check import fit_on_gpus
 from skyrl_train.setup.plan import MakeGenerator, Plan
 from skyrl_train.setup.remote_learners import build_on_tinker, check_tinker, load_on_ranks, start_ranks
+from skyrl_train.setup.teachers import check_teachers
 from skyrl_train.weight_sync.base import WeightSync
 from skyrl_train.weight_sync.memory import MemorySync
 from skyrl_train.weight_sync.sender import Sender
@@ -283,7 +284,7 @@ def _check_algorithm(config: SkyRLConfig) -> None:
         raise ConfigError(f"the loss '{algorithm.policy_loss_type}' needs pairs; run `skyrl-train dpo`")
     correction_of(config.trainer)
     needs = {estimator.name: estimator.min_group_size, "dynamic sampling": 2 if algorithm.dynamic_sampling.type else 1}
-    for name, needed in needs.items():
+    for name, needed in needs.items() if config.trainer.learns_from_rewards else ():
         if group_size < needed:
             raise ConfigError(
                 f"{name} compares the episodes of a prompt, so generator.n_samples_per_prompt "
@@ -293,5 +294,11 @@ def _check_algorithm(config: SkyRLConfig) -> None:
         raise ConfigError(
             "generator.sampling_params is greedy (temperature 0 or top_k 1), so the policy never explores"
         )
+    if sampling.truncates and not algorithm.enable_sample_support_replay:
+        logger.warning(
+            "top-k and top-p bias the gradient, which is that of the whole distribution; "
+            "trainer.algorithm.enable_sample_support_replay=true makes it exact"
+        )
+    check_teachers(config)
     if (algorithm.overlong_buffer.len or 0) > sampling.max_generate_length:
         raise ConfigError("trainer.algorithm.overlong_buffer.len is over generator.sampling_params.max_generate_length")

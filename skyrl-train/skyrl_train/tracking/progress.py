@@ -13,6 +13,7 @@ from skyrl_train.tracking.notices import failures_beside
 
 _SHOWN = {
     "reward/avg_raw_reward": "reward {:.3f}",
+    "opd/reverse_kl": "KL from the teacher {:.3f}",
     "rollout/reply_length": "reply {:.0f} tokens",
     "policy/logprob_gap": "gap {:.0e}",
     "staleness/version_gap": "{:.1f} versions old",
@@ -20,6 +21,7 @@ _SHOWN = {
     "synthesize/kept": "kept {:.0f}",
     "timing/step": "{:.1f} s",
     "eval/all/avg_score": "eval score {:.3f}",
+    "eval/all/reverse_kl": "eval KL {:.3f}",
     "eval/all/loss": "eval loss {:.3f}",
 }
 

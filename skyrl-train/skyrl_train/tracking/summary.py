@@ -8,7 +8,7 @@ from statistics import fmean
 from skyrl_train.tracking.record import Line, Record, SampleRef
 
 _HEADLINES = (
-    *("eval/all/avg_score", "reward/avg_raw_reward", "rollout/reply_length", "policy/logprob_gap"),
+    *("eval/all/avg_score", "opd/reverse_kl", "reward/avg_raw_reward", "rollout/reply_length", "policy/logprob_gap"),
     *("eval/all/loss", "policy/loss", "dpo/accuracy", "policy/grad_norm"),
 )
 OWN_REWARD_METRICS = ("avg_raw_reward", "avg_shaped_reward", "uniform_groups")  # any other under reward/ is a part

@@ -58,6 +58,25 @@ def test_losses_of_one_token(name, settings, terms, slopes):
     assert terms_and_slopes(name, RATIOS, ADVANTAGES, **settings) == approx(terms, slopes)
 
 
+@pytest.mark.parametrize(
+    ("settings", "masked"),
+    [
+        ({}, [1, 0, 1, 0, 0, 0]),
+        ({"delta_high": 0.5}, [0, 0, 1, 0, 0, 0]),
+        ({"delta_low": 0.5}, [1, 0, 0, 0, 0, 0]),
+        ({"dppo_type": "binary_kl"}, [1, 0, 1, 0, 0, 1]),  # the last one's is 0.95 ln(0.95 / 0.8) + 0.05 ln(1 / 4)
+    ],
+)
+def test_dppo_masks_a_token_by_the_move_of_its_probability_and_not_by_its_ratio(settings, masked):
+    sampler, policy = torch.tensor([0.4, 0.4, 0.7, 0.7, 1e-4, 0.95]), torch.tensor([0.7, 0.7, 0.4, 0.4, 1e-2, 0.8])
+    advantages, leaf = torch.tensor([2.0, -1, -1, 2, 2, -1]), policy.log().requires_grad_()
+    inputs = LossInputs(leaf, leaf.detach(), sampler.log(), advantages, None)
+    terms = POLICY_LOSSES["dppo"].function(inputs, AlgorithmConfig(dppo=settings))
+    terms.loss.sum().backward()
+    assert terms.clipped.tolist() == masked
+    torch.testing.assert_close(leaf.grad, -policy / sampler * advantages * (1 - torch.tensor(masked)))
+
+
 def test_sapo():
     # The gates are sigmoid(ln 3) = 3/4 with τ = 1, and sigmoid(0) = 1/2 with τ = 2. A gate's slope is 4 g (1 - g) r.
     ratio = 1 + math.log(3)

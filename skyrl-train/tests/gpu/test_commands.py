@@ -141,3 +141,12 @@ def test_the_reward_rises(model_of):
     rewards = [line["reward/avg_raw_reward"] for line in lines]
     print(f"\nreward: {rewards[0]:.2f} to {rewards[-1]:.2f} in {len(lines)} steps")
     assert sum(rewards[-3:]) / 3 > rewards[0] + 0.3
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_distillation_with_replayed_sets_and_routes(model_of, exact):
+    settings = [f"trainer.teacher.model={model_of('qwen3')}", "generator.enable_return_routed_experts=true"]
+    settings += [f"trainer.algorithm={{enable_sample_support_replay: true, opd: {{exact_kl: {exact}}}}}"]
+    lines = rl(model_of("qwen3_moe"), 2, *settings, "generator.sampling_params.top_p=0.8")
+    assert_trained(lines, model_of("qwen3_moe"))
+    assert all(line["opd/reverse_kl"] > 0.05 and line["policy/logprob_gap"] < 0.02 for line in lines)

@@ -12,7 +12,8 @@ EVEN = [(index + 0.5) / 1000 for index in range(1000)]
 
 
 def draw_many(logits, uniforms=EVEN, **params):
-    return draw(logits[None], [0] * len(uniforms), [SamplingParams(**params)] * len(uniforms), uniforms)
+    drawn = draw(logits[None], [0] * len(uniforms), [SamplingParams(**params)] * len(uniforms), uniforms)
+    return [(each.token, each.logprob) for each in drawn]
 
 
 def learner_logprob(logits, token, temperature):

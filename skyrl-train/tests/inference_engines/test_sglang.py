@@ -8,11 +8,12 @@ import httpx
 import pytest
 import tiny
 import torch
+from conftest import ENVS
 from servers import PATIENCE, PROMPT, Launcher, SyncedLearner, context_of, engine_python, until
 
 import skyrl_train
 from skyrl_gym.rollout import SamplingParams
-from skyrl_train.error import Error, TrainingError
+from skyrl_train.error import ConfigError, Error, TrainingError
 from skyrl_train.placement.launcher import LocalLauncher
 from skyrl_train.setup.engine_commands import engine_command
 from skyrl_train.setup.engines import Engines
@@ -178,3 +179,20 @@ def test_training_with_weights_that_change_in_flight(train, method):
     steps = train("trainer.max_staleness=1", "trainer.max_training_steps=5", "data.val_data=[]", *METHODS[method])
     assert len(steps) == 5 and all(line["rollout/failed"] == 0 for line in steps)
     assert max(line.get("policy/logprob_gap", 0) for line in steps) < 1e-3
+
+
+def test_the_learner_replays_the_sets_that_it_drew_from(train):
+    settings = ["trainer.algorithm.enable_sample_support_replay=true", "generator.sampling_params.top_p=0.6"]
+    steps = train(*settings, "generator.sampling_params.top_k=30", "generator.sampling_params.temperature=0.8")
+    assert all(line["policy/logprob_gap"] < 1e-4 and 1 <= line["replay/support_size"] < 25 for line in steps)
+    with pytest.raises(ConfigError, match="only under a top-k"):
+        train(*settings)
+
+
+def test_it_teaches_as_a_teacher_in_the_process_does(server, model, configure, monkeypatch, tmp_path):
+    monkeypatch.setenv("SKYRL_API_KEY", server.key)
+    settings = [f"trainer.teacher.model={model}", "trainer.max_training_steps=1", f"environment.env_class={ENVS}:Twice"]
+    places = [f"trainer.teacher.server_url={server.urls[0]}", f"trainer.output_dir={tmp_path / 'local'}"]
+    served, local = (skyrl_train.train(configure(*settings, place)).metrics[-1] for place in places)
+    for key in ("opd/reverse_kl", "policy/grad_norm"):
+        assert served[key] == pytest.approx(local[key], rel=1e-3)

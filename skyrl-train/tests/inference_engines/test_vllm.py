@@ -12,6 +12,8 @@ from servers import PATIENCE, PROMPT, Launcher, SyncedLearner, context_of, engin
 
 from skyrl_gym.rollout import SamplingParams
 from skyrl_train.error import ConfigError, Error, TrainingError
+from skyrl_train.inference_engines.traces import Traces
+from skyrl_train.packing import TokenSequence
 from skyrl_train.placement.launcher import LocalLauncher
 from skyrl_train.setup.engine_commands import engine_command
 from skyrl_train.setup.engines import Engines, connect
@@ -145,5 +147,18 @@ def test_vllm_takes_the_other_commands(server, context):
     assert parsed("ipc", True)[:3] == ["ipc", "raw_logprobs", True]
     settings = ["generator.sampling_params.temperature=0.7", "generator.engine_init_kwargs.enable_prefix_caching=false"]
     assert parsed("broadcast", False, *settings) == ["nccl", "processed_logprobs", False, False]
+    replay = ["trainer.algorithm.enable_sample_support_replay=true", "generator.sampling_params.top_k=9"]
+    assert parsed("disk", False, *replay)[1] == "processed_logprobs"
     with pytest.raises(ConfigError, match="port follows from other settings"):
         parsed("disk", False, "generator.engine_init_kwargs.port=1")
+
+
+async def test_sets_routes_and_a_teachers_logprobs_are_read_from_its_replies(client, monkeypatch):
+    monkeypatch.setattr(
+        client, "_terms", dataclasses.replace(client._terms, traces=Traces(True, True), route_shape=(1, 1))
+    )
+    sample = await client.sample(PROMPT, SamplingParams(max_tokens=2, top_k=5, seed=98))
+    assert sample.support.sets() == [[10, 0], [11, 0]] and sample.routes.ravel().tolist() == [*PROMPT, 10]
+    with pytest.raises(Error, match="did not send the set"):
+        await client.sample(PROMPT, SamplingParams(max_tokens=2, top_k=5))
+    assert await client.score(TokenSequence([1, 5, 6, 7, 8], [1, 3]), 1.0) == [-0.05, -0.07]

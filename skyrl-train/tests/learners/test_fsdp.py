@@ -286,3 +286,19 @@ def test_what_cannot_work_is_refused(tiny_model, role, count, setting, message):
     with pytest.raises(ConfigError, match=message):
         context = cases.context_of(tiny_model(), "trainer.strategy=fsdp2", f"trainer.{role}.{setting}")
         check_fsdp(context.config, context.models, role, count)
+
+
+@pytest.mark.parametrize("mode", [*MODES, "three"])
+def test_replayed_sets_and_routes(on, tiny_model, mode):
+    case, folder = functools.partial(cases.gradients, examples=cases.with_traces(cases.batch())), tiny_model(
+        "qwen3_moe"
+    )
+    assert_same_updates(on(mode, case, folder, "trainer.gradient_checkpointing=true"), case(folder))
+
+
+@pytest.mark.parametrize("mode", [*MODES, "three"])
+def test_the_exact_kl_from_a_sharded_teacher(on, tiny_model, mode):
+    case = functools.partial(cases.distilled, teacher=tiny_model(seed=1))
+    found, expected = on(mode, case, tiny_model("qwen3")), case(tiny_model("qwen3"))
+    assert_same_updates(found, expected)
+    assert found[-1][0][0].teacher_kl == pytest.approx(expected[0][0].teacher_kl, rel=1e-4)

@@ -8,6 +8,7 @@ import megatron_cases
 import pytest
 import tiny
 import torch
+from learner_cases import with_traces
 from ranks import Ranks
 from safetensors.torch import load_file, save_file
 
@@ -323,3 +324,13 @@ def test_what_one_rank_cannot_read_fails_on_all(ranks, tmp_path, tiny_model):
     calls = [("load", tmp_path / "other")]
     for error in ranks.attempt(2, megatron_cases.on_megatron, settings_of(tiny_model(), *split("pp2")), calls):
         assert isinstance(error, CheckpointError) and "another model" in str(error)
+
+
+@pytest.mark.parametrize("layout", ["tp2", "pp2", "cp2", "ep2"])
+def test_replayed_sets_and_routes(both, tmp_path, tiny_model, layout):
+    def calls(folder):
+        return [("forward_backward", with_traces(EXAMPLES), OBJECTIVE), ("optim_step", 0.0), ("save", folder)]
+
+    ours, theirs = both(2, layout, settings_of(tiny_model("qwen3_moe"), RECOMPUTED, *BARE), calls)
+    assert_same_pass(ours[0], theirs[0])
+    assert_close(gradient(tmp_path / "ours"), gradient(tmp_path / "theirs"))

@@ -151,3 +151,10 @@ def test_preflight_on_a_cluster_of_its_own(arguments, start, tmp_path):
     assert run.returncode == 0 and printed.count("\nok ") == 12 and "ref node 0: 0.5 CPUs" in printed, printed + said
     assert len(family) > 5 and until(lambda: not alive(family), 30)
     assert [path.name for path in tmp_path.iterdir()] == ["six.jsonl"]
+
+
+def test_a_teacher_on_ranks_of_its_own(on_cluster, command, tiny_model, tmp_path):
+    own = [f"trainer.teacher.model={tiny_model(seed=1)}", "trainer.max_training_steps=1", "data.val_data=[]"]
+    own += ["trainer.placement={policy_num_gpus_per_node: 1, teacher_num_gpus_per_node: 1}"]
+    done = command("rl", *on_cluster, *own)
+    assert done.returncode == 0 and logged(tmp_path / "run")[-1]["opd/reverse_kl"] > 0.05, done.stderr

@@ -90,6 +90,19 @@ def test_a_later_run_starts_afresh_and_equals_one_process(servers, configure, tm
     assert_same_run(train(configure(algorithm, *servers.settings())), alone)
 
 
+def test_a_teacher_on_the_trainers_ranks_equals_one_process(servers, configure, tiny_model, tmp_path):
+    settings = [f"trainer.teacher.model={tiny_model(seed=1)}", "generator.sampling_params.top_k=9"]
+    settings += ["trainer.algorithm={enable_sample_support_replay: true, opd: {use_task_reward: true}}"]
+    alone = train(configure(*settings, f"trainer.output_dir={tmp_path / 'alone'}"))
+    trainer = two_ranks(tiny_model(), settings[0])
+    try:
+        where = [f"trainer.placement.trainer_url={trainer.url}", servers.settings(1)[1]]
+        until(lambda: trainer.ended() or answers(trainer.url))
+        assert_same_run(train(configure(*settings, *where)), alone)
+    finally:
+        trainer.stop()
+
+
 def test_a_checkpoint_of_two_ranks_resumes_on_one_and_back(servers, configure, tmp_path):
     whole = train(configure("trainer.eval_interval=1", f"trainer.output_dir={tmp_path / 'whole'}"))
     for step, where in enumerate((servers.settings(), [], servers.settings()), 1):

@@ -53,17 +53,24 @@ class Decoding:
         return f"transformers' model, {how}; not the prefix cache: {self.reason}"
 
     def build(
-        self, config: Any, kv_tokens: int, max_running: int, device: torch.device, dtype: torch.dtype, base: Any = None
+        self,
+        config: Any,
+        kv_tokens: int,
+        max_running: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        base: Any = None,
+        routes: bool = False,
     ) -> tuple[Any, Any]:
-        """A decoder that has no weights yet, and its scheduler."""
+        """A decoder that has no weights yet, and its scheduler. With `routes`, it gives each request its own."""
         if self.name == "stateful":
-            model = SamplerModel(config, self.attention, device, dtype, base)
+            model = SamplerModel(config, self.attention, device, dtype, base, routes)
             decoder = StateDecoder(model, self.abilities, kv_bytes_per_token(config, dtype))
             return decoder, StateScheduler(kv_tokens, max_running, decoder)
         cache, scheduler = KVCache(kv_tokens, device, dtype), Scheduler(kv_tokens, max_running)
         if self.name == "fused":
-            return FusedDecoder(config, cache), scheduler
-        return PagedDecoder(SamplerModel(config, PAGED_ATTENTION, device, dtype, base), cache), scheduler
+            return FusedDecoder(config, cache, routes), scheduler
+        return PagedDecoder(SamplerModel(config, PAGED_ATTENTION, device, dtype, base, routes), cache), scheduler
 
 
 def choose_decoding(config: Any, limit: PrefixSharing = "auto") -> Decoding:

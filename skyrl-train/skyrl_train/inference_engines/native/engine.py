@@ -13,8 +13,9 @@ from skyrl_train.compute import compute
 from skyrl_train.config.trainer import PrefixSharing
 from skyrl_train.error import Error
 from skyrl_train.inference_engines.native.decoders import choose_decoding
-from skyrl_train.inference_engines.native.sampling import draw
+from skyrl_train.inference_engines.native.sampling import Drawn, draw
 from skyrl_train.inference_engines.native.scheduler import Detokenize, Request
+from skyrl_train.inference_engines.traces import NO_TRACES, Traces
 from skyrl_train.models.anatomy import text_config
 from skyrl_train.weight_sync.check import Digests, digests_of
 
@@ -39,25 +40,38 @@ class NativeEngine:
         end_ids: Sequence[int] = (),
         prefix_sharing: PrefixSharing = "auto",
         base: Any = None,
+        traces: Traces = NO_TRACES,
     ) -> None:
+        self.traces = traces
         self.computed_tokens, self.end_ids, self.dtype = 0, tuple(end_ids), dtype
         self._vocab_size, self._kv_tokens, self._detokenize = text_config(config).vocab_size, kv_tokens, detokenize
         self.shares_base = base is not None
         self.decoding = choose_decoding(
             config, "flat" if self.shares_base and prefix_sharing == "auto" else prefix_sharing
         )
-        self._decoder, self._scheduler = self.decoding.build(config, kv_tokens, max_num_seqs, device, dtype, base)
+        self._decoder, self._scheduler = self.decoding.build(
+            config, kv_tokens, max_num_seqs, device, dtype, base, traces.routes
+        )
         self._version: int | None = None
         self._replies: dict[Request, asyncio.Future[Sample]] = {}
         self._between_steps = asyncio.Lock()
         self._driver: asyncio.Task[None] | None = None
 
-    async def sample(self, prompt_ids: Sequence[int], params: SamplingParams) -> Sample:
-        return await self._submit(prompt_ids, params)[1]
+    async def sample(self, prompt_ids: Sequence[int], params: SamplingParams, traces: Traces | None = None) -> Sample:
+        """Samples a reply, with these `traces` or else the engine's own. It has routes only if those ask for them."""
+        self.check(prompt_ids, params)
+        return await self._submit(Request(prompt_ids, params, traces or self.traces))
+
+    async def score(self, prompt_ids: Sequence[int], reply_ids: Sequence[int], temperature: float) -> list[float]:
+        """The logprobs of a given reply. It is decoded beside the other requests, and shares their prefixes."""
+        self.check([*prompt_ids, *reply_ids], SamplingParams(max_tokens=1))
+        params = SamplingParams(max_tokens=len(reply_ids), temperature=temperature)
+        return (await self._submit(Request(prompt_ids, params, forced=reply_ids))).logprobs
 
     async def stream(self, prompt_ids: Sequence[int], params: SamplingParams) -> AsyncGenerator[tuple[Sample, bool]]:
         """The tokens as they are drawn, and whether they are the last. Closing it aborts the request."""
-        request, reply = self._submit(prompt_ids, params)
+        self.check(prompt_ids, params)
+        reply = self._submit(request := Request(prompt_ids, params))
         news, given, last = asyncio.Event(), 0, False
         request.on_token = news.set
         reply.add_done_callback(lambda _: news.set())
@@ -116,14 +130,12 @@ class NativeEngine:
         self._decoder.load(weights)
         self._version = version
 
-    def _submit(self, prompt_ids: Sequence[int], params: SamplingParams) -> tuple[Request, asyncio.Future[Sample]]:
-        self.check(prompt_ids, params)
-        request = Request(prompt_ids, params)
+    def _submit(self, request: Request) -> asyncio.Future[Sample]:
         reply = self._replies[request] = asyncio.get_running_loop().create_future()
         self._scheduler.waiting.append(request)
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
-        return request, reply
+        return reply
 
     async def _drive(self) -> None:
         while self._replies:
@@ -146,15 +158,19 @@ class NativeEngine:
             return
         drawn = await compute(self._run, step)
         self.computed_tokens += step.computed
-        for request, (token, logprob) in zip(step.requests, drawn, strict=True):
+        for request, (token, logprob, support) in zip(step.requests, drawn, strict=True):
+            request.support += [] if support is None else [support]
             request.append(token, logprob, version, self._detokenize)
             if request.stop_reason and not self._replies[request].done():
-                self._replies[request].set_result(request.result())
+                self._replies[request].set_result(request.traced_result())
 
-    def _run(self, step: Any) -> list[tuple[int, float]]:
-        params = [request.params for request in step.requests]
-        drawn = draw(self._decoder(step), step.rows, params, [request.random.random() for request in step.requests])
-        if not all(math.isfinite(logprob) for _, logprob in drawn):
+    def _run(self, step: Any) -> list[Drawn]:
+        requests: list[Request] = step.requests
+        params, uniforms = [each.params for each in requests], [each.random.random() for each in requests]
+        traced = {at for at, each in enumerate(requests) if each.traces.support}
+        forced = {at: each.forced_token for at, each in enumerate(requests) if each.forced_token is not None}
+        drawn = draw(self._decoder(step), step.rows, params, uniforms, traced, forced)
+        if not all(math.isfinite(each.logprob) for each in drawn):
             raise Error("the model's logits are not finite; its weights may have diverged")
         return drawn
 

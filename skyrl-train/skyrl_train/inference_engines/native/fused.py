@@ -18,6 +18,7 @@ from skyrl_train.inference_engines.native.kv_cache import KVCache
 from skyrl_train.inference_engines.native.scheduler import Step
 from skyrl_train.models.attention import AttentionOptions
 from skyrl_train.models.matmul import PackedLinear
+from skyrl_train.models.routes import no_routes
 
 type Hidden = Float[Tensor, "tokens hidden"]
 type Copies = list[Callable[[], list[tuple[str, Tensor]]]]  # each gives some weights, by their names in a checkpoint
@@ -107,6 +108,11 @@ class Layer:
         rotating.copy_(torch.addcmul(rotating * cos, rotating.roll(qkv.shape[-1] // 2, -1), sin))
         return qkv[:, : self._heads], qkv[:, self._heads :].unflatten(1, (2, -1))
 
+    @property
+    def routes(self) -> Tensor | None:
+        """The experts of the tokens that it last finished, if it has any."""
+        return self._mlp.routes if isinstance(self._mlp, _Experts) else None
+
     def finish(self, hidden: Hidden, attended: Heads) -> Hidden:
         hidden += self._out(attended.flatten(1))
         hidden += self._mlp(self._mlp_norm(hidden).to(self._dtype))
@@ -126,10 +132,12 @@ class _Experts:
     def __init__(self, config: Any, weights: Weights) -> None:
         self._top_k, self._normalise = config.num_experts_per_tok, config.norm_topk_prob
         self._router = weights.linear("mlp.gate")
+        self.routes = torch.empty(0)  # of the last call
         self._experts = [_Mlp(config, gate_up, down) for gate_up, down in weights.experts("mlp.experts")]
 
     def __call__(self, x: Hidden) -> Hidden:
         shares, routes = self._router(x).float().softmax(-1).topk(self._top_k)
+        self.routes = routes
         if self._normalise:
             shares /= shares.sum(-1, keepdim=True)
         order = routes.flatten().argsort(stable=True)
@@ -143,7 +151,8 @@ class _Experts:
 
 
 class FusedDecoder:
-    def __init__(self, config: Any, cache: KVCache) -> None:
+    def __init__(self, config: Any, cache: KVCache, records_routes: bool = False) -> None:
+        self._records_routes = records_routes
         self._config, self.cache, self._like = config, cache, cache.like
         self._rotary = LlamaRotaryEmbedding(config).to(self._like.device)
         self._layers: list[Layer] = []
@@ -198,4 +207,10 @@ class FusedDecoder:
                 parts = [attend_to_prompt(q, cache, at, plain) for q, at in zip(prefill_queries, prompts, strict=True)]
                 attended = torch.cat([*parts, attended])
             hidden = layer.finish(hidden, attended)
+        if self._records_routes:
+            routes = no_routes(self._config, ids)
+            for index, layer in enumerate(self._layers):
+                if (own := layer.routes) is not None:
+                    routes[-len(own) :, index] = own
+            step.note_routes(routes.cpu().numpy(), self.cache.routes(routes.shape[1:]))
         return self._head(self._norm(hidden).to(self._like.dtype)).float()

@@ -4,12 +4,14 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from skyrl_train.error import ConfigError
 from skyrl_train.models.anatomy import attention_heads, text_config
+from skyrl_train.packing import Experts
 
 PADDING_SLOT = 0  # always zeros
 SCRATCH_SLOT = 1  # written, never read
@@ -118,6 +120,7 @@ class KVCache:
     def __init__(self, tokens: int, device: torch.device, dtype: torch.dtype) -> None:
         self._tokens, self.like = tokens, torch.empty(0, device=device, dtype=dtype)
         self.layers: list[LayerCache] = []
+        self._routes: Experts | None = None
 
     def layer(self, index: int, heads: tuple[int, int], slots: int) -> LayerCache:
         """A layer's memory, with at least `slots`. `heads` are the number and the size of its key heads."""
@@ -133,6 +136,12 @@ class KVCache:
                 ) from error
             self.layers[index][: len(old)] = old
         return self.layers[index]
+
+    def routes(self, shape: Sequence[int]) -> Experts:
+        """The experts of each slot's token, kept on the host. `shape` is that of one token's."""
+        if self._routes is None:
+            self._routes = np.empty((self._tokens + RESERVED_SLOTS, *shape), np.int16)
+        return self._routes
 
     def release(self) -> None:
         self.layers = []

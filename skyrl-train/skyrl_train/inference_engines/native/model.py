@@ -1,5 +1,6 @@
 """Holds transformers' model for the sampler: with weights of its own, or with a learner's frozen ones."""
 
+import contextlib
 import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from skyrl_train.models import calls
 from skyrl_train.models.anatomy import text_weights
 from skyrl_train.models.loading import build_policy, make_tables
+from skyrl_train.models.routes import no_routes, recording
 from skyrl_train.weight_sync.layout import as_stored
 
 
@@ -20,8 +22,18 @@ class SamplerModel:
     does not merge the two: a small adapter would round away in bfloat16.
     """
 
-    def __init__(self, config: Any, attention: str, device: torch.device, dtype: torch.dtype, base: Any = None) -> None:
+    def __init__(
+        self,
+        config: Any,
+        attention: str,
+        device: torch.device,
+        dtype: torch.dtype,
+        base: Any = None,
+        routes: bool = False,
+    ) -> None:
         self.device, self._dtype = device, dtype
+        self.records_routes = routes
+        self.routes: Any = None  # if so, those of the last call, as an array of [rows, tokens, layers, top-k]
         if base is None:
             self.model = build_policy(config, torch.device("meta"))
             make_tables(self.model, device)
@@ -53,8 +65,11 @@ class SamplerModel:
 
     def logits(self, ids: Tensor, last: int, **keywords: Any) -> tuple[Tensor, Any]:
         """The logits of the `last` columns, and the model's cache if it returns one."""
-        with torch.no_grad(), calls.autocast(self.device, self._dtype):
+        with contextlib.ExitStack() as during, torch.no_grad(), calls.autocast(self.device, self._dtype):
+            if self.records_routes:
+                during.enter_context(recording(self.model, routes := no_routes(self.model.config, ids)))
             logits, cache = calls.logits_at(self.model, ids, slice(-last, None), **keywords)
+        self.routes = routes.unflatten(0, ids.shape).cpu().numpy() if self.records_routes else None
         return logits.float(), cache
 
     def _set(self, name: str, tensor: Tensor) -> None:

@@ -37,7 +37,10 @@ class PagedDecoder:
     def __call__(self, step: Step) -> Float[Tensor, "decodes vocabulary"]:
         ids, positions, writes = torch.tensor(step.inputs(), device=self._model.device)
         paged = _PagedStep(step, writes, self.cache)
-        return self._model.logits(ids[None], len(step.decodes), position_ids=positions[None], paged=paged)[0][0]
+        logits = self._model.logits(ids[None], len(step.decodes), position_ids=positions[None], paged=paged)[0][0]
+        if self._model.records_routes:
+            step.note_routes(self._model.routes[0], self.cache.routes(self._model.routes.shape[2:]))
+        return logits
 
 
 class _PagedStep:

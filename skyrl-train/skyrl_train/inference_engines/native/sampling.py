@@ -2,16 +2,25 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int64
+from numpy.typing import NDArray
 from torch import Tensor
 
 from skyrl_gym.rollout import SamplingParams
 
 BLOCK = 128  # tokens; it divides the vocabularies of the Llama and Qwen families
+
+
+class Drawn(NamedTuple):
+    token: int
+    logprob: float  # over the support, if it has one
+    support: NDArray[np.int32] | None = None
 
 
 @torch.inference_mode()
@@ -20,37 +29,58 @@ def draw(
     rows: Sequence[int],
     params: Sequence[SamplingParams],
     uniforms: Sequence[float],
-) -> list[tuple[int, float]]:
-    """A token and its logprob for each request, given its row of logits and one uniform number in [0, 1)."""
-    alike = defaultdict(list)
+    traced: Collection[int] = (),
+    forced: Mapping[int, int] | None = None,
+) -> list[Drawn]:
+    """A token and its logprob for each request, given its row of logits and one uniform number in [0, 1).
+
+    The requests whose indices are `traced` get their support too. Those in `forced` take the token that it gives.
+    """
+    alike, forced = defaultdict(list), forced or {}
     for index, each in enumerate(params):
-        alike[each.temperature, each.top_k, each.top_p].append(index)
-    drawn: dict[int, tuple[int, float]] = {}
-    for (temperature, top_k, top_p), indices in alike.items():
+        alike[each.temperature, each.top_k, each.top_p, index in traced, index in forced].append(index)
+    drawn: dict[int, Drawn] = {}
+    for (temperature, top_k, top_p, has_support, is_forced), indices in alike.items():
         picked = [rows[index] for index in indices]
         scaled = logits if picked == list(range(len(logits))) else logits[picked]
         if temperature not in (0, 1):
             scaled = (scaled - scaled.amax(-1, keepdim=True)) / temperature
+        if is_forced:  # such a token may be too unlikely for a probability in float32
+            tokens = torch.tensor([forced[index] for index in indices], device=logits.device)[:, None]
+            logprobs = scaled.log_softmax(-1).gather(1, tokens)
+            drawn.update(zip(indices, map(Drawn, tokens[:, 0].tolist(), logprobs[:, 0].tolist()), strict=True))
+            continue
         probs = scaled.softmax(-1)
+        points = probs.new_tensor([uniforms[index] for index in indices])[:, None]
         if temperature == 0:
             tokens = scaled.argmax(-1, keepdim=True)
+        elif top_k is None and top_p == 1:
+            tokens = _invert_cdf_by_blocks(probs, points)
         else:
-            tokens = _draw(probs, top_k, top_p, probs.new_tensor([uniforms[index] for index in indices])[:, None])
-        logprobs = probs.gather(1, tokens).log()
-        drawn.update(zip(indices, zip(tokens[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True), strict=True))
+            kept, candidates = _truncate(probs, top_k, top_p)
+            mass = kept.cumsum(-1)
+            tokens = candidates.gather(1, _find(mass, points * mass[:, -1:]))
+        chosen, sets = probs.gather(1, tokens), [None] * len(indices)
+        if has_support:
+            chosen, sets = chosen / mass[:, -1:], _members(kept, candidates)
+        drawn.update(zip(indices, map(Drawn, tokens[:, 0].tolist(), chosen.log()[:, 0].tolist(), sets), strict=True))
     return [drawn[index] for index in range(len(params))]
 
 
-def _draw(probs: Tensor, top_k: int | None, top_p: float, uniforms: Tensor) -> Int64[Tensor, "rows 1"]:
-    if top_k is None and top_p == 1:
-        return _invert_cdf_by_blocks(probs, uniforms)
+def _truncate(probs: Tensor, top_k: int | None, top_p: float) -> tuple[Tensor, Tensor]:
+    """The likeliest tokens' probabilities, falling, with zeros for those that top-p leaves out; and those tokens."""
     # As in transformers, top-p is a share of what top-k leaves, and keeps the token that crosses it.
     probs, tokens = probs.topk(min(top_k or probs.shape[1], probs.shape[1]))
     if top_p < 1:
         mass = probs.cumsum(-1)
         probs[:, 1:] *= mass[:, :-1] < top_p * mass[:, -1:]
-    mass = probs.cumsum(-1)
-    return tokens.gather(1, _find(mass, uniforms * mass[:, -1:]))
+    return probs, tokens
+
+
+def _members(kept: Tensor, candidates: Tensor) -> list[Any]:
+    sizes = (kept > 0).sum(-1).tolist()
+    rows = candidates[:, : max(sizes)].to("cpu", torch.int32).numpy()
+    return [row[:size].copy() for row, size in zip(rows, sizes, strict=True)]
 
 
 def _invert_cdf_by_blocks(weights: Tensor, uniforms: Tensor) -> Int64[Tensor, "rows 1"]:

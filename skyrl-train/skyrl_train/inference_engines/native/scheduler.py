@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from skyrl_gym.rollout import Sample, SamplingParams
 from skyrl_train.inference_engines.native.kv_cache import RESERVED_SLOTS, ROOT, SCRATCH_SLOT, PrefixCache
+from skyrl_train.inference_engines.traces import NO_TRACES, Traces, traced
+from skyrl_train.packing import Experts, Support
 
 type Detokenize = Callable[[Sequence[int]], str]
 
@@ -18,8 +20,14 @@ PREFILL_TOKENS = 2048  # a step admits no further request once it has this many 
 
 
 class Request:
-    def __init__(self, prompt_ids: Sequence[int], params: SamplingParams) -> None:
-        self.params = params
+    def __init__(
+        self, prompt_ids: Sequence[int], params: SamplingParams, traces: Traces = NO_TRACES, forced: Sequence[int] = ()
+    ) -> None:
+        """With `forced`, the reply is those ids, and only their logprobs are news."""
+        self.params, self.traces, self._forced = params, traces.of(params), forced
+        self.support: list[NDArray[np.int32]] = []
+        self.routes: list[Experts] = []  # in pieces, of its first `routed` ids
+        self.routed = 0
         self.ids = list(prompt_ids)  # the prompt, then the reply so far
         self.random = random.Random(params.seed)
         self.stop_reason: Literal["stop", "length"] | None = None
@@ -31,6 +39,15 @@ class Request:
         self._versions: list[int] = []
         # A token is at least one byte. The spare ones take the damage of decoding from the middle of a character.
         self._stop_window = max((len(stop.encode()) for stop in params.stop), default=0) + 4
+
+    @property
+    def forced_token(self) -> int | None:
+        return self._forced[len(self._logprobs)] if self._forced else None
+
+    def note_routes(self, last: Experts) -> None:
+        """Takes the routes of its last ids. Those that it has already stay, since they are what it drew with."""
+        self.routes.append(last[len(last) - (len(self.ids) - self.routed) :])
+        self.routed = len(self.ids)
 
     def append(self, token: int, logprob: float, version: int, detokenize: Detokenize) -> None:
         self.ids.append(token)
@@ -47,6 +64,10 @@ class Request:
         """The reply so far, from its token `start` on."""
         ids = self.ids[len(self.ids) - len(self._logprobs) + start :]
         return Sample(ids, self._logprobs[start:], self._versions[start:], self.stop_reason or "length")
+
+    def traced_result(self) -> Sample:
+        support = Support.of(self.support) if self.traces.support else None
+        return traced(self.result(), support, np.concatenate(self.routes) if self.traces.routes else None)
 
     def _completes_stop_string(self, detokenize: Detokenize) -> bool:
         if not self.params.stop:
@@ -102,6 +123,13 @@ class Step:
             positions += range(len(span.slots) - len(span.ids), len(span.slots))
             writes += [SCRATCH_SLOT] if span.cached else span.slots[-len(span.ids) :].tolist()
         return [ids, positions, writes]
+
+    def note_routes(self, routes: Experts, by_slot: Experts) -> None:
+        """Keeps the routes of `inputs` with their slots, and gives each request all that it lacks, cached ones too."""
+        slots = [span.slots[-len(span.ids) :] for span in (*self.prefills, *self.decodes)]
+        by_slot[np.concatenate(slots)] = routes
+        for request in self.requests:
+            request.note_routes(by_slot[request.slots[request.routed : request.held]])
 
     @property
     def slots_used(self) -> int:

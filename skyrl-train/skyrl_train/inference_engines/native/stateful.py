@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -18,6 +19,7 @@ from torch import Tensor
 from skyrl_train.inference_engines.native.model import SamplerModel
 from skyrl_train.inference_engines.native.scheduler import PREFILL_TOKENS, Request
 from skyrl_train.models import states
+from skyrl_train.packing import Experts
 
 ROOM_TO_GROW = 16  # tokens for each request, so that one that has just joined need not give way at once
 
@@ -96,6 +98,7 @@ class _Batch:
 class _Saved(NamedTuple):
     cache: Any
     logits: Tensor | None  # of the next token
+    routes: list[Experts]  # in pieces, if they are recorded
 
 
 class StateDecoder:
@@ -138,8 +141,10 @@ class StateDecoder:
             if request not in logits:
                 groups[tuple(request.ids)].append(request)
         for ids, requests in groups.items():
-            cache, first = self._prefill(ids, step)
+            cache, first, routes = self._prefill(ids, step)
             logits |= dict.fromkeys(requests, first)
+            for request in requests if routes else ():
+                request.note_routes(routes[0])
             if self._can.decodes:
                 rows = [_Row(request, len(ids), step.epoch) for request in requests]
                 self._batches.append(_Batch(states.select(cache, [0] * len(rows)), rows))
@@ -158,7 +163,8 @@ class StateDecoder:
             return batch
         for at, row in enumerate(batch.rows):
             if row.request not in running and row.epoch == self._epoch and self._can.resumes:
-                self._saved.setdefault(tuple(row.request.ids[: row.length]), _Saved(_part(batch, [at]).cache, None))
+                saved = _Saved(_part(batch, [at]).cache, None, [*row.request.routes])
+                self._saved.setdefault(tuple(row.request.ids[: row.length]), saved)
         return _part(batch, kept) if kept else None
 
     def _decode(self, batch: _Batch, step: StateStep) -> dict[Request, Tensor]:
@@ -166,22 +172,30 @@ class StateDecoder:
         logits, batch.cache = self._run(ids, lengths, batch.cache)
         batch.rows = [row._replace(length=row.length + 1) for row in batch.rows]
         step.computed += len(ids)
+        for at, row in enumerate(batch.rows if self._model.records_routes else ()):
+            row.request.note_routes(self._model.routes[at])
         return {row.request: own for row, own in zip(batch.rows, logits, strict=True)}
 
-    def _prefill(self, ids: tuple[int, ...], step: StateStep) -> tuple[Any, Tensor]:
-        """The state after these ids, and the next token's logits. It goes on from the longest saved prefix."""
+    def _prefill(self, ids: tuple[int, ...], step: StateStep) -> tuple[Any, Tensor, list[Experts]]:
+        """The state after these ids, the next token's logits, and any routes as one piece.
+
+        It goes on from the longest saved prefix.
+        """
         if (same := self._saved.get(ids)) is not None and same.logits is not None:
             self._saved.move_to_end(ids)
-            return same.cache, same.logits
+            return same.cache, same.logits, same.routes
         prefixes = (own for own in self._saved if len(own) < len(ids) and own == ids[: len(own)])
         known = max(prefixes, key=len, default=()) if self._can.resumes else ()
         cache, size = states.fork(self._saved[known].cache) if known else None, PREFILL_TOKENS
+        routes = [*self._saved[known].routes] if known else []
         for start in range(len(known), len(ids), size := size if self._can.resumes else len(ids)):
             logits, cache = self._run([ids[start : start + size]], [start], cache)
+            routes += [self._model.routes[0]] if self._model.records_routes else []
+        routes = [np.concatenate(routes)] if routes else []
         step.computed += len(ids) - len(known)
         if self._can.decodes:
-            self._saved[ids] = _Saved(cache, logits[0])
-        return cache, logits[0]
+            self._saved[ids] = _Saved(cache, logits[0], routes)
+        return cache, logits[0], routes
 
     def _run(self, rows: Sequence[Sequence[int]], lengths: Sequence[int], cache: Any) -> tuple[Tensor, Any]:
         """Runs rows of ids that follow `lengths` others in the cache. Returns each row's last logits, and the cache."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import operator
 import resource
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -11,9 +12,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import numpy as np
+
 from skyrl_gym.http import HttpClient, NoAnswer, TooLong
 from skyrl_gym.rollout import Sample, SamplingParams
 from skyrl_train.error import Error
+from skyrl_train.inference_engines.traces import NO_TRACES, Traces, traced
+from skyrl_train.packing import Experts, Support, TokenSequence
 from skyrl_train.serving import KEY_VARIABLE, authorization
 from skyrl_train.weight_sync.base import Receiver
 from skyrl_train.weight_sync.check import Held, adapter_digests
@@ -99,6 +104,9 @@ class Terms:
     dtype: str  # that the weights are sent in
     health_timeout: float
     sync_timeout: float
+    traces: Traces = NO_TRACES
+    route_shape: tuple[int, ...] = ()  # of a token's, if they are asked for
+    key_of_model: str = "trainer.policy.model.path"
 
 
 @dataclass(frozen=True)
@@ -111,6 +119,8 @@ class Part:
     stopped: bool  # by a stop string or one of the request's own stop ids
     computed: int
     full: bool = False  # the server has no room for more
+    support: Sequence[Sequence[int]] | None = None
+    routes: Experts | None = None  # of the prompt and the reply, but for the last id
 
 
 class Client(Receiver, ABC):
@@ -129,16 +139,39 @@ class Client(Receiver, ABC):
         It asks for the rest if the server ended the reply for a reason of its own, such as a sync.
         """
         ids, logprobs, versions = list[int](), list[float](), list[int]()
+        traces, sets = self._terms.traces.of(params), list[Sequence[int]]()
+        routes = np.empty((0, *self._terms.route_shape), np.int16)
         while True:
             with _understanding("a reply"):
                 part = await self._generate(
                     [*prompt_ids, *ids], replace(params, max_tokens=params.max_tokens - len(ids))
                 )
+                if part.ids:
+                    self._check_traces(part, traces, len(prompt_ids) + len(ids))
+                    sets += part.support or () if traces.support else ()
+                    if traces.routes and part.routes is not None:
+                        routes = np.concatenate([routes, part.routes[len(routes) :]])
                 ids, logprobs, versions = ids + part.ids, logprobs + part.logprobs, versions + part.versions
                 sample = Sample(ids, [*map(float, logprobs)], versions, "stop" if part.stopped else "length")
             self.computed_tokens += part.computed
             if part.stopped or part.full or len(ids) >= params.max_tokens:
-                return sample
+                return traced(sample, Support.of(sets) if traces.support else None, routes if traces.routes else None)
+
+    def _check_traces(self, part: Part, traces: Traces, prompt_length: int) -> None:
+        sets = part.support or ()
+        if traces.support and (len(sets) != len(part.ids) or not all(map(operator.contains, sets, part.ids))):
+            raise Refusal("did not send the set that each token was drawn from; see docs/replay.md")
+        shape = (prompt_length + len(part.ids) - 1, *self._terms.route_shape)
+        if traces.routes and (found := getattr(part.routes, "shape", None)) != shape:
+            raise Refusal(f"sent routes of the shape {found}, not {shape}; see docs/replay.md")
+
+    async def score(self, path: TokenSequence, temperature: float) -> list[float]:
+        """The logprobs of a sequence's targets."""
+        with _understanding("logprobs"):
+            logprobs = [*map(float, await self._score(path, temperature))]
+        if len(logprobs) != len(path.targets):
+            raise EngineFault(f"sent {len(logprobs)} logprobs for {len(path.targets)} tokens")
+        return logprobs
 
     async def ping(self) -> None:
         await self._server.get(self.health_path, self._terms.health_timeout)
@@ -146,13 +179,16 @@ class Client(Receiver, ABC):
     async def check(self) -> None:
         """Raises `Refusal` for a server that the run cannot use, and `EngineFault` for one that is not ready."""
         await self.ping()
+        await self.check_model()
+
+    async def check_model(self) -> None:
         with _understanding("its list of models", Refusal):
             listed = (await self._server.get("/v1/models", self._terms.health_timeout))["data"][0]
             if listed["owned_by"] != self.owner:
                 raise Refusal(f"is a server of {listed['owned_by']}, not of {self.owner}; check generator.backend")
             name, context = await self._model_name(listed), int(listed["max_model_len"])
         if not _same_model(name, self._terms.model):
-            raise Refusal(f"serves {name}, and trainer.policy.model.path is {self._terms.model}")
+            raise Refusal(f"serves {name}, and {self._terms.key_of_model} is {self._terms.model}")
         if context < self._terms.context:
             raise Refusal(f"takes {context} tokens, not {self._terms.context}; set generator.max_sequence_length")
 
@@ -183,6 +219,9 @@ class Client(Receiver, ABC):
 
     @abstractmethod
     async def _generate(self, prompt_ids: list[int], params: SamplingParams) -> Part: ...
+
+    @abstractmethod
+    async def _score(self, path: TokenSequence, temperature: float) -> list[float]: ...
 
     @abstractmethod
     async def sleep(self) -> None:

@@ -1,11 +1,14 @@
 """The client of `skyrl-train inference`."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
 from skyrl_gym.rollout import SamplingParams
 from skyrl_train.inference_engines.remote.client import Client, Part
+from skyrl_train.inference_engines.traces import NO_TRACES, decode_routes
+from skyrl_train.packing import TokenSequence
 from skyrl_train.weight_sync.base import Files, Message
 from skyrl_train.weight_sync.check import Held
 
@@ -20,9 +23,26 @@ class NativeClient(Client):
 
     async def _generate(self, prompt_ids: list[int], params: SamplingParams) -> Part:
         asked = {"prompt_ids": prompt_ids, "params": dataclasses.asdict(params)}
+        if self._terms.traces != NO_TRACES:
+            asked["traces"] = dataclasses.asdict(self._terms.traces)
         reply = await self._server.post("/generate", asked, None)
-        stopped = reply["stop_reason"] == "stop"
-        return Part(reply["ids"], reply["logprobs"], reply["versions"], stopped, reply["computed_tokens"])
+        return Part(
+            *(reply["ids"], reply["logprobs"], reply["versions"]),
+            stopped=reply["stop_reason"] == "stop",
+            computed=reply["computed_tokens"],
+            support=reply.get("support"),
+            routes=decode_routes(reply["routes"]) if reply.get("routes") else None,
+        )
+
+    async def _score(self, path: TokenSequence, temperature: float) -> list[float]:
+        """Asks for one run of targets at a time, so that what lies between two is prefilled and not decoded."""
+        logprobs = []
+        for _, run in itertools.groupby(enumerate(path.targets), lambda pair: pair[1] - pair[0]):
+            targets = [at for _, at in run]
+            reply_ids = [path.ids[at] for at in targets]
+            asked = {"prompt_ids": path.ids[: targets[0]], "reply_ids": reply_ids, "temperature": temperature}
+            logprobs += (await self._server.post("/score", asked, None))["logprobs"]
+        return logprobs
 
     async def sleep(self) -> None:
         await self._control("/sleep")

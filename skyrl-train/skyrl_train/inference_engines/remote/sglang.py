@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
 
 from skyrl_gym.rollout import SamplingParams
@@ -23,6 +24,7 @@ from skyrl_train.inference_engines.remote.client import (
     joined_by_name,
     versions_of,
 )
+from skyrl_train.packing import TokenSequence
 from skyrl_train.weight_sync.base import Files, Message
 from skyrl_train.weight_sync.check import Held
 from skyrl_train.weight_sync.handles import rebuild_arguments
@@ -65,6 +67,8 @@ class SglangClient(Client):
             "sampling_seed": None if params.seed is None else params.seed % 2**31,
         }
         asked = {"rid": uuid.uuid4().hex, "input_ids": prompt_ids, "sampling_params": sampling, "return_logprob": True}
+        traces = self._terms.traces.of(params)
+        asked |= {"return_sampling_mask": traces.support, "return_routed_experts": traces.routes}
         try:
             reply = await self._server.post(
                 "/generate", asked | ({"lora_path": ADAPTER} if self._terms.adapter else {}), None
@@ -82,7 +86,19 @@ class SglangClient(Client):
         stopped = ending["type"] == "stop" and (isinstance(ending["matched"], str) or ids[-1] in params.stop_token_ids)
         versions = versions_of(about["weight_versions"] if ids else (), len(ids))
         computed = len(prompt_ids) - about.get("cached_tokens", 0) + len(ids) - 1 if ids else 0
-        return Part(ids, [row[0] for row in rows], versions, stopped, computed, full=ending["type"] == "length")
+        logprobs, support, routes = [row[0] for row in rows], about.get("output_token_sampling_mask"), None
+        if support:
+            logprobs = about["output_token_sampling_logprobs"]
+        if about.get("routed_experts"):
+            routes = np.frombuffer(base64.b64decode(about["routed_experts"]), np.int32).astype(np.int16)
+            routes = routes.reshape(-1, *self._terms.route_shape)
+        return Part(ids, logprobs, versions, stopped, computed, ending["type"] == "length", support, routes)
+
+    async def _score(self, path: TokenSequence, temperature: float) -> list[float]:
+        first = path.targets[0] - 1  # it takes what is before this from its cache, and gives no logprob here
+        asked = {"input_ids": path.ids[: path.targets[-1] + 1], "sampling_params": {"max_new_tokens": 0}}
+        reply = await self._server.post("/generate", asked | {"return_logprob": True, "logprob_start_len": first}, None)
+        return [reply["meta_info"]["input_token_logprobs"][at - first][0] for at in path.targets]
 
     async def sleep(self) -> None:
         if not self._asleep:

@@ -17,9 +17,13 @@ from skyrl_train.inference_engines.remote.client import (
     joined_by_name,
     versions_of,
 )
+from skyrl_train.inference_engines.traces import decode_routes
+from skyrl_train.packing import TokenSequence
 from skyrl_train.weight_sync.base import Files, Message
 from skyrl_train.weight_sync.check import Held
 from skyrl_train.weight_sync.handles import rebuild_arguments
+
+_SCORING = {"max_tokens": 1, "prompt_logprobs": 0, "detokenize": False}
 
 
 class VllmClient(Client):
@@ -54,6 +58,8 @@ class VllmClient(Client):
             "seed": params.seed,
             "logprobs": 0,
         }
+        if self._terms.traces.support and params.temperature == 0:  # which a server that sends masks refuses
+            sampling |= {"temperature": 1, "top_k": 1}
         asked = {
             "token_ids": prompt_ids,
             "sampling_params": sampling,
@@ -68,7 +74,14 @@ class VllmClient(Client):
         versions = versions_of(choice["weight_versions"] if ids else (), len(ids))
         cached = ((reply.get("usage") or {}).get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         computed = len(prompt_ids) - cached + len(ids) - 1 if ids else 0
-        return Part(ids, logprobs, versions, ending == "stop", computed, full=ending == "length")
+        routes = decode_routes(choice["routed_experts"]) if choice.get("routed_experts") else None
+        support = choice.get("sampling_mask")
+        return Part(ids, logprobs, versions, ending == "stop", computed, ending == "length", support, routes)
+
+    async def _score(self, path: TokenSequence, temperature: float) -> list[float]:
+        asked = {"token_ids": path.ids[: path.targets[-1] + 1], "sampling_params": _SCORING}
+        found = (await self._server.post("/inference/v1/generate", asked, None))["prompt_logprobs"]
+        return [found[at][str(path.ids[at])]["logprob"] for at in path.targets]
 
     async def sleep(self) -> None:
         if not self._asleep:

@@ -1,4 +1,4 @@
-"""The routes that sample: OpenAI's, and `/generate` for token ids alone."""
+"""The routes that sample: OpenAI's, and `/generate` and `/score` for token ids alone."""
 
 import asyncio
 import contextlib
@@ -16,6 +16,8 @@ from skyrl_train.error import Error
 from skyrl_train.inference_engines.native.engine import NativeEngine
 from skyrl_train.inference_engines.server.held_weights import HeldWeights
 from skyrl_train.inference_engines.server.requests import Body, read_as, read_body, while_connected
+from skyrl_train.inference_engines.traces import NO_TRACES, TracedSample, Traces, encode_routes
+from skyrl_train.models.routes import KEY as ROUTES_KEY
 
 MAX_REQUESTS = 2**16  # replies that are running or waiting
 
@@ -25,6 +27,13 @@ type Jobs = Sequence[tuple[Sequence[int], SamplingParams]]
 class _Generate(Body):
     prompt_ids: Annotated[list[int], Field(min_length=1)]
     params: SamplingParams
+    traces: Traces = NO_TRACES
+
+
+class _Score(Body):
+    prompt_ids: Annotated[list[int], Field(min_length=1)]
+    reply_ids: Annotated[list[int], Field(min_length=1)]
+    temperature: Annotated[float, Field(gt=0)] = 1.0
 
 
 class SamplingRoutes:
@@ -36,6 +45,7 @@ class SamplingRoutes:
         self.router.post("/v1/completions")(self.completions)
         self.router.post("/v1/chat/completions")(self.chat_completions)
         self.router.post("/generate")(self.generate)
+        self.router.post("/score")(self.score)
 
     async def models(self) -> dict[str, Any]:
         return models_body(self._model, max_model_len=self._context)
@@ -51,10 +61,20 @@ class SamplingRoutes:
     async def generate(self, request: Request) -> Response:
         asked = await read_as(_Generate, request)
         self._admit([(asked.prompt_ids, asked.params)])
-        sample = await while_connected(request, self._sample(asked.prompt_ids, asked.params))
+        sample = await while_connected(request, self._sample(asked.prompt_ids, asked.params, asked.traces))
         # Requests share their tokens, so each reply carries what was computed since the one before.
         computed, self._reported = self._engine.computed_tokens - self._reported, self._engine.computed_tokens
-        return JSONResponse({**dataclasses.asdict(sample), "computed_tokens": computed})
+        body = {field.name: getattr(sample, field.name) for field in dataclasses.fields(Sample)}
+        if isinstance(sample, TracedSample):
+            body["support"] = sample.support and sample.support.sets()
+            body["routes"] = None if sample.routes is None else encode_routes(sample.routes)
+        return JSONResponse(body | {"computed_tokens": computed})
+
+    async def score(self, request: Request) -> Response:
+        asked = await read_as(_Score, request)
+        self._admit([(asked.prompt_ids, SamplingParams(max_tokens=len(asked.reply_ids)))])
+        scoring = self._engine.score(asked.prompt_ids, asked.reply_ids, asked.temperature)
+        return JSONResponse({"logprobs": await while_connected(request, scoring)})
 
     async def _answer(
         self, request: Request, asked: ChatRequest | CompletionRequest, prompts: list[list[int]]
@@ -83,9 +103,11 @@ class SamplingRoutes:
                 raise ApiError(f"the prompt and the reply may have {self._context} tokens in all")
             self._engine.check(prompt, params)
 
-    async def _sample(self, prompt: Sequence[int], params: SamplingParams) -> Sample:
+    async def _sample(self, prompt: Sequence[int], params: SamplingParams, traces: Traces = NO_TRACES) -> Sample:
+        if traces.routes and not self._engine.traces.routes:
+            raise ApiError(f"the engine records no routes; start it with {ROUTES_KEY}=true")
         try:
-            return await self._engine.sample(prompt, params)
+            return await self._engine.sample(prompt, params, traces)
         except Error as error:
             raise ApiError(str(error), 503 if self._weights.asleep else 500) from error
 

@@ -1,5 +1,6 @@
 """Gives Megatron-Core's layers our tree attention and our load-balancing loss."""
 
+import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +11,11 @@ from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
+from skyrl_train.error import ConfigError
 from skyrl_train.learners.passes import RankOutputs
 from skyrl_train.learners.sharding import MicroBatch
 from skyrl_train.models.router_loss import RouterLoss
+from skyrl_train.models.routes import KEY, ForcedChoice
 
 
 @dataclass(kw_only=True)
@@ -60,8 +63,12 @@ class TreeAttention(nn.Module):
 class BalancedRouter(TopKRouter):
     def routing(self, logits: Tensor, *, packed_seq_params: MegatronBatch, **options: Any) -> tuple[Tensor, Tensor]:
         """The weights of the chosen experts, and a mask of them. Both are [nodes, experts]."""
-        weights, chosen = super().routing(logits, packed_seq_params=packed_seq_params, **options)
         batch, layer = packed_seq_params, self.layer_number - 1
+        routes = batch.micro_batch.routes
+        with contextlib.nullcontext() if routes is None else ForcedChoice(routes[:, layer], logits.shape[-1]) as forced:
+            weights, chosen = super().routing(logits, packed_seq_params=packed_seq_params, **options)
+        if forced is not None and forced.chosen is None:
+            raise ConfigError(f"{KEY} is set, and this release of Megatron-Core hides its routing")
         if batch.outputs.loads is not None:
             batch.outputs.loads[layer] += (chosen * batch.micro_batch.uses[:, None]).sum(0).cpu()
         if batch.router is None:

@@ -120,14 +120,14 @@ class MegatronLearner:
         def finish(micro_batch: MicroBatch, hidden: Tensor) -> None:
             outputs.add(
                 micro_batch.targets,
-                *head.score(hidden, self._head(), head.Edges(micro_batch.rows, micro_batch.labels, temperature)),
+                *head.score(hidden, self._head(), _edges(micro_batch, temperature)),
             )
 
         self._run(trees, outputs, finish)
 
     def _train(self, trees: Sequence[Tree], losses: PolicyLosses, outputs: RankOutputs) -> None:
         def finish(micro_batch: MicroBatch, hidden: Tensor) -> Tensor:
-            inputs = hidden, self._head(), head.Edges(micro_batch.rows, micro_batch.labels, losses.temperature)
+            inputs = hidden, self._head(), _edges(micro_batch, losses.temperature)
             chunk_loss = losses.over(micro_batch.targets, lambda: head.score(*inputs)[0])
             loss, scores, entropies = head.score_with_loss(*inputs, chunk_loss)
             outputs.add(micro_batch.targets, scores, entropies, loss)
@@ -208,6 +208,10 @@ class MegatronLearner:
             outputs=outputs,
             router=router,
         )
+
+
+def _edges(micro_batch: MicroBatch, temperature: float) -> head.Edges:
+    return head.Edges(micro_batch.rows, micro_batch.labels, temperature, support=micro_batch.support)
 
 
 def _hidden_states(hidden_states: Tensor, **unused: Any) -> Tensor:

@@ -14,9 +14,9 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from skyrl_train.learners.base import Example, ForwardOutput, Objective
-from skyrl_train.packing import TokenSequence
+from skyrl_train.packing import Support, TokenSequence
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAX_MESSAGE_BYTES = 16 * 2**30
 OBJECTIVE = TypeAdapter(Objective)
 _COLUMNS = [field.name for field in dataclasses.fields(Example) if field.name != "paths"]
@@ -45,6 +45,9 @@ def pack_examples(examples: Sequence[Example]) -> dict[str, Tensor]:
     tensors = {"paths": torch.tensor([len(example.paths) for example in examples], dtype=torch.int64)}
     for name in ("ids", "targets"):
         tensors |= _joined(name, [torch.from_numpy(np.array(getattr(path, name), np.int32)) for path in paths])
+    tensors |= _arrays("routes", [path.routes for path in paths])
+    for name in ("ids", "sizes"):
+        tensors |= _arrays(f"support.{name}", [path.support and getattr(path.support, name) for path in paths])
     for name in _COLUMNS:
         tensors |= _joined(name, [getattr(example, name) for example in examples])
     return tensors
@@ -52,7 +55,15 @@ def pack_examples(examples: Sequence[Example]) -> dict[str, Tensor]:
 
 def unpack_examples(tensors: dict[str, Tensor]) -> list[Example]:
     ids, targets = ([part.tolist() for part in _split(name, tensors)] for name in ("ids", "targets"))
-    paths, columns = map(TokenSequence, ids, targets), {name: _split(name, tensors) for name in _COLUMNS}
+    routes, members, sizes = (
+        [None if part is None else part.numpy() for part in _split(name, tensors)]
+        for name in ("routes", "support.ids", "support.sizes")
+    )
+    supports = [
+        None if own is None or each is None else Support(own, each) for own, each in zip(members, sizes, strict=True)
+    ]
+    paths = map(TokenSequence, ids, targets, supports, routes)
+    columns = {name: _split(name, tensors) for name in _COLUMNS}
     return [
         Example([*itertools.islice(paths, count)], **{name: column[at] for name, column in columns.items()})
         for at, count in enumerate(tensors["paths"].tolist())
@@ -66,6 +77,10 @@ def pack_pass(result: ForwardOutput) -> Message:
 
 def unpack_pass(figures: dict[str, Any], tensors: dict[str, Tensor]) -> ForwardOutput:
     return ForwardOutput(_split("scores", tensors), **figures)
+
+
+def _arrays(name: str, parts: Sequence[Any]) -> dict[str, Tensor]:
+    return _joined(name, [None if part is None else torch.from_numpy(part) for part in parts])
 
 
 def _joined(name: str, parts: Sequence[Tensor | None]) -> dict[str, Tensor]:
