@@ -46,7 +46,8 @@ case "${1:-}" in
   "")
     bash scripts/install-sandbox.sh
     for package in "${PACKAGES[@]}"; do bash scripts/install.sh "$package" dev; done
-    two_at_a_time "tests skyrl-"{train,tx,agent,gym} "bash scripts/quality.sh" "types_and_layers skyrl-"{train,tx,agent,gym}
+    two_at_a_time "tests skyrl-train "{--ignore=,}tests/commands "tests skyrl-"{tx,gym,agent} \
+      "bash scripts/quality.sh" "types_and_layers skyrl-"{train,tx,agent,gym}
     ;;
   integration)
     for program in sandbox postgres chromium seaweedfs; do bash "scripts/install-$program.sh"; done
