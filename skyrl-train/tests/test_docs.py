@@ -130,6 +130,12 @@ def test_an_adapters_config_loads(text, tmp_path):
     assert [source.split(":")[1] for source in config.data.train_data] == list(config.environment.skyrl_gym)
 
 
+def test_the_config_of_several_teachers_loads(tmp_path):
+    (tmp_path / "run.toml").write_text(code("docs/distillation.md#several-teachers", "toml"))
+    teachers = load_config([f"@{tmp_path / 'run.toml'}"]).trainer.teacher.by_role()
+    assert [bool(each.server_url) for each in teachers.values()] == [False, False, True]
+
+
 def test_a_run_from_python(workplace):
     example = code("docs/training.md#a-run", "python")
     exec(example.replace('"trainer.seed=1"', f"*{SMALLER['rl']}"), names := {})

@@ -58,6 +58,9 @@ def reads(monkeypatch):
             "uses_kl",
             "epoch_limit",
             "own_reduction",
+            "by_role",
+            "path_of",
+            "learns_from_rewards",
         )
         if id(self) in places and module.startswith("skyrl_train") and (is_property or ".config." not in module):
             found["now"].add(places[id(self)][0] + name)
@@ -70,7 +73,7 @@ def reads(monkeypatch):
     return found
 
 
-def test_no_key_is_left_unread(reads, configure, tmp_path, write_rows, monkeypatch):
+def test_no_key_is_left_unread(reads, configure, tiny_model, tmp_path, write_rows, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(services._SERVICES, "tensorboard", lambda run, steps: run.name)
     monkeypatch.setattr(plan, "check_trackers", lambda config: None)
@@ -85,6 +88,7 @@ def test_no_key_is_left_unread(reads, configure, tmp_path, write_rows, monkeypat
         "{policy_loss_type: sapo, off_policy_correction: {tis_ratio_type: sequence, sequence_mask_metric: geometric}}",
         "{policy_loss_type: clip_cov}",
         "{policy_loss_type: kl_cov}",
+        "{policy_loss_type: dppo}",
     ):
         run = train(
             configure(
@@ -104,6 +108,7 @@ def test_no_key_is_left_unread(reads, configure, tmp_path, write_rows, monkeypat
             *usual, f"{ALGORITHM}.preset=ppo", f"trainer.critic.model.lora={lora}", "trainer.max_training_steps=2"
         )
     )
+    train(configure(*usual, f"trainer.teacher.model={tiny_model(seed=1)}", f"{ALGORITHM}.opd.use_task_reward=true"))
     rows = write_rows([{"prompt": "q", "completion": "a", "chosen": "a", "rejected": "b"}])
     for method in (sft, dpo):
         method(configure(*usual, f"data.train_data={rows}", f"data.val_data={rows}", "trainer.max_training_steps=2"))
