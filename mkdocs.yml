@@ -36,6 +36,7 @@ nav:
       - docs/algorithms.md
       - docs/distillation.md
       - docs/replay.md
+      - docs/pictures.md
       - docs/supervised.md
       - docs/chat-templates.md
       - docs/evaluation.md

@@ -12,7 +12,9 @@ from typing import Any
 from workloads import DATA, WORKLOADS
 
 # TRL's micro-batch. On short, the fastest of 2, 4 and 8. On the others, no other size was tried.
-TRL_SETTINGS = {name: [f"per_device_train_batch_size={4 if name == 'short' else 1}"] for name in WORKLOADS}
+TRL_SETTINGS = {
+    name: [f"per_device_train_batch_size={4 if name in ('short', 'pictures') else 1}"] for name in WORKLOADS
+}
 
 
 def run(side: str, workload: str, steps: int, seed: int, settings: list[str]) -> dict[str, Any]:
@@ -55,7 +57,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1, help="timed steps a round, after one that warms up")
     parser.add_argument("--trl", nargs="+", default=[], metavar="KEY=JSON", help="settings for GRPOConfig")
     options = parser.parse_args()
-    if not DATA.is_dir():
+    if not DATA.is_dir() and options.workloads != ["pictures"]:
         sys.exit(
             f"GSM8K's train.jsonl and test.jsonl are not in {DATA}; set SKYRL_TEST_DATA to the folder above gsm8k/"
         )

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from workloads import GROUP_SIZE, LEARNING_RATE, TENFOLD, WORKLOADS, Workload, hash_reward
+from workloads import GROUP_SIZE, LEARNING_RATE, TENFOLD, UNSPLIT, WORKLOADS, Workload, hash_reward
 
 from skyrl_train.compute import tune_allocator
 
@@ -23,10 +23,9 @@ def ours(workload: Workload, steps: int, seed: int, folder: Path, settings: list
     from skyrl_train.models.loading import skeleton
     from skyrl_train.models.source import open_model
 
-    data, model = folder / "prompts.jsonl", workload.model(folder)
-    data.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in workload.prompts()))
+    model = workload.model(folder)
     config = [
-        f"data.train_data={data}",
+        *([f"trainer.vision.processor_kwargs={json.dumps(UNSPLIT)}"] if workload.pictures else []),
         "environment.env_class=workloads:HashEnv",
         f"trainer.policy.model.path={model}",
         f"trainer.policy.optimizer_config.lr={LEARNING_RATE}",
@@ -39,7 +38,7 @@ def ours(workload: Workload, steps: int, seed: int, folder: Path, settings: list
         f"generator.sampling_params.max_generate_length={workload.max_tokens}",
     ]
     with (watch := Stopwatch()).running():
-        lines = train(load_config([*config, *settings])).metrics
+        lines = train(load_config([*config, *settings]), dataset=workload.rows(steps)).metrics
     rate, cost = flops_a_second(), Cost.of(skeleton(open_model(model).config))
     return [
         {
@@ -57,7 +56,7 @@ def ours(workload: Workload, steps: int, seed: int, folder: Path, settings: list
 
 def trl(workload: Workload, steps: int, seed: int, folder: Path, settings: list[str]) -> list[Step]:
     from datasets import Dataset
-    from transformers import TrainerCallback
+    from transformers import AutoProcessor, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
     timed: list[Step] = []
@@ -98,13 +97,23 @@ def trl(workload: Workload, steps: int, seed: int, folder: Path, settings: list[
         disable_tqdm=True,
         **options,
     )
-    TimedTrainer(
+    trainer = TimedTrainer(
         workload.model(folder),
         lambda completions, **unused: [hash_reward(completion[-1]["content"]) for completion in completions],
         config,
-        train_dataset=Dataset.from_list([{"prompt": prompt} for prompt in workload.prompts()]),
+        train_dataset=Dataset.from_list(workload.rows(steps)),
+        processing_class=(
+            AutoProcessor.from_pretrained(workload.model(folder), padding_side="left", **UNSPLIT)
+            if workload.pictures
+            else None
+        ),
         callbacks=[Clock()],
-    ).train()
+    )
+    if workload.pictures:
+        assert not trainer.processing_class.image_processor.do_image_splitting
+        for part in (trainer.model.model.vision_model, trainer.model.model.connector):
+            part.requires_grad_(False)
+    trainer.train()
     return timed
 
 

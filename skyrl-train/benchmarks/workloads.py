@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 from skyrl_gym.envs.base_text_env import BaseTextEnv, BaseTextEnvStepOutput
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SEEING_MODEL, UNSPLIT = "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}
 HYBRID = {  # three gated delta layers to each attention layer
     **{"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 24},
     **{"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64, "tie_word_embeddings": True},
@@ -25,9 +27,12 @@ class Workload:
     worked_examples: int  # before each question, and its own
     max_tokens: int
     hybrid: bool = False
+    pictures: bool = False
 
     def model(self, folder: Path) -> str:
         """SmolLM2, or a random Qwen3.5 of about its size and with its tokenizer, which is written under `folder`."""
+        if self.pictures:
+            return SEEING_MODEL
         if not self.hybrid:
             return MODEL
         import torch
@@ -40,6 +45,16 @@ class Workload:
         for part in (model, tokenizer):
             part.save_pretrained(folder / "hybrid")
         return str(folder / "hybrid")
+
+    def rows(self, steps: int) -> list[dict[str, Any]]:
+        """Each step has pictures of its own, since ours would keep those of the step before."""
+        if not self.pictures:
+            return [{"prompt": prompt} for prompt in self.prompts()]
+        from PIL import Image
+
+        question = [{"role": "user", "content": "Describe this picture."}]
+        noise = (random.Random(at).randbytes(8 * 8 * 3) for at in range(steps * self.questions))
+        return [{"prompt": question, "image": Image.frombytes("RGB", (8, 8), one).resize((512, 512))} for one in noise]
 
     def prompts(self) -> list[list[dict[str, str]]]:
         test, train = (
@@ -59,6 +74,7 @@ class Workload:
 
 
 WORKLOADS = {"short": Workload(4, 0, 128), "long": Workload(2, 4, 32), "hybrid": Workload(2, 4, 32, hybrid=True)}
+WORKLOADS["pictures"] = Workload(4, 0, 16, pictures=True)
 TENFOLD = {f"{name} x10": replace(each, questions=10 * each.questions) for name, each in WORKLOADS.items()}
 
 

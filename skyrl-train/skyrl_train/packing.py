@@ -3,12 +3,14 @@
 import bisect
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from skyrl_gym.pictures import FIRST_PICTURE_ID, PictureToken, picture_spans
 
 type Ints = NDArray[np.int64]
 
@@ -55,6 +57,10 @@ class TokenSequence:
     support: Support | None = None  # of each target; None: the whole vocabulary
     routes: Experts | None = None  # of each id but the last, if they are to be replayed
 
+    @property
+    def has_pictures(self) -> bool:
+        return max(self.ids, default=0) >= FIRST_PICTURE_ID
+
 
 class Branch(NamedTuple):
     """A token sequence as a tree takes it."""
@@ -65,6 +71,7 @@ class Branch(NamedTuple):
     first_target: int  # where its targets start among those of all sequences
     support: Support | None = None
     routes: Experts | None = None  # of the inputs
+    pictures: Sequence[PictureToken] = ()
 
 
 class Segment(NamedTuple):
@@ -97,6 +104,7 @@ class Tree:
     edge_support: Support | None = None
     routes: Experts | None = None
     route_conflicts: int = 0  # how often a sequence had other routes for a node than the one that came first
+    pictures: Mapping[int, PictureToken] = field(default_factory=dict)  # by their ids
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -110,6 +118,10 @@ class Tree:
     def pairs(self) -> int:
         """How many pairs there are of a node and one that it sees."""
         return int(self.positions.sum()) + len(self)
+
+    def tokens(self, nodes: Ints) -> list[int]:
+        """These nodes' ids, with each picture's own token."""
+        return [self.pictures.get(token, token) for token in self.ids[nodes].tolist()]
 
     def padded(self, multiple: int) -> "Tree":
         """The tree padded to a multiple of `multiple`, and not zero, by a last chain of nodes that no sequence uses."""
@@ -169,6 +181,7 @@ def build_tree(branches: Sequence[Branch], shared: Sequence[int]) -> Tree:
         edge_support=Support.joined(supports).take(order) if supports else None,
         routes=routes,
         route_conflicts=conflicts,
+        pictures={int(token): token for branch in branches for token in branch.pictures},
     )
 
 
@@ -205,20 +218,30 @@ def fork_calls(tree: Tree, *, share: bool) -> tuple[list[Call], list[Call]]:
         _, stem, nodes = above[-1] if above else (0, None, _NONE)
         nodes = np.concatenate([nodes, np.arange(run.start, run.stop)])
         if share and len(nodes) >= 2 * piece:
-            *pieces, nodes = np.array_split(nodes, len(nodes) // piece)
+            *pieces, nodes = _pieces(tree, nodes, len(nodes) // piece)
             for row in pieces:
                 stems.append(Call([row], stem))
                 stem = len(stems) - 1
         sharers = leaves_before[bisect.bisect_left(starts, run.end)] - leaves_before[at]
+        saves = len(nodes) * (sharers - 1) >= STEM_SAVES or tree.ids[nodes].max() >= FIRST_PICTURE_ID
         if run.stop == run.end:
             leaves.setdefault(stem, []).append(nodes)
-        elif share and len(nodes) > 1 and len(nodes) * (sharers - 1) >= STEM_SAVES:
+        elif share and len(nodes) > 1 and saves:
             stems.append(Call([nodes], stem))
             above.append((run.end, len(stems) - 1, _NONE))
         else:
             above.append((run.end, stem, nodes))
     room = BATCH_CACHE * len(tree) if share else 0
     return stems, [Call(rows, stem) for stem, own in leaves.items() for rows in _batches(tree, own, room)]
+
+
+def _pieces(tree: Tree, nodes: Ints, count: int) -> list[Ints]:
+    """Cuts a run into about so many pieces, and never inside a picture, whose tokens may see each other."""
+    text, cuts = np.flatnonzero(tree.ids[nodes] < FIRST_PICTURE_ID), [0]
+    for even in np.cumsum([*map(len, np.array_split(nodes, count))])[:-1]:
+        if (at := np.searchsorted(text, even)) < len(text) and text[at] > cuts[-1] + 1:
+            cuts.append(text[at])
+    return np.split(nodes, cuts[1:])
 
 
 def _batches(tree: Tree, leaves: list[Ints], room: int) -> Iterator[list[Ints]]:
@@ -293,7 +316,10 @@ def _branches(paths: Sequence[TokenSequence]) -> Iterator[Branch]:
         if targets[0] < 1 or targets[-1] >= len(ids) or (np.diff(targets) < 1).any():
             raise ValueError(f"targets must be rising positions from 1 to {len(ids) - 1}, not {path.targets}")
         routes = None if path.routes is None else path.routes[: targets[-1]]
-        yield Branch(ids[: targets[-1]], targets - 1, ids[targets], first_target, path.support, routes)
+        pictures = (
+            [token for _, token in picture_spans(path.ids[: targets[-1]])] if ids.max() >= FIRST_PICTURE_ID else []
+        )
+        yield Branch(ids[: targets[-1]], targets - 1, ids[targets], first_target, path.support, routes, pictures)
         first_target += len(targets)
 
 

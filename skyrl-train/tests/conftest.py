@@ -58,6 +58,14 @@ def family_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def seeing_model(tmp_path_factory):
+    """Gives the folder of a tiny image-text model, with its processor."""
+    import seeing
+
+    return functools.cache(lambda family: seeing.save(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
 def shared_data():
     folder = Path(os.environ.get("SKYRL_TEST_DATA", Path(__file__).parents[3] / "shared" / "data"))
     if not folder.is_dir():

@@ -108,3 +108,16 @@ class Graded(Twice):
 class Equipped(Letter):
     def init(self, prompt):
         return prompt, {"tools": [{"type": "function", "function": {"name": "peek"}}]}
+
+
+class Slides(Variety):
+    """Two turns. The observation is a picture that depends on the reply, in a file that the next episode overwrites."""
+
+    def step(self, action):
+        from PIL import Image
+
+        self.turns += 1
+        path = f"{self.env_config.folder}/slide-{threading.get_ident()}.png"
+        Image.new("RGB", (16, 24), (sum(map(ord, action)) % 256, 90, 200)).save(path)
+        observation = {"role": "user", "content": [{"type": "image", "path": path}, {"type": "text", "text": "more"}]}
+        return {**super().step(action), "observations": [observation], "done": self.turns == 2}

@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 from types import SimpleNamespace
 
+import families
 import httpx
 import tiny
 import torch
@@ -102,7 +103,7 @@ class SyncedLearner:
                 if parameter.requires_grad:
                     parameter += scale * torch.randn(parameter.shape, generator=generator).to(parameter.device)
         self.learner.export(self.folder / f"export-{version}")
-        self.references[version] = tiny.stock(self.folder / f"export-{version}")
+        self.references[version] = families.stock(self.folder / f"export-{version}")
 
     @torch.no_grad()
     def expected(self, version, prompt, ids, temperature=1.0):

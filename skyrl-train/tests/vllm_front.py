@@ -52,6 +52,8 @@ def stand_in(config):
     async def generate(prompt, params, request_id, lora_request=None, **unused):
         settings = {name: getattr(params, name) for name in ("temperature", "top_k", "top_p", "seed", "stop")}
         calls.append(["generate", settings, lora_request and lora_request.lora_path])
+        if "mm_placeholders" in prompt:
+            calls.append(["pictures", prompt["prompt_token_ids"], prompt["mm_hashes"]["image"]])
         drawn = range(10, 10 + params.max_tokens)
         end = next((at + 1 for at, token in enumerate(drawn) if token in params.stop_token_ids), None)
         ids, logprobs = list(drawn[:end]), FlatLogprobs()

@@ -1,6 +1,6 @@
 """Converts OpenAI's messages and tools to those that a chat template takes."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, Field, model_validator
 
@@ -23,9 +23,18 @@ class _TextPart(BaseModel):
     text: str
 
 
+class _Url(BaseModel):
+    url: str = Field(pattern=r"^(data:|https?://)")  # never a path: a client may not read the server's files
+
+
+class _PicturePart(BaseModel):
+    type: Literal["image_url"]
+    image_url: _Url
+
+
 class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_TextPart] | None = None
+    content: str | list[Annotated[_TextPart | _PicturePart, Field(discriminator="type")]] | None = None
     name: str | None = None
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices(*THINKING_KEYS))
     tool_calls: list[_Call] | None = None

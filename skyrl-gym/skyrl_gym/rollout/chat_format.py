@@ -10,6 +10,7 @@ from typing import Any
 
 from skyrl_gym.envs.base_text_env import ConversationType
 from skyrl_gym.error import ConfigError, Error
+from skyrl_gym.pictures import PictureFormat, has_pictures, model_ids
 from skyrl_gym.rollout.dialect import Dialect, Tools
 from skyrl_gym.rollout.messages import normalized, with_calls_written
 from skyrl_gym.rollout.sampler import Sample
@@ -22,7 +23,7 @@ from skyrl_gym.tools.calls import split_calls
 
 logger = logging.getLogger(__name__)
 
-_CACHED_PROMPTS = 2048
+_CACHED_PROMPTS, _CACHED_CHARACTERS = 2048, 2**27  # a prompt holds its pictures
 # transformers takes these for itself. With `chat_template`, a request could have its own template run.
 _RESERVED = frozenset(
     {"self", "conversation", "conversations", "messages", "tools", "chat_template", "add_generation_prompt"}
@@ -46,6 +47,8 @@ class ChatFormat:
 
     With `retokenize_chat_history`, each turn sees the template's rendering of the whole history, which may leave things
     out, such as earlier thinking. Without it, each turn's tokens are appended to the last one's.
+
+    Messages may hold pictures if the tokenizer has a `picture_format`, as skyrl-train gives it for a model that sees.
     """
 
     def __init__(
@@ -54,7 +57,8 @@ class ChatFormat:
         self.tokenizer = tokenizer
         self.end_ids = tuple(sorted({tokenizer.eos_token_id, *(end_ids or ())} - {None}))
         self.retokenize_chat_history = retokenize_chat_history
-        self._one_message = False
+        self._pictures: PictureFormat | None = getattr(tokenizer, "picture_format", None)
+        self._one_message, self._cached_characters = False, 0
         self._prompts: dict[str, Piece] = {}
         self._variables: dict[str, Any] = {}
         self._date: datetime.date | None = None
@@ -92,10 +96,10 @@ class ChatFormat:
         return self._render(messages, tools, True)
 
     def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False)
+        return self._encode_text(text) if self._pictures is None else self._pictures.encode(text, self._encode_text)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        return self.tokenizer.decode(model_ids(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def reply_text(self, ids: Sequence[int]) -> str:
         """A reply's text, without the token that ended the turn."""
@@ -150,6 +154,9 @@ class ChatFormat:
         end = bisect.bisect_left(range(len(sample.ids)), True, key=stopped)
         return Sample(sample.ids[:end], sample.logprobs[:end], sample.versions[:end], "stop")
 
+    def _encode_text(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
     def _study_template(self) -> None:
         self._dialect = Dialect(self._apply_template, str(getattr(self.tokenizer, "chat_template", None) or ""))
         self._ends = TurnEnds(self.tokenizer, self._dialect, self.end_ids)
@@ -178,14 +185,23 @@ class ChatFormat:
         """Renders and encodes a prompt. It is cached, so that the work is done once for all the episodes of a group."""
         key = repr((messages, tools))
         if (piece := self._prompts.get(key)) is None:
-            if len(self._prompts) >= _CACHED_PROMPTS:
+            if len(self._prompts) >= _CACHED_PROMPTS or self._cached_characters > _CACHED_CHARACTERS:
                 self._prompts.clear()
+                self._cached_characters = 0
+            self._cached_characters += len(key)
             text = self.render(messages, tools)
             piece = self._prompts[key] = Piece(text, tuple(self.encode(text)))
         return piece
 
     def _render(self, messages: ConversationType, tools: Tools, header: bool) -> str:
-        return self._apply_template(self._dialect.spell(messages), tools, header)
+        def template(messages: ConversationType) -> str:
+            return self._apply_template(self._dialect.spell(messages), tools, header)
+
+        if not has_pictures(messages) or not self._dialect.source:  # without a template, a chat API gets the messages
+            return template(messages)
+        if self._pictures is None:
+            raise Error("a message has a picture, and this model, or what runs it, takes none")
+        return self._pictures.render(messages, template)
 
     def _apply_template(self, messages: ConversationType, tools: Tools, header: bool) -> str:
         try:

@@ -13,6 +13,7 @@ from typing import Any
 
 from skyrl_gym.envs.base_text_env import ConversationType, MessageType
 from skyrl_gym.error import Error
+from skyrl_gym.pictures import has_pictures
 from skyrl_gym.rollout.messages import (
     MARK,
     THINKING_KEYS,
@@ -201,6 +202,10 @@ class Dialect:
             return []
         if self._shows_results[called]:
             return [one | {key: self._id(one[key]) for key in one.keys() & {"tool_call_id"}} for one in results]
+        if has_pictures(results):
+            opening, closing = ({"type": "text", "text": tag} for tag in ("<tool_response>", "</tool_response>\n"))
+            parts = [part for one in results for part in (opening, *_in_parts(one)["content"], closing)]
+            return [{"role": "user", "content": [*parts[:-1], closing | {"text": closing["text"].strip()}]}]
         lines = (f"<tool_response>{result['content']}</tool_response>" for result in results)
         return [{"role": "user", "content": "\n".join(lines)}]
 

@@ -13,6 +13,7 @@ from skyrl_gym.envs.registration import EnvSpec, make
 from skyrl_gym.error import Error
 from skyrl_gym.isolation.containment import contained
 from skyrl_gym.isolation.stacks import describe
+from skyrl_gym.pictures import inline_pictures
 from skyrl_gym.rollout.env_thread import EnvThread, NoThread
 
 logger = logging.getLogger(__name__)
@@ -63,7 +64,7 @@ class EnvSession:
         # An environment written for public SkyRL may keep anything under this key.
         tools = first[1].get("tools") if isinstance(first[1], Mapping) else None
         are_schemas = isinstance(tools, list) and all(isinstance(one, dict) and "function" in one for one in tools)
-        return own_copy(list(first[0])), tools if are_schemas else None
+        return own_copy(inline_pictures(list(first[0]))), tools if are_schemas else None
 
     async def step(self, action: str) -> Step:
         output = await self._thread.call(f"{self._spec.id}.step", lambda: self.env.step(action))
@@ -78,7 +79,8 @@ class EnvSession:
         success = bool(reward > 0 if success is None else success)
         replacement = output.get("postprocessed_action")
         parts = _reward_parts(output.get("reward_parts") or {})
-        return Step(own_copy(list(observations)), float(reward), bool(output["done"]), success, replacement, parts)
+        observations = own_copy(inline_pictures(list(observations)))
+        return Step(observations, float(reward), bool(output["done"]), success, replacement, parts)
 
     @property
     def has_tools(self) -> bool:

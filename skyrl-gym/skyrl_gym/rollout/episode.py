@@ -1,5 +1,6 @@
 """Runs one episode, from a prompt to a scored trajectory."""
 
+import asyncio
 import contextlib
 import math
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from skyrl_gym.envs.registration import EnvSpec, resolve
 from skyrl_gym.error import Error
 from skyrl_gym.isolation import DeadlineError, Diverged, Workers
 from skyrl_gym.isolation.stacks import describe
+from skyrl_gym.pictures import has_pictures, inline_pictures
 from skyrl_gym.rollout.chat_format import ChatFormat
 from skyrl_gym.rollout.env_session import EnvSession, RewardError
 from skyrl_gym.rollout.env_thread import within
@@ -107,6 +109,7 @@ class _Episode:
 
     async def _play(self, prompt: ConversationType, extras: dict[str, Any], env_config: Mapping[str, Any]) -> None:
         self.trajectory.messages, self.tools = await self._session.start(prompt, extras, env_config)
+        self.trajectory.messages = await self._fetched(self.trajectory.messages)
         if limit := self._limit_far_passed(self.trajectory.messages):
             raise _Failed(Failure("prompt_too_long", f"the prompt is longer than {limit} allows"))
         transcript = _templated(Transcript, self._chat, self.trajectory.messages, self.tools)
@@ -129,6 +132,7 @@ class _Episode:
         turn.reward, trajectory.success = step.reward, step.success
         for name, value in step.reward_parts.items():
             trajectory.reward_parts[name] = trajectory.reward_parts.get(name, 0.0) + value
+        step.observations = await self._fetched(step.observations)
         trajectory.messages += step.observations
 
         if turn.reply.stop_reason == "length" and room < self._params.max_tokens:
@@ -145,6 +149,11 @@ class _Episode:
                 return True
             trajectory.ended_by = limit
         return False
+
+    async def _fetched(self, messages: ConversationType) -> ConversationType:
+        if self._chat._pictures and self._chat._pictures.fetch_urls and has_pictures(messages):
+            return await asyncio.to_thread(inline_pictures, messages, fetch=True)
+        return messages
 
     def _limit_far_passed(self, messages: ConversationType) -> Any:
         for name in ("max_input_length", "max_sequence_length"):

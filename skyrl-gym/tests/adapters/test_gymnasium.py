@@ -1,5 +1,6 @@
 import gymnasium
 import hostile
+import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 from scripted import PROMPT, play
@@ -9,6 +10,8 @@ from skyrl_gym.adapters import to_gymnasium
 from skyrl_gym.data import Row, read_rows
 from skyrl_gym.envs import EnvSpec
 from skyrl_gym.error import ConfigError
+from skyrl_gym.pictures import read_picture
+from skyrl_gym.rollout.env_session import EnvSession
 
 
 @pytest.mark.filterwarnings("error")
@@ -73,6 +76,50 @@ async def test_a_gymnasium_environment_is_ours():
     assert [won.messages[1]["content"], won.messages[5]["content"]] == [number, "That is not an action here."]
     truncated = await play("gymnasium", "1", "1", "1", **arguments)
     assert (truncated.reward, truncated.success) == (-0.75, False)
+
+
+class Corridor(gymnasium.Env):
+    """A white dot must get to the right end. It draws every frame into the same array."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 1}
+    observation_space, action_space = gymnasium.spaces.Discrete(3), gymnasium.spaces.Discrete(2, start=1)
+
+    def __init__(self, render_mode=None):
+        self.render_mode, self.frame = render_mode, np.zeros((1, 3, 3), np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = 0
+        return self.place, {}
+
+    def step(self, action):
+        self.place = max(self.place + (1 if action == 2 else -1), 0)
+        return self.place, float(self.place == 2), self.place == 2, False, {}
+
+    def render(self):
+        self.frame[:], self.frame[0, self.place] = 0, 255
+        return self.frame
+
+
+gymnasium.register("Corridor-v0", Corridor)
+
+
+async def test_one_that_renders_is_played_from_its_frames():
+    def dot_in(message):
+        frame, choices = message["content"]
+        assert choices["text"] == "Actions: left, right"
+        return np.asarray(read_picture(frame["image_url"]["url"]).pixels())[0, :, 0].argmax()
+
+    settings = {"id": "Corridor-v0", "frames": True, "actions": ["left", "right"]}
+    session = EnvSession(skyrl_gym.spec("gymnasium"), 60)
+    messages, _ = await session.start(PROMPT, {"seed": 0}, settings)
+    steps = [await session.step(action) for action in ("Right.", "up", "<action>right</action>")]
+    await session.close()
+    assert (dot_in(messages[-1]), dot_in(*steps[0].observations)) == (0, 1)
+    assert steps[1].observations[0]["content"] == "That is not an action here."
+    assert (steps[2].reward, steps[2].done, steps[2].success) == (1, True, True)
+    with pytest.raises(ConfigError, match="has 2 actions"):
+        skyrl_gym.spec("gymnasium").check_row(settings | {"actions": ["left"]}, {})
 
 
 @pytest.mark.parametrize(("env_id", "message"), [("CartPole-v1", "must be text"), ("Absent-v0", "cannot make")])

@@ -44,7 +44,8 @@ def test_a_template_with_tools_gets_the_arguments_as_an_object():
     [
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user"}]}, "needs content"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content.0.type"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content.0.image_url"),
+        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "messages.0.content.0.*input_audio"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "not JSON text"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": float("nan")}, "temperature"),

@@ -118,7 +118,7 @@ def find_checkpoints(path: Path) -> list[Path]:
 
 
 def with_model_of(checkpoint: Path, config: SkyRLConfig) -> SkyRLConfig:
-    """The config with the checkpoint's adapter, and unless it names its own, its base model and chat template."""
+    """The config with the checkpoint's adapter, and unless it names its own, its base model, template and tower."""
     if (checkpoint / "policy" / TINKER_FILE).exists():
         raise CheckpointError(
             f"the weights of {checkpoint} are on a Tinker server. Use the run's export/ as a model; "
@@ -134,5 +134,7 @@ def with_model_of(checkpoint: Path, config: SkyRLConfig) -> SkyRLConfig:
         "chat_template_kwargs": stored.generator.chat_template_kwargs | config.generator.chat_template_kwargs,
         "chat_template_date": config.generator.chat_template_date or state.date,
     }
-    merge(settings, {"trainer": {"policy": {"model": model}}, "generator": template})
+    vision = stored.trainer.vision.model_dump(include={"train_tower", "processor_kwargs"})
+    vision |= config.trainer.vision.model_dump(exclude_defaults=True)
+    merge(settings, {"trainer": {"policy": {"model": model}, "vision": vision}, "generator": template})
     return from_mapping(settings)

@@ -191,6 +191,17 @@ class CriticConfig(Parallelism):
     """The policy's keys, with a default `lr` of 1e-5."""
 
 
+class VisionConfig(Section):
+    train_tower: bool = False
+    """Train the policy's vision tower too. A frozen one encodes each [picture](pictures.md) only once."""
+    processor_kwargs: dict[str, Any] = {}
+    """Options for the model's processor, such as `{do_image_splitting: false}`."""
+    cache_gb: NonNegative = 4.0
+    """Host memory for a frozen tower's encoded pictures, in units of 10^9 bytes."""
+    fetch_urls: bool = False
+    """Fetch pictures that rows, environments or a server's clients give as web addresses."""
+
+
 class LogprobGapConfig(Section):
     warn: Positive | None = None
     """Warn above this `policy/logprob_gap`. Unset: 0.001 in float32, 0.05 with bfloat16."""
@@ -211,6 +222,7 @@ class TrainerConfig(AsyncKeys):
     critic: Annotated[CriticConfig, RL | TRAINER] = CriticConfig()
     teacher: Annotated[TeacherConfig, RL | TRAINER] = TeacherConfig()
     algorithm: Annotated[AlgorithmConfig, TRAINING] = AlgorithmConfig()
+    vision: Annotated[VisionConfig, EVERY_RUN | INFERENCE | TRAINER] = VisionConfig()
     logprob_gap: Annotated[LogprobGapConfig, RL] = LogprobGapConfig()
     placement: Annotated[PlacementConfig, EVERY_RUN | TRAINER] = PlacementConfig()
     tinker: Annotated[TinkerConfig, TRAINING] = TinkerConfig()
@@ -324,6 +336,8 @@ class TrainerConfig(AsyncKeys):
         for key in ("output_dir", "resume_path", "export_path"):
             if "://" in (getattr(self, key) or ""):
                 raise ValueError(f"{key} must be a folder; remote_ckpt_path takes a URL, and resumes from it too")
+        if self.vision.train_tower and self.policy.model.lora.rank:
+            raise ValueError("vision.train_tower trains every weight of the tower, so policy.model.lora.rank must be 0")
         if self.max_ckpts_to_keep < 1 and self.max_ckpts_to_keep != -1:
             raise ValueError("max_ckpts_to_keep must be at least 1, or -1 to keep all")
         return self

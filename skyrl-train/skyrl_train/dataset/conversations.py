@@ -52,9 +52,10 @@ class Conversations(Rows):
                         "there is no assistant's message to learn. Give 'messages', or 'prompt' and 'completion'; "
                         "data.columns maps these names to your own"
                     )
-            return found if self._system_prompt is None else [*map(self._with_system_prompt, found)]
         except DataError as error:
             raise DataError(f"{row.origin}: {error}") from None
+        found = [each._replace(messages=self.with_pictures(each.messages, row)) for each in found]
+        return found if self._system_prompt is None else [*map(self._with_system_prompt, found)]
 
     def fit(self, chat: ChatFormat, max_prompt_length: int | None, room: int) -> None:
         """Checks the rows' lengths as `Rows.fit` does, and refuses a reply that the template would lose a part of.

@@ -8,6 +8,7 @@ from typing import Any
 
 from skyrl_gym.data import Row, read_rows, to_row
 from skyrl_gym.error import DataError
+from skyrl_gym.pictures import stable_text
 from skyrl_train.error import ConfigError
 
 FROM_PYTHON = "<python"  # how the name of such an object starts
@@ -48,7 +49,7 @@ class GivenRecords:
     def digest(self) -> str:
         digest = hashlib.sha256()
         for index in range(len(self)):
-            digest.update(json.dumps(self[index], default=str, skipkeys=True).encode())
+            digest.update(json.dumps(self[index], default=stable_text, skipkeys=True).encode())
         return digest.hexdigest()[:12]
 
 

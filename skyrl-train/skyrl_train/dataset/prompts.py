@@ -62,7 +62,7 @@ class Prompts(Rows):
 
     def __getitem__(self, index: int) -> Row:  # type: ignore[override]
         row = super().__getitem__(index)
-        prompt = with_system_prompt(row.prompt, self._config.data.system_prompt)
+        prompt = with_system_prompt(self.with_pictures(row.prompt, row), self._config.data.system_prompt)
         return dataclasses.replace(row, prompt=prompt, env_class=row.env_class or self._env_class)
 
     def _check(self, row: Row) -> None:

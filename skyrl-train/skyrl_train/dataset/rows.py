@@ -7,10 +7,13 @@ import itertools
 import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 from skyrl_gym.data import Row, with_progress
 from skyrl_gym.envs.base_text_env import ConversationType
 from skyrl_gym.error import DataError
+from skyrl_gym.pictures import fill_pictures, has_pictures, is_picture, stable_text
 from skyrl_gym.rollout import ChatFormat
 from skyrl_train.error import Error
 
@@ -24,11 +27,12 @@ class Rows(Sequence[Row]):
         self._sources = sources
         self._starts = [0, *itertools.accumulate(map(len, sources))]
         self._kept: Sequence[int] = range(self._starts[-1])
+        self._sees: bool | None = None  # whether the model takes pictures; None: the rows stay as they were read
         digest = hashlib.sha256()
         for row in with_progress(self, "checking"):
             self._check(row)
-            digest.update(json.dumps([row.prompt, row.extras], default=str).encode())
-        self._digest = digest.hexdigest()[:16]
+            digest.update(json.dumps([row.prompt, row.extras], default=stable_text).encode())
+        self._digest, self._sees = digest.hexdigest()[:16], False
 
     @property
     def fingerprint(self) -> str:
@@ -48,6 +52,9 @@ class Rows(Sequence[Row]):
 
     def fit(self, chat: ChatFormat, max_prompt_length: int | None, room: int) -> None:
         """Leaves out the rows over `max_prompt_length`, and refuses any other that is over `room` tokens."""
+        self._sees = hasattr(chat.tokenizer, "picture_format")
+        if not self._sees:
+            self.warn_of_unseen_pictures("the model takes none")
         lengths = _Lengths(functools.partial(self.longest, chat), chat, min(room, max_prompt_length or room))
         kept, dropped = [], []
         for position, row in zip(self._kept, with_progress(self, "measuring"), strict=True):
@@ -67,6 +74,22 @@ class Rows(Sequence[Row]):
             share = f"{len(dropped)} of {len(self)} rows"
             logger.warning("%s are over trainer.max_prompt_length and are left out; the first is %s", share, dropped[0])
             self._kept = kept
+
+    def warn_of_unseen_pictures(self, reason: str) -> None:
+        if len(self) and any(map(is_picture, _pictures_of(row := self[0]))) and not has_pictures(row.prompt):
+            logger.warning("%s has a picture, which is left out: %s", row.origin, reason)
+
+    def with_pictures(self, messages: ConversationType, row: Row) -> ConversationType:
+        """The messages with the pictures of the row's column `images` or `image`, which may hold something else."""
+        if self._sees is None:
+            return messages
+        given, placed = _pictures_of(row), has_pictures(messages)
+        if not placed and not (self._sees and given and all(map(is_picture, given))):
+            return messages
+        try:
+            return fill_pictures(messages, given, Path(row.origin.rpartition(", ")[0]).parent)
+        except DataError as error:
+            raise DataError(f"{row.origin}: {error}") from None
 
     def _check(self, row: Row) -> None:
         self.texts(row)
@@ -90,6 +113,11 @@ def with_system_prompt(messages: ConversationType, text: str | None) -> Conversa
     return [{**messages[0], "content": content}, *messages[1:]]
 
 
+def _pictures_of(row: Row) -> list[Any]:
+    given: Any = next((row.extras[name] for name in ("images", "image") if row.extras.get(name) is not None), [])
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
 class _Lengths:
     """Finds the rows that are too long, while tokenizing as few as it can.
 
@@ -104,12 +132,12 @@ class _Lengths:
         """The length in tokens, or 0 if that is within the limit."""
         roles = tuple(message["role"] for message in messages)
         size = sum(len(str(value).encode()) for message in messages for value in message.values())
-        if roles in self._template_bytes and size + self._template_bytes[roles] <= self._limit:
+        fits = roles in self._template_bytes and size + self._template_bytes[roles] <= self._limit
+        if fits and not has_pictures(messages):
             return 0
         try:
-            text = self._render(messages)
+            length = len(self._chat.encode(text := self._render(messages)))
         except Error as error:
             raise DataError(f"{row.origin}: {error}") from error
         self._template_bytes[roles] = max(self._template_bytes.get(roles, 0), len(text.encode()) - size)
-        length = len(self._chat.encode(text))
         return length if length > self._limit else 0

@@ -104,6 +104,7 @@ class _EndpointModel:
         self._endpoint = Endpoint(
             generator.endpoint, str(config.trainer.policy.model.path), generator.chat_template_kwargs
         )
+        prompts.warn_of_unseen_pictures('an endpoint gets one only where the prompt has a part {"type": "image"}')
         self.chat = ChatFormat(MessageCodec(), retokenize_chat_history=True)
         self._generator = plan.make_generator(
             config.model_copy(update={"generator": generator}), MessageCodec(), self._endpoint

@@ -12,6 +12,7 @@ from torch import Tensor
 from skyrl_train.config import AlgorithmConfig
 from skyrl_train.config.trainer import PrefixSharing
 from skyrl_train.models.tree_attention import Kernel
+from skyrl_train.models.vision import Vision
 from skyrl_train.packing import TokenSequence
 
 type PerTarget = Float[Tensor, " targets"]
@@ -81,6 +82,7 @@ class Execution:
     attention: Kernel | None = None  # None: the best that works
     prefix_sharing: PrefixSharing = "auto"
     checks: bool = False  # whether the first update compares a sequence with the stock forward pass
+    vision: Vision | None = None  # what encodes its pictures
 
     def budget(self, device: torch.device, longest: int) -> int:
         """The most tokens in a micro-batch.

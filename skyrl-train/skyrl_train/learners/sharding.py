@@ -10,8 +10,10 @@ from jaxtyping import Int64
 from numpy.typing import NDArray
 from torch import Tensor
 
+from skyrl_gym.pictures import FIRST_PICTURE_ID
 from skyrl_train.learners.passes import Replicas
 from skyrl_train.models.anatomy import shape_of
+from skyrl_train.models.sight import Shown
 from skyrl_train.models.tree_attention import Kernel, TreeLayout
 from skyrl_train.packing import Ints, Support, Tree
 
@@ -33,6 +35,7 @@ class MicroBatch:
     labels: Int64[Tensor, " edges"]
     support: Support | None = None  # of each edge
     routes: Int64[Tensor, "seen layers top_k"] | None = None
+    shown: Shown | None = None  # takes the place of `ids`, if those hold a picture
 
     @classmethod
     def of(cls, tree: Tree, layout: TreeLayout, own: slice, seen: slice) -> "MicroBatch":
@@ -42,11 +45,17 @@ class MicroBatch:
         arrays = (tree.ids[own], tree.positions[seen], uses, predictors, rows, tree.edge_labels[edges])
         tensors: list[Any] = [torch.from_numpy(array).to(layout.device) for array in arrays]
         batch = cls(layout, torch.from_numpy(tree.edge_targets[edges]), *tensors)
+        if tree.pictures:  # no model that sees divides a tree among ranks
+            ends = [run.end for run in tree.runs for _ in range(run.start, run.stop)]
+            shown = Shown([tree.tokens(np.arange(len(tree)))], torch.from_numpy(tree.positions)[None], ends=ends)
+            batch = replace(batch, shown=shown)
         return batch._with_traces(tree, np.arange(edges.start, edges.stop), np.arange(seen.start, seen.stop))
 
     @classmethod
-    def of_rows(cls, tree: Tree, rows: list[Ints], owned: NDArray[np.bool_], device: torch.device) -> "MicroBatch":
-        """A batch of runs of nodes, padded on the right.
+    def of_rows(
+        cls, tree: Tree, rows: list[Ints], owned: NDArray[np.bool_], device: torch.device, shift: int = 0
+    ) -> "MicroBatch":
+        """A batch of runs of nodes, padded on the right. Earlier pictures may `shift` their positions.
 
         A node may be repeated, and only its first copy is scored: `owned` marks those that have had one.
         """
@@ -60,10 +69,13 @@ class MicroBatch:
         edges = np.flatnonzero(place[tree.edge_nodes] >= 0)
         edges = edges[np.argsort(place[tree.edge_nodes[edges]], kind="stable")]
         predictors, edge_rows = np.unique(place[tree.edge_nodes[edges]], return_inverse=True)
-        positions = np.tile(tree.positions[rows[0][0]] + np.arange(width), (len(rows), 1))
+        depth = int(tree.positions[rows[0][0]])
+        positions = np.tile(depth + shift + np.arange(width), (len(rows), 1))
         arrays = (tree.ids[padded], positions, uses.ravel(), predictors, edge_rows, tree.edge_labels[edges])
         tensors: list[Any] = [torch.from_numpy(array).to(device) for array in arrays]
         batch = cls(None, torch.from_numpy(tree.edge_targets[edges]), *tensors)
+        if tree.ids[padded].max() >= FIRST_PICTURE_ID:
+            batch = replace(batch, shown=Shown([*map(tree.tokens, padded)], torch.from_numpy(positions), depth))
         return batch._with_traces(tree, edges, padded.ravel())
 
     def _with_traces(self, tree: Tree, edges: Ints, nodes: Ints) -> "MicroBatch":

@@ -5,6 +5,7 @@ runs each forward, takes its loss and runs it backward; then `optim_step` applie
 """
 
 import functools
+import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -32,15 +33,18 @@ from skyrl_train.learners.sharding import MicroBatch, Sharding
 from skyrl_train.learners.way_probe import check_against_stock, choose_way
 from skyrl_train.learners.ways import Finish, TreeRunner, Way
 from skyrl_train.models import head
-from skyrl_train.models.anatomy import attention_heads
+from skyrl_train.models.anatomy import attention_heads, trains_tower
 from skyrl_train.models.cost import Cost
 from skyrl_train.models.loading import quantization_of, read_config
 from skyrl_train.models.lora import MergedWeights, adapter_off, base_name
 from skyrl_train.models.router_loss import Routes, expert_loads, routers_of
 from skyrl_train.models.saving import export_model
+from skyrl_train.models.sight import Sight, pictures_are_causal
 from skyrl_train.models.stored_weights import StoredWeights
 from skyrl_train.models.tree_attention import choose_kernel
 from skyrl_train.packing import TokenSequence, Tree
+
+logger = logging.getLogger(__name__)
 
 
 class TorchLearner:
@@ -71,24 +75,45 @@ class TorchLearner:
         self.cost = Cost.of(model, sharding.shape)
         sizes = {heads.size for heads in attention_heads(model.config) if self.way.name == "flat"}
         self.kernel = execution.attention or choose_kernel(sharding.device, execution.dtype, *sizes)
-        self._runner = TreeRunner(model, self.way, sharding, execution.dtype, self.kernel, logits=self._has_logits)
-        self._unchecked = execution.checks and sharding.replicas.whole_trees  # a stock pass cannot be divided
+        self._sight = Sight(execution.vision, model, sharding.device, execution.dtype)
+        checks = execution.checks and sharding.replicas.whole_trees  # a stock pass cannot be divided
+        self._unchecked = {False, execution.vision is not None} if checks else set()  # without pictures, and with
         self._passes = Passes(
             self._score,
             self.cost,
             functools.partial(execution.budget, sharding.device),
-            sharding.replicas if self.way.name == "flat" else replace(sharding.replicas, whole_trees=False),
             backward_passes=2 if adapter is None else 1,
             router_coef=moe_aux_loss_coef,
             routers=routers_of(model.config, moe_aux_loss_coef),
-            size=self.way.size,
         )
+        self._way_for_text = self.way
+        self._take(self.way)
+
+    def _take(self, way: Way) -> None:
+        self.way, sharding, dtype = way, self._sharding, self._execution.dtype
+        self._runner = TreeRunner(
+            self.model, way, sharding, dtype, self.kernel, logits=self._has_logits, sight=self._sight
+        )
+        replicas = sharding.replicas if way.name == "flat" else replace(sharding.replicas, whole_trees=False)
+        self._passes = replace(self._passes, replicas=replicas, size=way.size)
+
+    def _take_way_for(self, examples: Sequence[Example]) -> None:
+        """Not every model's pictures can run flat. Each rank has the whole mini-batch, so all choose alike."""
+        way = self._way_for_text
+        has_pictures = any(path.has_pictures for example in examples for path in example.paths)
+        if has_pictures and way.name == "flat" and not pictures_are_causal(self.model.config):
+            way = replace(choose_way(self.model.config, "forked"), layers=way.layers)
+            _say_once(f"a mini-batch with a picture runs {way.name}, since its tokens see each other")
+        if way != self.way:
+            self._take(way)
 
     def forward_backward(self, examples: Sequence[Example], objective: Objective) -> ForwardOutput:
         """Adds the gradient of the mini-batch's loss.
 
         `Passes` packs the examples into trees, and gives this rank's share of them to `_train`.
         """
+        for learner in filter(None, (self, self.teacher)):
+            learner._take_way_for(examples)
         result = self._passes.train_policy(examples, objective, self._train)
         if self._unchecked:
             self._check(examples, result, objective.temperature)
@@ -122,13 +147,14 @@ class TorchLearner:
         for example, scores in zip(examples, result.scores, strict=True):
             if scores is not None and len(scores):
                 path = [path for path in example.paths if len(path.targets)][-1]
+                if path.has_pictures not in self._unchecked:
+                    continue
                 ours, dtype = scores[-len(path.targets) :], self._execution.dtype
                 if path.support is not None or path.routes is not None:  # which the stock pass cannot replay
                     path = TokenSequence(path.ids, path.targets)
                     ours = self._passes.scores([Example([path], ours)], temperature)
-                check_against_stock(self.model, self.way, self._sharding, dtype, path, ours, temperature)
-                self._unchecked = False
-                return
+                check_against_stock(self.model, self.way, self._sharding, dtype, path, ours, temperature, self._sight)
+                self._unchecked.remove(path.has_pictures)
 
     def optim_step(self, lr: float) -> float:
         norm = self._state.step(lr)
@@ -137,6 +163,7 @@ class TorchLearner:
         return norm
 
     def forward(self, examples: Sequence[Example], temperature: float = 1.0) -> ForwardOutput:
+        self._take_way_for(examples)
         result = self._passes.forward(examples, temperature)
         self._free_cache()
         return result
@@ -168,7 +195,7 @@ class TorchLearner:
     def export(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
         path = self.model.name_or_path
         weights = MergedWeights(self.model, self._state.read_unrounded)
-        export_model(folder, path, read_config(path), weights, self._ranks, dtype)
+        export_model(folder, path, read_config(path, trains_tower(self.model.config)), weights, self._ranks, dtype)
 
     def export_adapter(self, folder: Path) -> None:
         export_adapter(folder, self.adapter, self._state, self._ranks)
@@ -192,6 +219,7 @@ class TorchCritic(TorchLearner):
         super().__init__(model, optimizer, execution, sharding=sharding)
 
     def forward_backward(self, examples: Sequence[Example], objective: Objective) -> ForwardOutput:
+        self._take_way_for(examples)
         return self._passes.train_critic(examples, objective, self._train_values)
 
     def _train_values(self, trees: Sequence[Tree], losses: ValueLoss, outputs: RankOutputs) -> None:
@@ -255,6 +283,11 @@ class WithoutAdapter:
     def forward(self, examples: Sequence[Example], temperature: float) -> ForwardOutput:
         with adapter_off(self.learner.model):
             return self.learner.forward(examples, temperature)
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    logger.info("%s", message)
 
 
 def add_value_head(model: Any, device: Any) -> None:

@@ -19,6 +19,7 @@ from skyrl_train.learners.sharding import MicroBatch, Sharding
 from skyrl_train.learners.ways import TreeRunner, Way
 from skyrl_train.models import calls, head
 from skyrl_train.models.layers import equal_layers, layers_of
+from skyrl_train.models.sight import Shown, Sight
 from skyrl_train.models.twin import Twins, probing, twins_of
 from skyrl_train.packing import TokenSequence, pack
 
@@ -178,7 +179,14 @@ def _head_differs(twin: Any) -> str | None:
 
 @torch.no_grad()
 def check_against_stock(
-    model: Any, way: Way, sharding: Sharding, dtype: torch.dtype, path: TokenSequence, ours: Tensor, temperature: float
+    model: Any,
+    way: Way,
+    sharding: Sharding,
+    dtype: torch.dtype,
+    path: TokenSequence,
+    ours: Tensor,
+    temperature: float,
+    sight: Sight,
 ) -> None:
     """Raises unless the learner's logprobs of a real sequence are those of the stock forward pass.
 
@@ -191,13 +199,20 @@ def check_against_stock(
     if not chosen:
         return
     checked = TokenSequence(path.ids, [path.targets[index] for index in chosen])
-    ids, first = torch.tensor([path.ids[:last]], device=sharding.device), checked.targets[0] - 1
+    seen, first = TokenSequence(path.ids[:last], ()), checked.targets[0] - 1
+
+    def stock_logits() -> Tensor:
+        if not seen.has_pictures:
+            return calls.logits_at(model, torch.tensor([seen.ids], device=sharding.device), slice(first, None))[0][0]
+        with sight.showing(Shown([seen.ids])) as (whole, ids, keywords):
+            return calls.logits_at(whole, ids, slice(first, None), **keywords)[0][0]
+
     with contextlib.ExitStack() as stock, calls.autocast(sharding.device, dtype):
         stock.callback(calls.use_attention, model, model.config._attn_implementation)
         calls.use_attention(model, way.attention)
         for layer in layers_of(model, way.layers):
             stock.enter_context(calls.replaced_forward(layer, None))
-        logits = sharding.run(lambda: calls.logits_at(model, ids, slice(first, None))[0][0])
+        logits = sharding.run(stock_logits)
     sharding.end_pass()
     gap = (_logprobs(logits.float() / temperature, checked, first).cpu() - ours[chosen]).abs().mean()
     with sharding.replicas.ranks.together():

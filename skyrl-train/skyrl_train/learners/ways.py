@@ -20,6 +20,7 @@ from skyrl_train.models import calls, head, states
 from skyrl_train.models.layers import LayerKind, use_our_layers
 from skyrl_train.models.router_loss import Routes, recorded_routes
 from skyrl_train.models.routes import replaying
+from skyrl_train.models.sight import Sight
 from skyrl_train.models.tree_attention import TREE_ATTENTION, Kernel
 from skyrl_train.packing import FILLER, Call, Tree, fork_calls
 
@@ -57,16 +58,26 @@ class _Stem:
     loss: Tensor | None
     cache: Any
     leaves: Any  # the same cache, cut off from the stem's graph
+    shift: int  # of the positions after it, by its pictures and those before
 
 
 class TreeRunner:
     """Runs trees through a model, and unless gradients are off, backward too."""
 
     def __init__(
-        self, model: Any, way: Way, sharding: Sharding, dtype: torch.dtype, kernel: Kernel, *, logits: bool = True
+        self,
+        model: Any,
+        way: Way,
+        sharding: Sharding,
+        dtype: torch.dtype,
+        kernel: Kernel,
+        *,
+        logits: bool = True,
+        sight: Sight | None = None,
     ) -> None:
         """Without `logits`, the caller has a head of its own and always gets hidden states."""
         self._model, self._way, self._sharding, self._dtype, self._kernel = model, way, sharding, dtype, kernel
+        self._sight = sight or Sight(None, model, sharding.device, dtype)
         self._own_logits = logits and way.head_scale is None
         self._head_gradient: list[Tensor] = []  # one for all of a tree's stems, which wait for their backward pass
         calls.use_attention(model, TREE_ATTENTION if way.name == "flat" else way.attention)
@@ -80,6 +91,8 @@ class TreeRunner:
                 with recorded_routes(self._model, routes) as recorded:
                     features, cache = self._features(batch, recompute and torch.is_grad_enabled(), keywords)
                 caches.append(cache)
+                if self._sharding.replicas.count > 1 and (zero := self._sight.idle_tower()) is not None:
+                    features = features + zero
                 return finish(batch, features, recorded)
 
             return self._sharding.run(forward), caches[0]
@@ -113,17 +126,24 @@ class TreeRunner:
         def run(own: list[Call], at: int, **keywords: Any) -> tuple[Tensor | None, Any]:
             if at >= len(own):
                 return call(MicroBatch.of_rows(FILLER, [np.arange(1)], np.ones(1, bool), self._sharding.device))
-            batch = MicroBatch.of_rows(tree, own[at].rows, owned, self._sharding.device)
-            if (stem := own[at].stem) is not None:
+            shift = 0 if (stem := own[at].stem) is None else stems[stem].shift
+            batch = MicroBatch.of_rows(tree, own[at].rows, owned, self._sharding.device, shift)
+            if stem is not None:
                 keywords["cache"] = states.keep_read_states(states.select(stems[stem].leaves, [0] * len(batch.ids)))
-                keywords |= {"position_ids": batch.positions} if self._way.positions else {}
+                keywords |= {"position_ids": batch.positions} if self._way.positions or shift else {}
             return call(batch, **keywords)
+
+        def shift_after(at: int) -> int:
+            if at >= len(stem_calls) or not tree.pictures:
+                return 0
+            [nodes], stem = stem_calls[at]
+            return self._sight.shift(tree.tokens(nodes)) + (0 if stem is None else stems[stem].shift)
 
         for at in range(counts[0]):
             loss, cache = run(stem_calls, at, use_cache=True)
             if cache is None and at < len(stem_calls):
                 raise NotImplementedError("it returns no cache")
-            stems.append(_Stem(loss, cache, states.detached(cache)))
+            stems.append(_Stem(loss, cache, states.detached(cache), shift_after(at)))
         for at in range(counts[1]):
             if (loss := run(leaf_calls, at)[0]) is not None:
                 loss.backward()
@@ -137,7 +157,10 @@ class TreeRunner:
         model, ids = self._model, batch.ids.view(-1, batch.ids.shape[-1])
         recomputing = calls.recomputing(model) if recompute and self._way.recomputes else contextlib.nullcontext()
         replay = contextlib.nullcontext() if batch.routes is None else replaying(model, batch.routes)
-        with calls.autocast(self._sharding.device, self._dtype), replay, recomputing:
+        with calls.autocast(self._sharding.device, self._dtype), replay, recomputing, contextlib.ExitStack() as during:
+            if batch.shown is not None:
+                model, ids, of_pictures = during.enter_context(self._sight.showing(batch.shown))
+                keywords = keywords | of_pictures
             if not self._own_logits:
                 hidden, cache = calls.hidden_states(model, ids, **keywords)
                 return hidden.flatten(0, 1).index_select(0, batch.predictors), cache

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from skyrl_gym.pictures import FIRST_PICTURE_ID
 from skyrl_gym.rollout import Context, Sample, Sampler, Trajectory, Turn, derive_seed
 from skyrl_train.cancellation import stop
 from skyrl_train.config.trainer import LogprobGapConfig
@@ -157,6 +158,7 @@ class Probe:
         source, version = self._source, self._version
         try:
             ids = source.chat.encode(source.chat.render(source.prompts[version % len(source.prompts)].prompt))
+            ids = [token for token in ids if token < FIRST_PICTURE_ID]  # a picture cannot be cut
             contexts = [ids[-CONTEXTS[-1] :][:length] for length in CONTEXTS]
             params = replace(source.sampling_params(), max_tokens=REPLY_TOKENS, stop=())
             seeded = [(each, replace(params, seed=derive_seed(version, at))) for at, each in enumerate(contexts)]

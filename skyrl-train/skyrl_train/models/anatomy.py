@@ -1,5 +1,6 @@
 """Finds the parts of any of transformers' language models by their structure, without a list of families."""
 
+import copy
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -19,6 +20,16 @@ class Heads(NamedTuple):
 def text_config(config: Any) -> Any:
     """The language model's own config, which a multimodal model wraps in another."""
     return config.get_text_config(decoder=True) if config.sub_configs else config
+
+
+def with_trained_tower(config: Any) -> Any:
+    """A multimodal config with a mark, by which its model is built, synced and saved with the vision tower in it."""
+    (config := copy.deepcopy(config)).trains_tower = True
+    return config
+
+
+def trains_tower(config: Any) -> bool:
+    return getattr(config, "trains_tower", False)
 
 
 def context_length(config: Any) -> int:
@@ -71,14 +82,16 @@ def _number(config: Any, *names: str) -> int:
 
 
 def text_parts(model: Any) -> list[nn.Module]:
-    """The modules that are trained. They leave out a multimodal model's towers and what joins them to the text."""
+    """The language model and its head. They leave out a multimodal model's towers and what joins them to the text."""
     if text_config(model.config) is model.config:
         return [model]
     return [model.get_decoder(), model.get_output_embeddings()]
 
 
 def modules_for_text(model: Any) -> dict[str, nn.Module]:
-    """The modules that a pass over text may need, by name: all but those of the towers."""
+    """The modules that a pass over text may need, by name: all but those of the towers, unless they are trained."""
+    if trains_tower(model.config):
+        return dict(model.named_modules(remove_duplicate=False))
     decoder = text_parts(model)[0]
     others = [each for each in model.modules() if isinstance(each, PreTrainedModel) and decoder not in each.modules()]
     towers = {module for other in others for module in other.modules()} - set(decoder.modules())

@@ -20,18 +20,19 @@ from transformers import (
 )
 
 from skyrl_train.error import ConfigError, ModelError, first_line
-from skyrl_train.models.anatomy import modules_for_text, text_parts
+from skyrl_train.models.anatomy import modules_for_text, text_parts, trains_tower, with_trained_tower
 from skyrl_train.models.matmul import FastLinear
 
 # A config.json can name kernels on the hub under these keys, and transformers would fetch and run them.
 _OWN_KERNELS = ("_attn_implementation", "_experts_implementation")
 
 
-def read_config(path: str) -> PreTrainedConfig:
+def read_config(path: str, tower: bool = False) -> PreTrainedConfig:
+    """With `tower`, the config of a model whose vision tower is trained."""
     config = AutoConfig.from_pretrained(path, trust_remote_code=False)
     for name in _OWN_KERNELS:
         setattr(config, name, None)
-    return config
+    return with_trained_tower(config) if tower else config
 
 
 def auto_classes(config: Any) -> list[Any]:
@@ -40,7 +41,8 @@ def auto_classes(config: Any) -> list[Any]:
         (AutoModelForCausalLM, MODEL_FOR_CAUSAL_LM_MAPPING),
         (AutoModelForImageTextToText, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
     )
-    return [auto for auto, mapping in kinds if type(config) in mapping]
+    found = [auto for auto, mapping in kinds if type(config) in mapping]
+    return found[-1:] if hasattr(config, "trains_tower") else found
 
 
 def quantization_of(config: Any) -> str | None:
@@ -57,11 +59,17 @@ def skeleton(config: Any, auto: Any = None) -> Any:
 
 
 def load_policy(
-    path: str, device: torch.device, dtype: torch.dtype = torch.float32, quantization: str | None = None
+    path: str,
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
+    quantization: str | None = None,
+    *,
+    tower: bool = False,
 ) -> Any:
     """Loads a model whose matrices are in `dtype`. Its vectors and its residual stream are float32 all the same.
 
-    With `quantization`, which can be `nf4`, its linear layers are quantized as they load.
+    With `quantization`, which can be `nf4`, its linear layers are quantized as they load. With `tower`, its vision
+    tower is trained too.
     """
     options: dict[str, Any] = {}
     if quantization:
@@ -69,7 +77,7 @@ def load_policy(
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type=quantization, bnb_4bit_compute_dtype=dtype
         )
-    model = load_stock(path, dtype, device=device, **options)
+    model = load_stock(path, dtype, device=device, tower=tower, **options)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):  # or it repacks its weight in place, for inference alone
             module.support_avx512bf16_for_cpu = False
@@ -81,10 +89,12 @@ def load_policy(
     return model if getattr(model, "is_quantized", False) else model.to(device)
 
 
-def load_stock(path: str, dtype: Any, auto: Any = None, *, device: torch.device | None = None, **options: Any) -> Any:
+def load_stock(
+    path: str, dtype: Any, auto: Any = None, *, device: torch.device | None = None, tower: bool = False, **options: Any
+) -> Any:
     """Loads a model as transformers does, into host memory. Only one that is quantized goes straight to `device`."""
     try:
-        config = read_config(path)
+        config = read_config(path, tower)
         if quantized := "quantization_config" in options or quantization_of(config):
             import_bitsandbytes()
         model, report = (auto or auto_classes(config)[0]).from_pretrained(
@@ -125,6 +135,19 @@ def make_tables(model: Any, device: torch.device) -> None:
                 module._buffers[name] = table.to(device)
 
 
+def decoder_first(model: Any) -> Any:
+    """transformers takes a model's device and type from its first weight, which may be that of a tower left blank."""
+    parts = text_parts(model)
+    for parent in list(model.modules()) if parts[0] is not model else ():
+        if parts[0] is not parent and parts[0] in parent.modules():
+            parent._modules = dict(sorted(parent._modules.items(), key=lambda pair: not _holds(pair[1], parts[0])))
+    return model
+
+
+def _holds(module: nn.Module | None, part: nn.Module) -> bool:
+    return module is not None and part in module.modules()
+
+
 def require_bitsandbytes() -> None:
     if not import_bitsandbytes():
         raise ConfigError("a quantized model needs bitsandbytes; install skyrl-train's extra 'quantization'")
@@ -157,18 +180,18 @@ def _from_config(config: Any, device: torch.device, auto: Any = None) -> Any:
         for name, weight in module._parameters.items():
             if weight is not None and not weight.is_meta:  # some ways to draw one pass over the default device
                 module._parameters[name] = nn.Parameter(weight.to(device), weight.requires_grad)
-    return made.eval()  # dropout must stay off: the learner computes what the sampler did
+    return decoder_first(made).eval()  # dropout must stay off: the learner computes what the sampler did
 
 
 def _as_policy(model: Any) -> Any:
     trained = {parameter for part in text_parts(model) for parameter in part.parameters()}
-    for parameter in model.parameters():
-        parameter.requires_grad &= parameter in trained
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad &= parameter in trained or trains_tower(model.config) and "audio" not in name
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = FastLinear
     model.get_input_embeddings().register_forward_hook(_in_float32)
-    return model
+    return decoder_first(model)
 
 
 def _in_float32(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,12 @@ import filelock
 import torch
 from huggingface_hub import cached_assets_path
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
-from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig
+from transformers import AutoModelForImageTextToText, AutoTokenizer, GenerationConfig, PreTrainedConfig
 from transformers.quantizers import AutoQuantizationConfig
-from transformers.utils import cached_file
+from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME, cached_file
 
 from skyrl_train import storage
+from skyrl_train.config.trainer import VisionConfig
 from skyrl_train.error import ModelError, first_line
 from skyrl_train.models.anatomy import context_length, text_config, text_weights
 from skyrl_train.models.distributed import ALONE
@@ -25,6 +26,7 @@ from skyrl_train.models.loading import auto_classes, load_stock, quantization_of
 from skyrl_train.models.lora import import_peft
 from skyrl_train.models.saving import copy_configs, export_model, save_tokenizer
 from skyrl_train.models.stored_weights import weight_files
+from skyrl_train.models.vision import Vision
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +43,7 @@ class ModelSource:
     tokenizer: Any
     end_ids: tuple[int, ...]
     base: "ModelSource | None" = None  # if `path` is a peft adapter
+    vision: Vision | None = None  # if it takes pictures
 
     @property
     def context(self) -> int:
@@ -93,6 +96,21 @@ def open_model(path: str, key: str = "trainer.policy.model.path", *, computed_he
     except OSError:  # the file is optional
         ends = getattr(config, "eos_token_id", None) or getattr(text_config(config), "eos_token_id", None)
     return ModelSource(path, config, tokenizer, (ends,) if isinstance(ends, int) else tuple(ends or ()))
+
+
+def with_vision(source: ModelSource, keys: VisionConfig) -> ModelSource:
+    """The model with its `vision`, and its tokenizer with a `picture_format`, if it has a tower and a processor."""
+    path, config = (source.base or source).path, source.config
+    settings = keys.processor_kwargs, keys.cache_gb * 1e9, keys.fetch_urls
+    if AutoModelForImageTextToText not in auto_classes(config) or getattr(config, "image_token_id", None) is None:
+        return source
+    if not _find(path, IMAGE_PROCESSOR_NAME) and not _find(path, PROCESSOR_NAME):
+        return source
+    vision = Vision(path, config, lambda: source.weights_path, *settings)
+    source.tokenizer.picture_format = vision.format
+    if file := _find(source.path, "chat_template.json"):  # where older models keep the template that shows pictures
+        source.tokenizer.chat_template = json.loads(Path(file).read_bytes())["chat_template"]
+    return replace(source, vision=vision)
 
 
 def _check_kind(config: Any, path: str) -> None:

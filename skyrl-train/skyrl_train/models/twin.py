@@ -15,7 +15,7 @@ import torch
 from transformers.utils import logging as transformers_logging
 
 from skyrl_train.error import first_line
-from skyrl_train.models.anatomy import blocks, modules_for_text, text_config, text_parts
+from skyrl_train.models.anatomy import blocks, modules_for_text, text_config, text_parts, trains_tower
 from skyrl_train.models.loading import skeleton
 
 VOCABULARY = 256
@@ -104,6 +104,8 @@ def build_twin(config: Any, seed: int) -> Any:
 
 def _shrunk(config: Any, *, sizes: bool) -> Any:
     config = copy.deepcopy(config)
+    if trains_tower(config):
+        config.trains_tower = False  # the same class of model, with the tower left blank
     keys = vars(text_config(config))
     _lower(keys, _REACH)
     rope = keys.get("rope_parameters") or {}

@@ -11,6 +11,7 @@ from skyrl_gym.metrics import aggregate_for_environment
 from skyrl_gym.rollout import Trajectory
 from skyrl_train.dataset.prompts import short_name
 from skyrl_train.rollout.groups import Group
+from skyrl_train.tracking.episodes import text_alone
 from skyrl_train.tracking.summary import OWN_REWARD_METRICS
 from skyrl_train.tracking.text import shorten
 
@@ -137,4 +138,4 @@ def _number(value: Any) -> float:
 
 
 def _cut(content: Any) -> str:
-    return shorten(str(content), SAMPLE_CHARACTERS)
+    return shorten(str(text_alone(content)), SAMPLE_CHARACTERS)

@@ -11,11 +11,13 @@ from typing import Any
 from skyrl_gym.data import Row
 from skyrl_gym.envs.base_text_env import ConversationType
 from skyrl_gym.isolation import DeadlineError
+from skyrl_gym.pictures import model_ids
 from skyrl_gym.rollout import ChatFormat, Failure, Trajectory, describe
 from skyrl_gym.tools import split_calls
 from skyrl_train.generators.base import BatchMetadata
 from skyrl_train.rollout.groups import first_reply
 from skyrl_train.rollout.reward_function import RewardFunction, TrainerState
+from skyrl_train.tracking.episodes import text_alone
 
 type _Episode = tuple[Row, Trajectory]
 
@@ -110,7 +112,7 @@ class _Batch:
         replies = [self._chat.tokenizer.decode(turn.reply.ids, skip_special_tokens=True) for turn in trajectory.turns]
         return {
             **{name: row.extras.get(name) for name in self._rewards.columns},
-            "prompts": row.prompt[-1]["content"] if row.is_text else row.prompt,
+            "prompts": text_alone(row.prompt[-1]["content"], "") if row.is_text else row.prompt,
             "completions": replies[-1] if row.is_text else _completion(trajectory, replies),
             "completion_ids": _completion_ids(trajectory, self._chat) if self._rewards.has_ids else None,
         }
@@ -136,4 +138,4 @@ def _completion_ids(trajectory: Trajectory, chat: ChatFormat) -> list[int]:
     ids: list[int] = []
     for index, turn in enumerate(trajectory.turns):
         ids += [*(turn.context.new_ids if index and not chat.retokenize_chat_history else ()), *turn.reply.ids]
-    return ids
+    return model_ids(ids)

@@ -14,19 +14,21 @@ from skyrl_gym.rollout import ChatFormat, derive_seed
 from skyrl_train.algorithms.estimators import ESTIMATORS
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.placement import Role, is_frozen
+from skyrl_train.config.trainer import VisionConfig
 from skyrl_train.error import ConfigError, ModelError
 from skyrl_train.generators.skyrl_gym_generator import build_chat_format
 from skyrl_train.inference_engines.native.kv_cache import default_kv_tokens
 from skyrl_train.inference_engines.remote.sglang import RESERVED_TOKENS
 from skyrl_train.inference_engines.traces import Traces
 from skyrl_train.learners.base import Execution
+from skyrl_train.models.anatomy import with_trained_tower
 from skyrl_train.models.hardware import can_use_gpu, choose_device, choose_dtype, gpu_bytes
 from skyrl_train.models.loading import skeleton
 from skyrl_train.models.lora import adapted_layers
 from skyrl_train.models.matmul import bound_kernel_caches
 from skyrl_train.models.router_loss import check_router_loss
 from skyrl_train.models.routes import route_shape
-from skyrl_train.models.source import ModelSource, open_model
+from skyrl_train.models.source import ModelSource, open_model, with_vision
 
 logger = logging.getLogger(__name__)
 
@@ -196,7 +198,11 @@ def roles_of(config: SkyRLConfig, command: str) -> list[Role]:
 def open_models(config: SkyRLConfig, roles: Iterable[Role] = ()) -> Models:
     """Reads the configs and the tokenizers of the policy and of `roles`, and refuses what cannot be trained."""
     trainer, here = config.trainer, config.trainer.strategy != "tinker"
-    models: dict[Role, ModelSource] = {"policy": open_model(str(trainer.policy.model.path), computed_here=here)}
+    policy = open_model(str(trainer.policy.model.path), computed_here=here)
+    models: dict[Role, ModelSource] = {"policy": with_vision(policy, trainer.vision) if here else policy}
+    if models["policy"].vision is None and trainer.vision != VisionConfig():
+        cause = f"'{policy.path}' has no vision tower with a processor" if here else "Tinker is sent no pictures"
+        raise ConfigError(f"trainer.vision would have no effect: {cause}")
     if config.generator.enable_return_routed_experts:
         route_shape(models["policy"].config)  # which refuses a dense model
     check_router_loss(models["policy"].config, trainer.policy.moe_aux_loss_coef)
@@ -204,6 +210,8 @@ def open_models(config: SkyRLConfig, roles: Iterable[Role] = ()) -> Models:
     for role, source in models.items():
         if not is_frozen(role) and (lora := trainer.keys_of(role).model.lora).target_modules:
             adapted_layers(skeleton(source.config), lora)  # which refuses a name that the model lacks
+    if trainer.vision.train_tower:  # only now, since the other models keep a frozen one
+        models["policy"] = replace(models["policy"], config=with_trained_tower(policy.config))
     return models
 
 
@@ -220,7 +228,7 @@ def open_beside(config: SkyRLConfig, role: Role, policy: ModelSource) -> ModelSo
         raise ModelError(
             f"{key}: '{path}' scores {model.vocabulary} ids, and the policy draws from {policy.vocabulary}"
         )
-    return model
+    return with_vision(model, config.trainer.vision)
 
 
 def chat_format(config: SkyRLConfig, model: ModelSource) -> ChatFormat:

@@ -43,6 +43,7 @@ def _native(context: RunContext, key: str) -> Command:
         "trainer.policy.model.path": absolute(context.model.path),
         "trainer.device": context.device.type,
         "trainer.prefix_sharing": None if (way := context.config.trainer.prefix_sharing) == "auto" else way,
+        "trainer.vision": context.config.trainer.vision.model_dump(exclude_defaults=True),
         "generator.model_dtype": dtype_name(context.engine_dtype),
         "generator.max_num_seqs": generator.max_num_seqs,
         "generator.kv_cache_tokens": context.kv_tokens if context.hardware.gpu_bytes else generator.kv_cache_tokens,
@@ -63,6 +64,7 @@ def _sglang(context: RunContext, key: str, method: SyncMethod, sleeps: bool, ind
         context.config.trainer.policy.model.lora,
         context.device.type == "cpu",
     )
+    of_processor = context.config.trainer.vision.processor_kwargs
     options: dict[str, Any] = {
         "config": "{folder}/key.yaml",
         "model-path": absolute(context.model.weights_path),
@@ -75,6 +77,7 @@ def _sglang(context: RunContext, key: str, method: SyncMethod, sleeps: bool, ind
         "log-level": "warning",
         "skip-server-warmup": True,  # the first sync would cut into it
         "enable-return-routed-experts": context.traces.routes,
+        "mm-process-config": json.dumps({"image": of_processor}) if of_processor else None,
         "enable-memory-saver": sleeps,
         "enable-weights-cpu-backup": sleeps and method == "adapter",
         **(_SGLANG_ON_CPU if on_cpu else {}),
@@ -95,6 +98,7 @@ def _vllm(context: RunContext, key: str, method: SyncMethod, sleeps: bool) -> Co
     )
     transfer = {"broadcast": "nccl", "ipc": "ipc"}.get(method)
     raw = generator.sampling_params.temperature == 1 and not context.traces.support
+    of_processor = context.config.trainer.vision.processor_kwargs
     options: dict[str, Any] = {
         "dtype": dtype_name(context.engine_dtype),
         "tensor-parallel-size": ranks,
@@ -105,6 +109,7 @@ def _vllm(context: RunContext, key: str, method: SyncMethod, sleeps: bool) -> Co
         "logprobs-mode": "raw_logprobs" if raw else "processed_logprobs",
         "return-sampling-mask": context.traces.support,
         "enable-return-routed-experts": context.traces.routes,
+        "mm-processor-kwargs": json.dumps(of_processor) if of_processor else None,
         "generation-config": "vllm",  # not the model's own defaults, such as a repetition penalty
         "enable-prompt-tokens-details": True,
         "disable-uvicorn-access-log": True,

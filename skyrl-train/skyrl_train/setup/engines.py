@@ -216,6 +216,7 @@ def build_native_engine(context: RunContext, learner: Any = None) -> NativeEngin
         end_ids=context.chat.end_ids,
         prefix_sharing=context.config.trainer.prefix_sharing,
         traces=context.traces,
+        vision=context.model.vision,
         base=(
             learner.model
             if learner and shares_base(context.config, context.hardware.dtype, context.engine_dtype)
@@ -359,6 +360,7 @@ def _replicas(context: RunContext, servers: Sequence[tuple[str, Ended]], key: st
         sync_timeout=generator.weight_sync_timeout,
         traces=context.traces,
         route_shape=route_shape(context.model.config) if context.traces.routes else (),
+        pictures=context.model.vision.format if context.model.vision else None,
     )
     # Enough to keep an engine's queue filled. Running out of files would look like the death of every engine.
     connections = max(min(2 * generator.max_num_seqs, allow_many_connections() // 2 // max(len(servers), 1)), 1)

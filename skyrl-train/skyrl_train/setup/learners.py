@@ -6,7 +6,7 @@ To add a kind of learner, write its `check` and `build` functions here, and give
 import importlib.util
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,13 +20,14 @@ from skyrl_train.error import ConfigError
 from skyrl_train.learners.megatron.limits import check_split
 from skyrl_train.learners.torch_learner import TorchCritic, TorchLearner, WithoutAdapter
 from skyrl_train.learners.way_probe import choose_way
+from skyrl_train.models.anatomy import trains_tower
 from skyrl_train.models.loading import load_policy, require_bitsandbytes, skeleton
 from skyrl_train.models.lora import EXPERTS, add_adapter, add_adapter_to_skeleton
 from skyrl_train.models.source import ModelSource
 from skyrl_train.setup.context import Models, RunContext
 
 _READ_BY_RANKS = (
-    *("policy", "ref", "critic", "teacher", "strategy", "seed"),
+    *("policy", "ref", "critic", "teacher", "strategy", "seed", "vision"),
     *("dtype", "max_tokens_per_micro_batch", "gradient_checkpointing", "prefix_sharing"),
 )
 _SPLIT_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe")
@@ -115,7 +116,8 @@ def build_plain(context: RunContext, role: Role, *, trains: bool = True) -> Torc
         context.hardware.dtype if lora.rank or is_frozen(role) else torch.float32
     )  # no update needs more when frozen
     quantization = None if is_frozen(role) else context.config.trainer.keys_of(role).model.quantization
-    model = load_policy(context.models[role].weights_path, context.device, dtype, quantization)
+    source = context.models[role]
+    model = load_policy(source.weights_path, context.device, dtype, quantization, tower=trains_tower(source.config))
     model = model.requires_grad_(False) if is_frozen(role) else model
     adapter = add_adapter(model, lora, context.lora_seed) if lora.rank else None
     return _torch_learner(context, role, model, optimizer if trains else None, adapter)
@@ -215,10 +217,11 @@ STRATEGIES = {
 def _torch_learner(
     context: RunContext, role: Role, model: Any, optimizer: OptimizerConfig | None, adapter: Any, sharding: Any = None
 ) -> TorchLearner:
+    execution = replace(context.execution, vision=context.models[role].vision)
     if role == "critic":
-        return TorchCritic(model, optimizer, context.execution, sharding=sharding)
+        return TorchCritic(model, optimizer, execution, sharding=sharding)
     coefficient = _aux_loss(context, role)
-    return TorchLearner(model, optimizer, context.execution, adapter, moe_aux_loss_coef=coefficient, sharding=sharding)
+    return TorchLearner(model, optimizer, execution, adapter, moe_aux_loss_coef=coefficient, sharding=sharding)
 
 
 def _training_keys(context: RunContext, role: Role) -> tuple[LoraConfig, OptimizerConfig | None]:

@@ -67,9 +67,8 @@ def teachers_of(context: RunContext, learners: Mapping[Role, Any], served: Mappi
 
 async def _reach(context: RunContext, role: Role, url: str) -> ServedTeacher:
     generator, model = context.config.generator, open_beside(context.config, role, context.model)
-    terms = Terms(
-        model.path, 0, False, "", generator.engine_timeout, generator.engine_timeout, key_of_model="its model"
-    )
+    timeout, pictures = generator.engine_timeout, model.vision.format if model.vision else None
+    terms = Terms(model.path, 0, False, "", timeout, timeout, key_of_model="its model", pictures=pictures)
     try:
         listed = await Connection(url, api_key()).get("/v1/models", generator.engine_timeout)
         kind = next((kind for kind in CLIENTS.values() if kind.owner in _owners(listed)), None)

@@ -1,5 +1,6 @@
 """An episode as a row of a table. docs/formats.md describes the columns."""
 
+import contextlib
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -7,6 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from skyrl_gym.error import Error
+from skyrl_gym.pictures import has_pictures, model_ids, read_picture, split_pictures
 from skyrl_gym.rollout import Trajectory
 
 type Episode = dict[str, Any]  # by column; one that is left out is null
@@ -65,7 +68,7 @@ def episode_of(
     turns: list[dict[str, Any]] = []
     for turn in trajectory.turns:
         start, context = len(ids), turn.context
-        ids += map(int, (*context.new_ids, *turn.reply.ids))
+        ids += map(int, (*model_ids(context.new_ids), *turn.reply.ids))
         turns.append(
             {"start": start, "reply_start": start + len(context.new_ids), "end": len(ids)}
             | {"parent": context.parent, "kept": context.kept}
@@ -106,16 +109,36 @@ def episode_of(
 
 
 def messages_of(messages: Iterable[Mapping[str, Any]]) -> list[dict[str, str | None]]:
-    """Chat messages as the table holds them. Any keys but the role and the content are JSON, in `extra`."""
+    """Chat messages as the table holds them. Any keys but the role and the content are JSON, in `extra`.
+
+    So are thumbnails of a message's pictures, under `pictures`.
+    """
     return [
         {
             "role": text_of(message.get("role")),
-            "content": text_of(message.get("content") or ""),
+            "content": text_of(text_alone(message.get("content")) or ""),
             "extra": text_of(extra) if extra else None,
         }
         for message in messages
         for extra in [{key: value for key, value in message.items() if key not in ("role", "content")}]
+        for extra in [extra | {"pictures": _thumbnails(message)} if has_pictures([message]) else extra]
     ]
+
+
+def text_alone(content: Any, picture: str = "[picture]") -> Any:
+    """A content that has pictures as text, with a word in the place of each. Any other stays as it is."""
+    if not has_pictures([{"content": content}]):
+        return content
+    parts = split_pictures([{"content": content}])[0][0]["content"]
+    return "".join(picture if part == {"type": "image"} else str(part.get("text", part)) for part in parts)
+
+
+def _thumbnails(message: Mapping[str, Any]) -> list[str]:
+    found = []
+    for source in split_pictures([dict(message)])[1]:
+        with contextlib.suppress(Error):  # the episode's failure says why
+            found.append(read_picture(source).thumbnail_url)
+    return found
 
 
 def text_of(value: Any) -> str:

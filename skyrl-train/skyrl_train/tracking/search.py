@@ -18,6 +18,8 @@ from skyrl_train.tracking.text import shorten
 MAX_TEXT, MAX_STEP = 1000, 2**31 - 1
 PAGE, LARGEST_PAGE = 48, 256  # episodes; a page goes on to the end of its last group, as far as that
 PREVIEW_CHARACTERS, AROUND_MATCH = 700, 60
+PREVIEW_PICTURES = 4
+_THUMBNAIL = re.compile(r"data:image/webp;base64,[A-Za-z0-9+/=]+")  # in which any short word can be found
 
 _ALL_BUT_TOKENS = [name for name in SCHEMA.names if name not in TOKEN_COLUMNS]
 _ORDERS = {
@@ -111,12 +113,17 @@ def preview(episode: Episode, text: str | None = None) -> Episode:
     shown["reply"] = (
         shorten(replies[-1]["content"] or replies[-1]["extra"] or "", PREVIEW_CHARACTERS) if replies else ""
     )
+    shown |= {"pictures": found} if (found := _THUMBNAIL.findall(_extras(messages[:first]))[:PREVIEW_PICTURES]) else {}
     shown["replies"] = len(replies)
     if text and text.lower() not in (shown["prompt"] + shown["reply"]).lower():
-        for part in (message[key] or "" for message in messages for key in ("content", "extra")):
+        for part in (_THUMBNAIL.sub("", message[key] or "") for message in messages for key in ("content", "extra")):
             if match := re.search(re.escape(text), part, re.IGNORECASE):
                 return shown | {"found": part[max(match.start() - AROUND_MATCH, 0) : match.end() + AROUND_MATCH]}
     return shown
+
+
+def _extras(messages: Sequence[Episode]) -> str:
+    return " ".join(message["extra"] or "" for message in messages)
 
 
 def _fetch(run: Run, keys: Sequence[tuple[int, int]], columns: Sequence[str]) -> list[Episode]:
@@ -150,6 +157,7 @@ def _has_text(table: pa.Table, text: str) -> Any:
 
     lists = table["messages"].combine_chunks()
     messages = lists.flatten()
-    rows = pc.list_parent_indices(lists).filter(holds(messages.field("content"), messages.field("extra")))
+    extras = pc.replace_substring_regex(messages.field("extra"), _THUMBNAIL.pattern, "")
+    rows = pc.list_parent_indices(lists).filter(holds(messages.field("content"), extras))
     in_messages = pc.is_in(pa.arange(0, len(table)), rows)
     return pc.or_kleene(in_messages, holds(table["ground_truth"], table["failure"]))

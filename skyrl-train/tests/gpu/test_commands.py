@@ -11,6 +11,8 @@ import pretend_cuda
 import pytest
 import tiny
 import torch
+import transformers
+from packaging.version import Version
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
@@ -109,6 +111,26 @@ def test_each_family_over_two_turns(tmp_path, model_type):
         [line] = rl(model, 1, *settings, *lora)
         assert line["policy/logprob_gap"] < 0.1
         assert_trained([line], model)
+
+
+@pytest.mark.parametrize("tower", [False, True], ids=["frozen", "trained"])
+def test_pictures_in_prompts_and_observations(tmp_path, tower):
+    if not pretend_cuda.is_on() or Version(transformers.__version__) < Version("5.27"):
+        pytest.importorskip("transformers", "5.27", "pictures need a newer transformers")
+        pytest.importorskip("torchvision", reason="this GPU's machine has no torchvision")
+    import seeing
+
+    model = seeing.save(tmp_path / "model", "qwen3_vl")
+    for at in range(2):
+        seeing.picture(at, (16, 16)).save(f"{at}.png")
+    settings = [f"environment={{env_class: '{ENVS}:Slides', skyrl_gym: {{Slides: {{folder: {tmp_path}}}}}}}"]
+    settings += [
+        "generator={n_samples_per_prompt: 2, kv_cache_tokens: 4096, sampling_params: {max_generate_length: 2}}"
+    ]
+    rows = [{"prompt": "say", "image": f"{at}.png", "row": at} for at in range(2)]
+    [line] = train("rl", model, rows, 1, *settings, f"trainer.vision.train_tower={tower}")
+    assert line["episodes/Slides/scored"] == 4 and line["policy/logprob_gap"] < 0.05
+    assert_trained([line], model)
 
 
 def test_lora_over_an_nf4_base(tmp_path, monkeypatch):

@@ -6,14 +6,16 @@ from dataclasses import replace
 
 import httpx
 import pytest
+import seeing
 import tiny
 import torch
 from conftest import ENVS
 from servers import PATIENCE, PROMPT, Launcher, SyncedLearner, context_of, engine_python, until
 
 import skyrl_train
-from skyrl_gym.rollout import SamplingParams
+from skyrl_gym.rollout import SamplingParams, Transcript
 from skyrl_train.error import ConfigError, Error, TrainingError
+from skyrl_train.models.saving import save_tokenizer
 from skyrl_train.placement.launcher import LocalLauncher
 from skyrl_train.setup.engine_commands import engine_command
 from skyrl_train.setup.engines import Engines
@@ -196,3 +198,21 @@ def test_it_teaches_as_a_teacher_in_the_process_does(server, model, configure, m
     served, local = (skyrl_train.train(configure(*settings, place)).metrics[-1] for place in places)
     for key in ("opd/reverse_kl", "policy/grad_norm"):
         assert served[key] == pytest.approx(local[key], rel=1e-3)
+
+
+async def test_pictures_after_a_sync(seeing_model, tmp_path):
+    python = f"generator.engine_python={engine_python('sglang')}"
+    context = context_of(seeing_model("qwen3_vl"), "generator.backend=sglang", python)
+    with (
+        LocalLauncher(context.config, tmp_path) as launcher,
+        contextlib.closing(SyncedLearner(context, launcher, tmp_path)) as policy,
+    ):
+        await policy.publish(1)
+        save_tokenizer(tmp_path / "export-1", context.chat.tokenizer)
+        for seed in (0, 1):  # the prompts differ only in their first picture
+            messages = [seeing.user(seeing.picture(seed), "and", seeing.picture(2, (16, 40)))]
+            sample = await policy.router.sample(
+                Transcript(context.chat, messages).ids, SamplingParams(max_tokens=4, seed=1)
+            )
+            expected = seeing.Stock(tmp_path / "export-1").logprobs(messages, sample.ids).detach()
+            torch.testing.assert_close(torch.tensor(sample.logprobs), expected, atol=2e-3, rtol=0)

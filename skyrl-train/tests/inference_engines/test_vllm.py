@@ -8,9 +8,11 @@ from pathlib import Path
 
 import httpx
 import pytest
+import seeing
 from servers import PATIENCE, PROMPT, Launcher, SyncedLearner, context_of, engine_python
 
-from skyrl_gym.rollout import SamplingParams
+from skyrl_gym.pictures import model_ids
+from skyrl_gym.rollout import SamplingParams, Transcript
 from skyrl_train.error import ConfigError, Error, TrainingError
 from skyrl_train.inference_engines.traces import Traces
 from skyrl_train.packing import TokenSequence
@@ -32,6 +34,12 @@ def context(tiny_model):
 
 @pytest.fixture(scope="module")
 def server(context):
+    with started(context) as running:
+        yield running
+
+
+@contextlib.contextmanager
+def started(context):
     """Started by our own command, with another program in the place of `-m vllm...`."""
     with LocalLauncher(context().config) as launcher:
         command = engine_command(context(LORA), launcher.key, "adapter", sleeps=False)
@@ -54,6 +62,22 @@ def calls(server):
 @pytest.fixture
 def client(server, context):
     return Engines(context(), server).engine().receivers[0]
+
+
+async def test_its_processor_makes_our_ids_of_a_prompt_with_pictures(seeing_model):
+    def context(*overrides):
+        python = f"generator.engine_python={engine_python('vllm')}"
+        return context_of(seeing_model("qwen3_vl"), "generator.backend=vllm", python, *overrides)
+
+    messages = [seeing.user(seeing.picture(0), "and", seeing.picture(1, (16, 40)))]
+    with started(context) as server:
+        router, ids = connect(context(), server.urls, server.key), Transcript(context().chat, messages).ids
+        assert (await router.sample(ids, SamplingParams(max_tokens=2))).ids == [10, 11]
+        _, seen, hashes = server.http.get("/calls").json()[-1]
+        assert seen == model_ids(ids) and len(set(hashes)) == 2
+        smaller = context("trainer.vision.processor_kwargs.size={shortest_edge: 64, longest_edge: 256}")
+        with pytest.raises(Error, match="processor_kwargs"):
+            await router.sample(Transcript(smaller.chat, messages).ids, SamplingParams(max_tokens=2))
 
 
 async def test_a_sync_from_disk_and_the_replies_after_it(server, context, calls, tmp_path):

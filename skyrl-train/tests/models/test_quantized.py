@@ -72,7 +72,7 @@ def test_the_sampler_computes_with_the_learners_own_frozen_weights(folder, setti
     learner = build_plain(context, "policy")
     engine = build_native_engine(context, learner)
     asyncio.run(engine.update_weights(learner.trained_weights(), 0))
-    ours, theirs = (dict(model.named_parameters()) for model in (learner.model, engine._decoder._model.model))
+    ours, theirs = (dict(model.named_parameters()) for model in (learner.model, engine._decoder.model.model))
     for name, weight in ours.items():
         assert (weight.data_ptr() == theirs[name].data_ptr()) == ("lora_" not in name)
     assert ours["model.layers.0.mlp.up_proj.base_layer.weight"].dtype == dtype

@@ -9,9 +9,10 @@ from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
+from torch.utils._device import _device_constructors
 
 from pretend_cuda import kernels, memory
-from pretend_cuda.tensor import OnPretendDevice
+from pretend_cuda.tensor import CudaTensor, OnPretendDevice
 
 H100 = SimpleNamespace(
     name="Pretend H100",
@@ -78,6 +79,8 @@ def install_device():
     _stand_in(F, "rms_norm")
     _stand_in(flex_attention, "flex_attention")
     _stand_in(varlen, "varlen_attn")
+    _device_constructors()  # cached now, so that `with torch.device(...)` still knows the real `torch.tensor`
+    torch.tensor = _reading_scalars(torch.tensor)
     threading.Thread._bootstrap_inner = in_this_thread()(threading.Thread._bootstrap_inner)
 
 
@@ -89,6 +92,17 @@ def _answer(**answers):
 def _stand_in(module, name):
     real, pretend = getattr(module, name), getattr(kernels, name)
     setattr(module, name, lambda first, *args, **kwargs: (pretend if first.is_cuda else real)(first, *args, **kwargs))
+
+
+def _reading_scalars(tensor):
+    """torch reads a list of a device's scalars with dispatch turned off, and so would ask the real driver."""
+
+    def read(data, *args, **kwargs):
+        if isinstance(data, list) and any(isinstance(each, CudaTensor) for each in data):
+            data = [each.held if isinstance(each, CudaTensor) else each for each in data]
+        return tensor(data, *args, **kwargs)
+
+    return read
 
 
 @contextlib.contextmanager

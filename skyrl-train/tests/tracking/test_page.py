@@ -9,6 +9,7 @@ from statistics import fmean
 
 import pyarrow.parquet as pq
 import pytest
+import seeing
 from conftest import COMMAND, ENVS
 from envs import HOSTILE
 
@@ -140,6 +141,26 @@ def press(page, place):
 
 def numbers(locator):
     return [*map(float, locator.all_inner_texts())]
+
+
+def test_the_pictures_that_the_model_saw(page, expect, serve, configure, seeing_model, tmp_path):
+    settings = [f"environment.env_class={ENVS}:Slides", f"environment.skyrl_gym.Slides.folder={tmp_path}"]
+    settings += [
+        "data={train_data: [], val_data: []}",
+        "trainer.max_training_steps=1",
+        "generator.n_samples_per_prompt=2",
+    ]
+    rows = [{"prompt": "say", "image": seeing.picture(0, (400, 200)), "row": 0}]
+    run = train(configure(*settings), model=seeing_model("gemma3"), dataset=rows)
+    page.goto(serve(run.folder))
+    expect(page.locator(".pictures img")).to_have_js_property("naturalWidth", 400)
+    page.locator("article.card").last.click()
+    expect(page.locator("dialog .pictures img").nth(1)).to_have_js_property("naturalWidth", 16)
+    page.screenshot(path=tmp_path / "pictures.png")
+    page.goto(serve(run.folder))
+    page.get_by_label("Text").fill("base64")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("status")).to_have_text(re.compile("^0 episodes"))
 
 
 def test_curves(page, expect, serve, runs):

@@ -15,8 +15,10 @@ from skyrl_train.inference_engines.native.model import SamplerModel
 from skyrl_train.inference_engines.native.paged import PAGED_ATTENTION, PagedDecoder
 from skyrl_train.inference_engines.native.scheduler import Request, Scheduler
 from skyrl_train.inference_engines.native.stateful import Abilities, StateDecoder, StateScheduler
+from skyrl_train.models import calls
 from skyrl_train.models.anatomy import text_weights
 from skyrl_train.models.twin import Twins, probing, twins_of
+from skyrl_train.models.vision import Vision
 
 _PROMPT, _OTHER = [*range(10, 22)], [*range(100, 123)]
 _FIRST_TURN = _PROMPT + [30, 31, 32]
@@ -61,16 +63,23 @@ class Decoding:
         dtype: torch.dtype,
         base: Any = None,
         routes: bool = False,
+        vision: Vision | None = None,
     ) -> tuple[Any, Any]:
         """A decoder that has no weights yet, and its scheduler. With `routes`, it gives each request its own."""
         if self.name == "stateful":
-            model = SamplerModel(config, self.attention, device, dtype, base, routes)
-            decoder = StateDecoder(model, self.abilities, kv_bytes_per_token(config, dtype))
-            return decoder, StateScheduler(kv_tokens, max_running, decoder)
+            model = SamplerModel(config, self.attention, device, dtype, base, routes, vision)
+            return self.around(model, kv_tokens, max_running, dtype)
         cache, scheduler = KVCache(kv_tokens, device, dtype), Scheduler(kv_tokens, max_running)
         if self.name == "fused":
             return FusedDecoder(config, cache, routes), scheduler
-        return PagedDecoder(SamplerModel(config, PAGED_ATTENTION, device, dtype, base, routes), cache), scheduler
+        model = SamplerModel(config, PAGED_ATTENTION, device, dtype, base, routes, vision)
+        return PagedDecoder(model, cache), scheduler
+
+    def around(self, model: SamplerModel, kv_tokens: int, max_running: int, dtype: torch.dtype) -> tuple[Any, Any]:
+        """A stateful decoder and its scheduler, for a model that may have its weights already."""
+        calls.use_attention(model.model, self.attention)
+        decoder = StateDecoder(model, self.abilities, kv_bytes_per_token(model.model.config, dtype))
+        return decoder, StateScheduler(kv_tokens, max_running, decoder)
 
 
 def choose_decoding(config: Any, limit: PrefixSharing = "auto") -> Decoding:

@@ -1,6 +1,7 @@
 """The native engine's entry point: it takes async requests, and runs decoding steps to answer them."""
 
 import asyncio
+import logging
 import math
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from skyrl_gym.pictures import PictureToken, picture_spans
 from skyrl_gym.rollout import Sample, SamplingParams
 from skyrl_train.compute import compute
 from skyrl_train.config.trainer import PrefixSharing
@@ -17,7 +19,11 @@ from skyrl_train.inference_engines.native.sampling import Drawn, draw
 from skyrl_train.inference_engines.native.scheduler import Detokenize, Request
 from skyrl_train.inference_engines.traces import NO_TRACES, Traces
 from skyrl_train.models.anatomy import text_config
+from skyrl_train.models.sight import pictures_are_causal
+from skyrl_train.models.vision import Vision
 from skyrl_train.weight_sync.check import Digests, digests_of
+
+logger = logging.getLogger(__name__)
 
 
 class NativeEngine:
@@ -26,6 +32,8 @@ class NativeEngine:
     Requests join and leave between steps. The result depends only on the order and the steps in which they do.
 
     It has no weights until `update_weights`. With `base`, a LoRA learner's model, those are the adapter's alone.
+
+    With `vision` it takes pictures. If their tokens see each other, it then decodes on the model's own cache.
     """
 
     def __init__(
@@ -41,16 +49,18 @@ class NativeEngine:
         prefix_sharing: PrefixSharing = "auto",
         base: Any = None,
         traces: Traces = NO_TRACES,
+        vision: Vision | None = None,
     ) -> None:
         self.traces = traces
         self.computed_tokens, self.end_ids, self.dtype = 0, tuple(end_ids), dtype
         self._vocab_size, self._kv_tokens, self._detokenize = text_config(config).vocab_size, kv_tokens, detokenize
         self.shares_base = base is not None
-        self.decoding = choose_decoding(
-            config, "flat" if self.shares_base and prefix_sharing == "auto" else prefix_sharing
-        )
+        self._config, self._max_num_seqs, self._sees, self._has_seen = config, max_num_seqs, vision is not None, False
+        self._pages_pictures = False
+        keeps_model = self.shares_base or self._sees  # the fused decoder has none
+        self.decoding = choose_decoding(config, "flat" if keeps_model and prefix_sharing == "auto" else prefix_sharing)
         self._decoder, self._scheduler = self.decoding.build(
-            config, kv_tokens, max_num_seqs, device, dtype, base, traces.routes
+            config, kv_tokens, max_num_seqs, device, dtype, base, traces.routes, vision
         )
         self._version: int | None = None
         self._replies: dict[Request, asyncio.Future[Sample]] = {}
@@ -117,7 +127,12 @@ class NativeEngine:
             self._scheduler.forget_prefixes()
 
     def check(self, prompt_ids: Sequence[int], params: SamplingParams) -> None:
-        if not prompt_ids or min(prompt_ids) < 0 or max(prompt_ids) >= self._vocab_size:
+        text = prompt_ids
+        if self._sees and [*picture_spans(prompt_ids)]:
+            if isinstance(prompt_ids[-1], PictureToken):
+                raise Error("a prompt cannot end in a picture")
+            text = [0 if isinstance(token, PictureToken) else token for token in prompt_ids]
+        if not text or min(text) < 0 or max(text) >= self._vocab_size:
             raise Error(f"a prompt needs at least one id, and all from 0 to {self._vocab_size - 1}")
         if len(prompt_ids) + params.max_tokens > self._kv_tokens:
             raise Error(
@@ -133,6 +148,7 @@ class NativeEngine:
     def _submit(self, request: Request) -> asyncio.Future[Sample]:
         reply = self._replies[request] = asyncio.get_running_loop().create_future()
         self._scheduler.waiting.append(request)
+        self._has_seen |= self._sees and any(picture_spans(request.ids))
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
         return reply
@@ -152,6 +168,8 @@ class NativeEngine:
     async def _step(self) -> None:
         if (version := self._version) is None:
             raise Error("the engine has no weights; call update_weights first")
+        if self._has_seen and self.decoding.name != "stateful" and not self._pages_pictures:
+            await self._choose_for_pictures()
         self._drop_ended()
         step = self._scheduler.schedule()
         if not step.requests:
@@ -163,6 +181,20 @@ class NativeEngine:
             request.append(token, logprob, version, self._detokenize)
             if request.stop_reason and not self._replies[request].done():
                 self._replies[request].set_result(request.traced_result())
+
+    async def _choose_for_pictures(self) -> None:
+        """Changes the decoder if pictures need that. The requests in flight compute their context again."""
+        self._pages_pictures = await compute(pictures_are_causal, self._config)
+        if self._pages_pictures:
+            return
+        decoding, old = await compute(choose_decoding, self._config, "forked"), self._scheduler
+        self._decoder.release()
+        self._decoder, self._scheduler = decoding.around(
+            self._decoder.model, self._kv_tokens, self._max_num_seqs, self.dtype
+        )
+        self._scheduler.waiting.extend([*old.running, *old.waiting])
+        self.decoding = decoding
+        logger.info("the engine has met a picture, so it now runs transformers' model on its own cache")
 
     def _run(self, step: Any) -> list[Drawn]:
         requests: list[Request] = step.requests

@@ -12,6 +12,8 @@ from skyrl_train.models import calls
 from skyrl_train.models.anatomy import text_weights
 from skyrl_train.models.loading import build_policy, make_tables
 from skyrl_train.models.routes import no_routes, recording
+from skyrl_train.models.sight import Shown, Sight
+from skyrl_train.models.vision import Vision
 from skyrl_train.weight_sync.layout import as_stored
 
 
@@ -30,6 +32,7 @@ class SamplerModel:
         dtype: torch.dtype,
         base: Any = None,
         routes: bool = False,
+        vision: Vision | None = None,
     ) -> None:
         self.device, self._dtype = device, dtype
         self.records_routes = routes
@@ -40,6 +43,7 @@ class SamplerModel:
         else:
             self.model = _sharing(base)
         calls.use_attention(self.model, attention)
+        self.sight = Sight(vision, self.model, device, dtype)
         self._own = {name: blank for name, blank in text_weights(self.model).items() if blank.is_meta}
 
     @torch.no_grad()
@@ -63,12 +67,16 @@ class SamplerModel:
         held = text_weights(self.model)
         return (named for name in self._own if not held[name].is_meta for named in as_stored(name, held[name]))
 
-    def logits(self, ids: Tensor, last: int, **keywords: Any) -> tuple[Tensor, Any]:
-        """The logits of the `last` columns, and the model's cache if it returns one."""
+    def logits(self, ids: Tensor, last: int, shown: Shown | None = None, **keywords: Any) -> tuple[Tensor, Any]:
+        """The logits of the `last` columns, and the model's cache if it returns one. Ids with pictures are `shown`."""
         with contextlib.ExitStack() as during, torch.no_grad(), calls.autocast(self.device, self._dtype):
+            model = self.model
+            if shown is not None:
+                model, ids, of_pictures = during.enter_context(self.sight.showing(shown))
+                keywords |= of_pictures
             if self.records_routes:
                 during.enter_context(recording(self.model, routes := no_routes(self.model.config, ids)))
-            logits, cache = calls.logits_at(self.model, ids, slice(-last, None), **keywords)
+            logits, cache = calls.logits_at(model, ids, slice(-last, None), **keywords)
         self.routes = routes.unflatten(0, ids.shape).cpu().numpy() if self.records_routes else None
         return logits.float(), cache
 

@@ -8,39 +8,56 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from skyrl_gym.pictures import FIRST_PICTURE_ID
 from skyrl_train.inference_engines.native.attention import DecodeAttention, attend_to_prompt
 from skyrl_train.inference_engines.native.kv_cache import KVCache
 from skyrl_train.inference_engines.native.model import SamplerModel
 from skyrl_train.inference_engines.native.scheduler import Step
 from skyrl_train.models.attention import AttentionOptions, of_one_size
+from skyrl_train.models.sight import Shown
 
 PAGED_ATTENTION = "skyrl_paged"
 
 
 class PagedDecoder:
     def __init__(self, model: SamplerModel, cache: KVCache) -> None:
-        self._model, self.cache = model, cache
+        self.model, self.cache = model, cache
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        self._model.load(weights)
+        self.model.load(weights)
 
     def unload(self) -> None:
-        self._model.unload()
+        self.model.unload()
 
     def release(self) -> None:
         self.cache.release()
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        return self._model.weights()
+        return self.model.weights()
 
     @torch.no_grad()
     def __call__(self, step: Step) -> Float[Tensor, "decodes vocabulary"]:
-        ids, positions, writes = torch.tensor(step.inputs(), device=self._model.device)
+        inputs = step.inputs()
+        shown = self._place_pictures(step, *inputs[:2])
+        ids, positions, writes = torch.tensor(inputs, device=self.model.device)
         paged = _PagedStep(step, writes, self.cache)
-        logits = self._model.logits(ids[None], len(step.decodes), position_ids=positions[None], paged=paged)[0][0]
-        if self._model.records_routes:
-            step.note_routes(self._model.routes[0], self.cache.routes(self._model.routes.shape[2:]))
+        logits = self.model.logits(ids[None], len(step.decodes), shown, position_ids=positions[None], paged=paged)[0][0]
+        if self.model.records_routes:
+            step.note_routes(self.model.routes[0], self.cache.routes(self.model.routes.shape[2:]))
         return logits
+
+    def _place_pictures(self, step: Step, ids: list[int], positions: list[int]) -> Shown | None:
+        """Shifts each span's `positions` by the pictures before it. Returns the step, if it has pictures to show."""
+        ends: list[int] = []
+        for span in (*step.prefills, *step.decodes):
+            own, request = slice(len(ends), len(ends) + len(span.ids)), span.request
+            ends += [own.stop] * len(span.ids)
+            if request is not None and request.shift is None:
+                request.shift = self.model.sight.shift(request.ids)
+            if request is not None and request.shift:
+                before = request.shift - self.model.sight.shift(span.ids)
+                positions[own] = [at + before for at in positions[own]]
+        return Shown([ids], torch.tensor([positions]), ends=ends) if max(ids) >= FIRST_PICTURE_ID else None
 
 
 class _PagedStep:

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from skyrl_gym.pictures import FIRST_PICTURE_ID
 from skyrl_gym.rollout import Sample, SamplingParams
 from skyrl_train.inference_engines.native.kv_cache import RESERVED_SLOTS, ROOT, SCRATCH_SLOT, PrefixCache
 from skyrl_train.inference_engines.traces import NO_TRACES, Traces, traced
@@ -34,6 +35,7 @@ class Request:
         self.slots = np.zeros(len(self.ids) + params.max_tokens, dtype=np.int64)  # where each id's KV is
         self.held = 0  # how many of the slots are in use
         self.stale = False  # whether its KV comes from older weights
+        self.shift: int | None = None  # of its reply's positions, by its pictures, once the decoder has worked that out
         self.on_token: Callable[[], None] | None = None
         self._logprobs: list[float] = []
         self._versions: list[int] = []
@@ -82,6 +84,7 @@ class Span(NamedTuple):
     ids: list[int]
     slots: NDArray[np.int64]
     cached: bool = False  # its KV is there already, and it runs only for its logits
+    request: Request | None = None  # one that it is of
 
 
 @dataclass
@@ -101,7 +104,7 @@ class Step:
         slots = request.slots[: request.held]
         row = self._row_of_slot.setdefault(int(slots[-1]), len(self.decodes))
         if row == len(self.decodes):
-            self.decodes.append(Span(request.ids[-1:], slots, cached))
+            self.decodes.append(Span(request.ids[-1:], slots, cached, request))
         self.requests.append(request)
         self.rows.append(row)
 
@@ -186,13 +189,15 @@ class Scheduler:
         if needed + len(self.running) > self.cache.available:  # leaves the others room for their next token
             return False
         known = known[: len(request.ids) - 1]
+        while known and request.ids[len(known) - 1] == request.ids[len(known)] >= FIRST_PICTURE_ID:
+            known.pop()  # the cache has dropped a picture's end, and a picture is run whole
         for slot in known:
             self.cache.hold(slot)
         request.slots[: len(known)], request.held, request.stale = known, len(known), False
         if new := request.ids[len(known) : -1]:
             for _ in new:
                 self._extend(request)
-            step.prefills.append(Span(new, request.slots[: request.held]))
+            step.prefills.append(Span(new, request.slots[: request.held], request=request))
         step.add(request, cached=self._extend(request))
         return True
 

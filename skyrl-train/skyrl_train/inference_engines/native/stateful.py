@@ -16,9 +16,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from skyrl_gym.pictures import FIRST_PICTURE_ID
 from skyrl_train.inference_engines.native.model import SamplerModel
 from skyrl_train.inference_engines.native.scheduler import PREFILL_TOKENS, Request
 from skyrl_train.models import states
+from skyrl_train.models.sight import Shown
 from skyrl_train.packing import Experts
 
 ROOM_TO_GROW = 16  # tokens for each request, so that one that has just joined need not give way at once
@@ -83,6 +85,7 @@ class _Row(NamedTuple):
     request: Request
     length: int  # of its ids that the cache has taken
     epoch: int
+    shift: int  # of its positions, by its pictures
 
 
 @dataclass
@@ -146,7 +149,8 @@ class StateDecoder:
             for request in requests if routes else ():
                 request.note_routes(routes[0])
             if self._can.decodes:
-                rows = [_Row(request, len(ids), step.epoch) for request in requests]
+                shift = self._model.sight.shift(ids)
+                rows = [_Row(request, len(ids), step.epoch, shift) for request in requests]
                 self._batches.append(_Batch(states.select(cache, [0] * len(rows)), rows))
         if self._can.joins and len(self._batches) > 1:
             parts = sorted(self._batches, key=lambda batch: -batch.length)
@@ -169,7 +173,7 @@ class StateDecoder:
 
     def _decode(self, batch: _Batch, step: StateStep) -> dict[Request, Tensor]:
         ids, lengths = [row.request.ids[-1:] for row in batch.rows], [row.length for row in batch.rows]
-        logits, batch.cache = self._run(ids, lengths, batch.cache)
+        logits, batch.cache = self._run(ids, lengths, batch.cache, [row.shift for row in batch.rows])
         batch.rows = [row._replace(length=row.length + 1) for row in batch.rows]
         step.computed += len(ids)
         for at, row in enumerate(batch.rows if self._model.records_routes else ()):
@@ -188,8 +192,13 @@ class StateDecoder:
         known = max(prefixes, key=len, default=()) if self._can.resumes else ()
         cache, size = states.fork(self._saved[known].cache) if known else None, PREFILL_TOKENS
         routes = [*self._saved[known].routes] if known else []
-        for start in range(len(known), len(ids), size := size if self._can.resumes else len(ids)):
-            logits, cache = self._run([ids[start : start + size]], [start], cache)
+        start, size = len(known), size if self._can.resumes else len(ids)
+        while start < len(ids):
+            stop = start + size
+            while stop < len(ids) and ids[stop] >= FIRST_PICTURE_ID:  # a picture's tokens may see each other
+                stop += 1
+            logits, cache = self._run([ids[start:stop]], [start], cache, [self._model.sight.shift(ids[:start])])
+            start = stop
             routes += [self._model.routes[0]] if self._model.records_routes else []
         routes = [np.concatenate(routes)] if routes else []
         step.computed += len(ids) - len(known)
@@ -197,16 +206,21 @@ class StateDecoder:
             self._saved[ids] = _Saved(cache, logits[0], routes)
         return cache, logits[0], routes
 
-    def _run(self, rows: Sequence[Sequence[int]], lengths: Sequence[int], cache: Any) -> tuple[Tensor, Any]:
+    def _run(
+        self, rows: Sequence[Sequence[int]], lengths: Sequence[int], cache: Any, shifts: Sequence[int] = (0,)
+    ) -> tuple[Tensor, Any]:
         """Runs rows of ids that follow `lengths` others in the cache. Returns each row's last logits, and the cache."""
-        ids, before = (torch.tensor(each, device=self._model.device) for each in (rows, lengths))
+        ids, before, shifted = (torch.tensor(each, device=self._model.device) for each in (rows, lengths, shifts))
         keywords: dict[str, Any] = {"cache": cache, "use_cache": self._can.decodes}
         if self._takes_positions and cache is not None:
-            keywords["position_ids"] = before[:, None] + torch.arange(ids.shape[1], device=ids.device)
+            keywords["position_ids"] = (before + shifted)[:, None] + torch.arange(ids.shape[1], device=ids.device)
         if min(lengths) < (longest := max(lengths)):
             columns = torch.arange(longest + ids.shape[1], device=ids.device)
             keywords["attention_mask"] = (columns >= longest - before[:, None]).long()
-        logits, cache = self._model.logits(ids, 1, **keywords)
+        shown = None
+        if max(rows[0]) >= FIRST_PICTURE_ID:  # only a prefill has any, and that is one row
+            shown = Shown(rows, lengths[0] + shifts[0] + torch.arange(len(rows[0]))[None], lengths[0])
+        logits, cache = self._model.logits(ids, 1, shown, **keywords)
         if cache is None and self._can.decodes:
             raise NotImplementedError("it returns no cache")
         return logits[:, 0], cache

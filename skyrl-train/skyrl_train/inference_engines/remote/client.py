@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from skyrl_gym.http import HttpClient, NoAnswer, TooLong
+from skyrl_gym.pictures import PictureFormat
 from skyrl_gym.rollout import Sample, SamplingParams
 from skyrl_train.error import Error
 from skyrl_train.inference_engines.traces import NO_TRACES, Traces, traced
@@ -107,6 +108,7 @@ class Terms:
     traces: Traces = NO_TRACES
     route_shape: tuple[int, ...] = ()  # of a token's, if they are asked for
     key_of_model: str = "trainer.policy.model.path"
+    pictures: PictureFormat | None = None
 
 
 @dataclass(frozen=True)
@@ -237,6 +239,15 @@ def _understanding(what: str, kind: type[Error] = EngineFault) -> Iterator[None]
         yield
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise kind(f"sent {what} in a form that we do not know ({error!r}); check generator.backend") from error
+
+
+def check_prompt_length(theirs: int, ids: Sequence[int]) -> None:
+    """SGLang and vLLM write out each picture with a processor of their own."""
+    if theirs != len(ids):
+        raise Refusal(
+            f"made {theirs} tokens of a prompt with pictures, and the learner makes {len(ids)}; start it with the "
+            "options of trainer.vision.processor_kwargs"
+        )
 
 
 def versions_of(spans: Sequence[dict[str, Any]], tokens: int) -> list[int]:

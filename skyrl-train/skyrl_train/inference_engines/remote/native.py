@@ -4,7 +4,9 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from skyrl_gym.pictures import picture_spans
 from skyrl_gym.rollout import SamplingParams
 from skyrl_train.inference_engines.remote.client import Client, Part
 from skyrl_train.inference_engines.traces import NO_TRACES, decode_routes
@@ -22,7 +24,7 @@ class NativeClient(Client):
     owner = "skyrl"
 
     async def _generate(self, prompt_ids: list[int], params: SamplingParams) -> Part:
-        asked = {"prompt_ids": prompt_ids, "params": dataclasses.asdict(params)}
+        asked = {**_prompt(prompt_ids), "params": dataclasses.asdict(params)}
         if self._terms.traces != NO_TRACES:
             asked["traces"] = dataclasses.asdict(self._terms.traces)
         reply = await self._server.post("/generate", asked, None)
@@ -40,7 +42,7 @@ class NativeClient(Client):
         for _, run in itertools.groupby(enumerate(path.targets), lambda pair: pair[1] - pair[0]):
             targets = [at for _, at in run]
             reply_ids = [path.ids[at] for at in targets]
-            asked = {"prompt_ids": path.ids[: targets[0]], "reply_ids": reply_ids, "temperature": temperature}
+            asked = {**_prompt(path.ids[: targets[0]]), "reply_ids": reply_ids, "temperature": temperature}
             logprobs += (await self._server.post("/score", asked, None))["logprobs"]
         return logprobs
 
@@ -77,3 +79,8 @@ class NativeClient(Client):
 
     async def _held_adapter(self) -> Held:
         return Held((await self._server.get("/weights/digests", self._terms.sync_timeout))["adapter"], like_ours=True)
+
+
+def _prompt(ids: Sequence[int]) -> dict[str, Any]:
+    pictures = [token.picture.url for token in dict.fromkeys(token for _, token in picture_spans(ids))]
+    return {"prompt_ids": ids} | ({"pictures": pictures} if pictures else {})

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
 
+from skyrl_gym.pictures import picture_spans
 from skyrl_gym.rollout import SamplingParams
 from skyrl_train.error import Error
 from skyrl_train.inference_engines.remote.client import (
@@ -21,6 +22,7 @@ from skyrl_train.inference_engines.remote.client import (
     Part,
     Refusal,
     Terms,
+    check_prompt_length,
     joined_by_name,
     versions_of,
 )
@@ -66,7 +68,7 @@ class SglangClient(Client):
             "ignore_eos": not params.stop_token_ids,
             "sampling_seed": None if params.seed is None else params.seed % 2**31,
         }
-        asked = {"rid": uuid.uuid4().hex, "input_ids": prompt_ids, "sampling_params": sampling, "return_logprob": True}
+        asked = {"rid": uuid.uuid4().hex, **_prompt(prompt_ids), "sampling_params": sampling, "return_logprob": True}
         traces = self._terms.traces.of(params)
         asked |= {"return_sampling_mask": traces.support, "return_routed_experts": traces.routes}
         try:
@@ -78,6 +80,8 @@ class SglangClient(Client):
                 await self._server.post("/abort_request", {"rid": asked["rid"]}, ABORT_SECONDS)
             raise
         about = reply["meta_info"]
+        if "image_data" in asked and about["finish_reason"]["type"] != "abort":
+            check_prompt_length(about["prompt_tokens"], prompt_ids)
         rows, ending = about.get("output_token_logprobs") or [], about["finish_reason"]
         if ending["type"] == "abort" and ending.get("status_code"):
             raise EngineFault(f"aborted a request: {ending.get('message')}")
@@ -96,7 +100,7 @@ class SglangClient(Client):
 
     async def _score(self, path: TokenSequence, temperature: float) -> list[float]:
         first = path.targets[0] - 1  # it takes what is before this from its cache, and gives no logprob here
-        asked = {"input_ids": path.ids[: path.targets[-1] + 1], "sampling_params": {"max_new_tokens": 0}}
+        asked = {**_prompt(path.ids[: path.targets[-1] + 1]), "sampling_params": {"max_new_tokens": 0}}
         reply = await self._server.post("/generate", asked | {"return_logprob": True, "logprob_start_len": first}, None)
         return [reply["meta_info"]["input_token_logprobs"][at - first][0] for at in path.targets]
 
@@ -167,6 +171,16 @@ class SglangClient(Client):
             await self._control("/begin_weight_update", {})
             self._streaming = True
         await self._control(path, {**body, "flush_cache": False})
+
+
+def _prompt(ids: Sequence[int]) -> dict[str, Any]:
+    """SGLang takes one placeholder for each picture, repeats it, and keeps the other ids as they are."""
+    plain, pictures, end = list[int](), [], 0
+    for at, token in picture_spans(ids):
+        plain += [*ids[end:at], token.ids[0]]
+        pictures.append(token.picture.corrected_url)
+        end = at + len(token.ids)
+    return {"input_ids": [*plain, *ids[end:]]} | ({"image_data": pictures} if pictures else {})
 
 
 class _SharedTensor:

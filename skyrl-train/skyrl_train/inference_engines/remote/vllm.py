@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from skyrl_gym.pictures import picture_spans
 from skyrl_gym.rollout import SamplingParams
 from skyrl_train.inference_engines.remote.client import (
     ADAPTER,
@@ -14,6 +15,7 @@ from skyrl_train.inference_engines.remote.client import (
     Part,
     Refusal,
     Terms,
+    check_prompt_length,
     joined_by_name,
     versions_of,
 )
@@ -61,11 +63,13 @@ class VllmClient(Client):
         if self._terms.traces.support and params.temperature == 0:  # which a server that sends masks refuses
             sampling |= {"temperature": 1, "top_k": 1}
         asked = {
-            "token_ids": prompt_ids,
+            **self._prompt(prompt_ids),
             "sampling_params": sampling,
             "model": ADAPTER if self._terms.adapter else None,
         }
         reply = await self._server.post("/inference/v1/generate", asked, None)
+        if "content_parts" in asked:
+            check_prompt_length(reply["usage"]["prompt_tokens"], prompt_ids)
         (choice,) = reply["choices"]
         ids, ending = choice["token_ids"] or [], choice["finish_reason"]
         if ending not in ("stop", "length", "abort"):
@@ -79,9 +83,15 @@ class VllmClient(Client):
         return Part(ids, logprobs, versions, ending == "stop", computed, ending == "length", support, routes)
 
     async def _score(self, path: TokenSequence, temperature: float) -> list[float]:
-        asked = {"token_ids": path.ids[: path.targets[-1] + 1], "sampling_params": _SCORING}
+        asked = {**self._prompt(path.ids[: path.targets[-1] + 1]), "sampling_params": _SCORING}
         found = (await self._server.post("/inference/v1/generate", asked, None))["prompt_logprobs"]
         return [found[at][str(path.ids[at])]["logprob"] for at in path.targets]
+
+    def _prompt(self, ids: Sequence[int]) -> dict[str, Any]:
+        parts = [{"type": "image_url", "url": token.picture.corrected_url} for _, token in picture_spans(ids)]
+        if not parts or self._terms.pictures is None:
+            return {"token_ids": ids}
+        return {"token_ids": self._terms.pictures.unexpanded(ids), "content_parts": parts}
 
     async def sleep(self) -> None:
         if not self._asleep:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from skyrl_train.error import Error
 from skyrl_train.inference_engines.native.engine import NativeEngine
-from skyrl_train.models.anatomy import text_weights
+from skyrl_train.models.anatomy import text_weights, trains_tower
 from skyrl_train.models.loading import load_policy, skeleton
 from skyrl_train.models.lora import MergedWeights
 from skyrl_train.models.source import ModelSource
@@ -110,7 +110,7 @@ class HeldWeights:
 
     def _own_weights(self) -> Bucket:
         with _LOADING:
-            model = load_policy(self._model.weights_path, torch.device("cpu"))
+            model = load_policy(self._model.weights_path, torch.device("cpu"), tower=trains_tower(self._model.config))
         return dict(stored_weights(MergedWeights(model), self._tied))
 
     def _stage_cast(self, weights: Bucket) -> None:

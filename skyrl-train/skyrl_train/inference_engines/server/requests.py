@@ -13,19 +13,21 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
     """Reads a request's body. It stops just past the size limit, which `read_json` then refuses."""
     body = bytearray()
     async for part in request.stream():
         body += part
-        if len(body) > MAX_BODY_BYTES:
+        if len(body) > limit:
             break
     return bytes(body)
 
 
-async def read_as[Kind: Body](kind: type[Kind], request: Request) -> Kind:
+async def read_as[Kind: Body](kind: type[Kind], request: Request, limit: int = MAX_BODY_BYTES) -> Kind:
+    if len(body := await read_body(request, limit)) > limit:
+        raise ApiError(f"a request may have at most {limit // 2**20} MiB", 413)
     try:
-        return kind.model_validate(read_json(await read_body(request)))
+        return kind.model_validate(read_json(body)) if len(body) <= MAX_BODY_BYTES else kind.model_validate_json(body)
     except ValidationError as error:
         raise ApiError.invalid(error) from None
 

@@ -10,7 +10,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import Field
 
-from skyrl_gym.chat import ApiError, Bodies, ChatRequest, CompletionRequest, event, models_body
+from skyrl_gym.chat import MAX_BODY_BYTES, ApiError, Bodies, ChatRequest, CompletionRequest, event, models_body
+from skyrl_gym.pictures import with_pictures
 from skyrl_gym.rollout import ChatFormat, Sample, SamplingParams
 from skyrl_train.error import Error
 from skyrl_train.inference_engines.native.engine import NativeEngine
@@ -20,18 +21,22 @@ from skyrl_train.inference_engines.traces import NO_TRACES, TracedSample, Traces
 from skyrl_train.models.routes import KEY as ROUTES_KEY
 
 MAX_REQUESTS = 2**16  # replies that are running or waiting
+MAX_BYTES_WITH_PICTURES = 2**28  # a request for a late turn holds all its episode's
 
 type Jobs = Sequence[tuple[Sequence[int], SamplingParams]]
 
 
-class _Generate(Body):
+class _Prompt(Body):
     prompt_ids: Annotated[list[int], Field(min_length=1)]
+    pictures: list[Annotated[str, Field(pattern="^data:")]] = []  # those whose tokens are among the ids
+
+
+class _Generate(_Prompt):
     params: SamplingParams
     traces: Traces = NO_TRACES
 
 
-class _Score(Body):
-    prompt_ids: Annotated[list[int], Field(min_length=1)]
+class _Score(_Prompt):
     reply_ids: Annotated[list[int], Field(min_length=1)]
     temperature: Annotated[float, Field(gt=0)] = 1.0
 
@@ -59,7 +64,7 @@ class SamplingRoutes:
         return await self._answer(request, asked, [(await asyncio.to_thread(asked.transcript, self._chat)).ids])
 
     async def generate(self, request: Request) -> Response:
-        asked = await read_as(_Generate, request)
+        asked = await self._read(_Generate, request)
         self._admit([(asked.prompt_ids, asked.params)])
         sample = await while_connected(request, self._sample(asked.prompt_ids, asked.params, asked.traces))
         # Requests share their tokens, so each reply carries what was computed since the one before.
@@ -71,10 +76,20 @@ class SamplingRoutes:
         return JSONResponse(body | {"computed_tokens": computed})
 
     async def score(self, request: Request) -> Response:
-        asked = await read_as(_Score, request)
+        asked = await self._read(_Score, request)
         self._admit([(asked.prompt_ids, SamplingParams(max_tokens=len(asked.reply_ids)))])
         scoring = self._engine.score(asked.prompt_ids, asked.reply_ids, asked.temperature)
         return JSONResponse({"logprobs": await while_connected(request, scoring)})
+
+    async def _read[Kind: _Prompt](self, kind: type[Kind], request: Request) -> Kind:
+        pictures = getattr(self._chat.tokenizer, "picture_format", None)
+        asked = await read_as(kind, request, MAX_BODY_BYTES if pictures is None else MAX_BYTES_WITH_PICTURES)
+        if asked.pictures:
+            if pictures is None:
+                raise ApiError(f"{self._model} takes no pictures", param="pictures")
+            tokens = await asyncio.to_thread(lambda: [*map(pictures.token, asked.pictures)])
+            asked.prompt_ids = with_pictures(tokens, asked.prompt_ids)
+        return asked
 
     async def _answer(
         self, request: Request, asked: ChatRequest | CompletionRequest, prompts: list[list[int]]

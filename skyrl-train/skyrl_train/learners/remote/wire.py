@@ -1,6 +1,7 @@
 """Calls and answers as bytes: JSON and safetensors, never a pickle."""
 
 import dataclasses
+import functools
 import itertools
 import json
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from pydantic import TypeAdapter
 from safetensors import SafetensorError
 from torch import Tensor
 
+from skyrl_gym.pictures import PictureToken, picture_spans, read_picture, with_pictures
 from skyrl_train.learners.base import Example, ForwardOutput, Objective
 from skyrl_train.packing import Support, TokenSequence
 
@@ -44,7 +46,10 @@ def pack_examples(examples: Sequence[Example]) -> dict[str, Tensor]:
     paths = [path for example in examples for path in example.paths]
     tensors = {"paths": torch.tensor([len(example.paths) for example in examples], dtype=torch.int64)}
     for name in ("ids", "targets"):
-        tensors |= _joined(name, [torch.from_numpy(np.array(getattr(path, name), np.int32)) for path in paths])
+        tensors |= _joined(name, [torch.from_numpy(np.array(getattr(path, name), np.int64)) for path in paths])
+    pictures = dict.fromkeys(token for path in paths for _, token in picture_spans(path.ids))
+    tensors |= _arrays("pictures.files", [np.frombuffer(token.picture.data, np.uint8).copy() for token in pictures])
+    tensors |= _arrays("pictures.ids", [np.array(token.ids) for token in pictures])
     tensors |= _arrays("routes", [path.routes for path in paths])
     for name in ("ids", "sizes"):
         tensors |= _arrays(f"support.{name}", [path.support and getattr(path.support, name) for path in paths])
@@ -55,6 +60,10 @@ def pack_examples(examples: Sequence[Example]) -> dict[str, Tensor]:
 
 def unpack_examples(tensors: dict[str, Tensor]) -> list[Example]:
     ids, targets = ([part.tolist() for part in _split(name, tensors)] for name in ("ids", "targets"))
+    files, spans = _split("pictures.files", tensors), _split("pictures.ids", tensors)
+    if files:
+        pictures = (read_picture(file.numpy().tobytes()) for file in files)
+        ids = [*map(functools.partial(with_pictures, [*map(PictureToken, pictures, map(Tensor.tolist, spans))]), ids)]
     routes, members, sizes = (
         [None if part is None else part.numpy() for part in _split(name, tensors)]
         for name in ("routes", "support.ids", "support.sizes")

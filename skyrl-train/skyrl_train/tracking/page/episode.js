@@ -113,10 +113,16 @@ function partsOf({ thinking: thought, words, calls }) {
 
 /** What a chat API gives beside the content: the thinking, which goes before it, or else calls and any other keys. */
 function extrasOf(message, before = false) {
-  const { reasoning_content: thought, tool_calls: calls, ...others } = parsed(message.extra) ?? {};
+  const { reasoning_content: thought, tool_calls: calls, pictures, ...others } = parsed(message.extra) ?? {};
   if (before) return thought ? thinking(asText(thought)) : null;
   const listed = [calls ?? []].flat().map((call) => toolCall(call?.function ?? call));
-  return [listed, Object.keys(others).length > 0 && h("pre.faint", JSON.stringify(others))];
+  return [picturesOf(pictures), listed, Object.keys(others).length > 0 && h("pre.faint", JSON.stringify(others))];
+}
+
+/** Only thumbnails that the run made itself, so that nothing is fetched. */
+function picturesOf(urls) {
+  const own = [urls].flat().filter((url) => typeof url === "string" && url.startsWith("data:image/webp;"));
+  return own.length > 0 && h("div.pictures", own.map((src) => h("img", { src, alt: "a picture that the model saw" })));
 }
 
 function thinking(text) {

@@ -126,6 +126,7 @@ class Episodes {
         "section.group",
         h("div.bar", h("span.faint", `step ${first.step} · ${first.phase} · ${first.env}`), first.prompt_id && !search.prompt_id && button("Follow this prompt", follow)),
         h("pre.prompt", marked(first.prompt, search.text)),
+        picturesOf(first.pictures),
         first.ground_truth != null && h("pre.truth", h("span.faint", "ground truth "), marked(first.ground_truth, search.text)),
         h("div.cards", group.map((episode) => card(run, episode, search.text))),
       );
