@@ -70,7 +70,9 @@ def grpo_step(folder):
     expected = torch.cat([tiny.stock_logprobs(stock, path.ids, path.targets) for path in paths])
     (-expected * torch.cat(advantages)).mean().backward()
     ours, theirs = (
-        torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in model.parameters()])
+        torch.cat(
+            [(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for _, p in sorted(model.named_parameters())]
+        )
         for model in (learner.model, stock)
     )
     errors = {
