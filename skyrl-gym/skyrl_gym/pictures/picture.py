@@ -12,8 +12,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import httpx
-
 from skyrl_gym.error import ConfigError, DataError
 
 MAX_BYTES = 64 * 2**20
@@ -101,6 +99,8 @@ def _bytes_of(source: Any, fetch: bool) -> bytes:
 
 @functools.lru_cache(maxsize=32)
 def _fetched(url: str) -> bytes:
+    import httpx  # every episode's worker imports this module
+
     body, deadline = bytearray(), time.monotonic() + FETCH_SECONDS
     with httpx.stream("GET", url, follow_redirects=True, timeout=FETCH_SECONDS) as response:
         if not response.is_success:

@@ -89,10 +89,18 @@ async def test_memory_that_many_episodes_leak_is_nobodys_failure():
 
 
 async def test_an_episode_that_does_not_repeat_starts_again():
-    sampler = Steady()
+    class Interrupted(Steady):
+        """Between the episode's two steps, another crashes its worker."""
+
+        async def sample(self, prompt_ids, params):
+            if self.requests == 1:
+                [self.guilty] = await play_all(["crash"], random=True, timeout=30)
+            return await super().sample(prompt_ids, params)
+
+    sampler = Interrupted()
     with Workers():
-        other, guilty = await play_all(["nap", "crash"], sampler=sampler, random=True, timeout=30)
-    assert guilty.failure and (other.reward, sampler.requests) == (6, 6)
+        [other] = await play_all([None], sampler=sampler, random=True, timeout=30)
+    assert sampler.guilty.failure and (other.reward, sampler.requests) == (6, 4)
     assert len(other.turns) == 2 and other.messages[2] == other.messages[4]  # all of it is from one environment
 
 
