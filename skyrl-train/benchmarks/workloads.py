@@ -11,7 +11,8 @@ from typing import Any
 from skyrl_gym.envs.base_text_env import BaseTextEnv, BaseTextEnvStepOutput
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SEEING_MODEL, UNSPLIT = "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}
+SEEING_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"  # pragma: allowlist secret
+UNSPLIT = {"do_image_splitting": False}
 HYBRID = {  # three gated delta layers to each attention layer
     **{"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 24},
     **{"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64, "tie_word_embeddings": True},

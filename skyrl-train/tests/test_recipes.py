@@ -24,7 +24,7 @@ def test_a_recipe(recipe, tmp_path, monkeypatch):
     Path("examples").symlink_to(EXAMPLES)
     tiny.save("HuggingFaceTB/SmolLM2-135M-Instruct", max_position_embeddings=4096)
     if recipe == "circles":
-        seeing.save("HuggingFaceTB/SmolVLM-256M-Instruct", "idefics3")
+        seeing.save("HuggingFaceTB/SmolVLM-256M-Instruct", "idefics3")  # pragma: allowlist secret
     block = re.search(r"```bash\n(.*?)```", (EXAMPLES / recipe / "README.md").read_text(), re.DOTALL)[1]
     for program, command, *arguments in map(shlex.split, block.splitlines()):
         if program == "python":

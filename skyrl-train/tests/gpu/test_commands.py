@@ -22,6 +22,7 @@ from skyrl_train.models.loading import import_bitsandbytes
 pytestmark = pytest.mark.gpu
 
 ENVS = Path(__file__).parents[1] / "envs.py"
+OLDER = Version(transformers.__version__) < Version("5.27")  # than the locked one, so never in CI
 PPO_WITH_KL = "trainer.algorithm={preset: ppo, use_kl_loss: true, kl_loss_coef: 0.1}"
 LORA = ["trainer.policy.model.lora.rank=4", "trainer.critic.model.lora.rank=4"]
 
@@ -104,6 +105,8 @@ def test_asynchronous_rl(model_of):
 @pytest.mark.parametrize("model_type", families.NAMED)
 def test_each_family_over_two_turns(tmp_path, model_type):
     """With LoRA. One of each way trains every weight too."""
+    if OLDER and model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip("this GPU's machine has a transformers from before this family")
     model, turns = families.save(tmp_path / "model", model_type), f"environment.env_class={ENVS}:Twice"
     settings = [turns, "generator.n_samples_per_prompt=2", "generator.sampling_params.max_generate_length=2"]
     for lora in [families.lora(model_type), *([[]] if model_type in ("gpt_oss", "qwen3_5_moe_text") else [])]:
@@ -115,8 +118,9 @@ def test_each_family_over_two_turns(tmp_path, model_type):
 
 @pytest.mark.parametrize("tower", [False, True], ids=["frozen", "trained"])
 def test_pictures_in_prompts_and_observations(tmp_path, tower):
-    if not pretend_cuda.is_on() or Version(transformers.__version__) < Version("5.27"):
-        pytest.importorskip("transformers", "5.27", "pictures need a newer transformers")
+    if OLDER:
+        pytest.skip("pictures need a newer transformers than this GPU's machine has")
+    if not pretend_cuda.is_on():
         pytest.importorskip("torchvision", reason="this GPU's machine has no torchvision")
     import seeing
 
@@ -134,11 +138,11 @@ def test_pictures_in_prompts_and_observations(tmp_path, tower):
 
 
 def test_lora_over_an_nf4_base(tmp_path, monkeypatch):
-    if pretend_cuda.is_on():
-        assert import_bitsandbytes()
-        importlib.import_module("pretend_cuda.four_bits").install(monkeypatch)
-    elif not import_bitsandbytes():
+    if not import_bitsandbytes():
+        assert OLDER or not pretend_cuda.is_on(), "CI must have bitsandbytes"
         pytest.skip("this GPU's machine has no bitsandbytes")
+    if pretend_cuda.is_on():
+        importlib.import_module("pretend_cuda.four_bits").install(monkeypatch)
     model = tiny.save(tmp_path / "model", "qwen3", hidden_size=64, intermediate_size=128)
     lines = rl(model, 2, LORA[0], "trainer.policy.model.quantization=nf4")
     assert all(line["policy/logprob_gap"] < 0.05 for line in lines)
