@@ -21,6 +21,8 @@ def start_again_with_the_driver():
         subprocess.run(["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library, source], check=True)
         variables = {pretend_cuda.VARIABLE: folder, "LD_PRELOAD": library}
         variables |= {"HF_HUB_OFFLINE": "1", "HF_HOME": folder, "HF_HUB_CACHE": folder}  # nothing is cached, either
+        # torch 2.11 fails an assertion when two threads are the first to send one operator to a dispatch mode.
+        variables["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
         command = [sys.executable, "-m", "pretend_cuda", *sys.argv[1:]]
         return subprocess.run(command, env=os.environ | variables).returncode
 
