@@ -39,7 +39,8 @@ async def until_idle(seconds: float) -> None:
 def tune_allocator() -> None:
     """Makes glibc keep freed tensors for the next ones. By default it unmaps them and pays a fault for every page.
 
-    This holds for the rest of the process, so only commands call it.
+    This holds for the rest of the process, so only commands call it. Call it before any thread starts, as one does
+    when pyarrow is imported: an arena that a thread already has stays, and the compute thread may be given it.
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

@@ -28,6 +28,9 @@ _TAKES_SETTINGS = {"ignore_unknown_options": True}  # `--a.b 1` is a setting too
 @app.callback()
 def main() -> None:
     """Train language models with reinforcement learning."""
+    from skyrl_train.compute import tune_allocator
+
+    tune_allocator()
 
 
 @app.command(context_settings=_TAKES_SETTINGS)

@@ -1,5 +1,10 @@
 """Public SkyRL's entry point: `python -m skyrl_train.entrypoints.main_base key=value ...`, and `BasePPOExp`."""
 
+if __name__ == "__main__":  # before the imports below start a thread
+    from skyrl_train.compute import tune_allocator
+
+    tune_allocator()
+
 import functools
 import logging
 import sys

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 
 from skyrl_gym.streams import lasting_output
 from skyrl_train.cancellation import Terminated, on_sigterm, raise_terminated
-from skyrl_train.compute import tune_allocator
 from skyrl_train.entrypoints.result import RunResult
 from skyrl_train.error import Error
 from skyrl_train.evaluation.synthesis import DATA_FILE
@@ -31,7 +30,6 @@ def as_command() -> Iterator[None]:
 
     A mistake that the user can mend becomes one message and status 1. Anything else is our bug, and shows it.
     """
-    tune_allocator()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

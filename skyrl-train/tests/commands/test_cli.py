@@ -1,5 +1,8 @@
 import json
 import os
+import platform
+import subprocess
+import sys
 
 import pytest
 import tiny
@@ -94,3 +97,16 @@ def test_an_episode_that_hangs_and_one_that_raises_are_counted_and_the_process_e
     assert (line["rollout/failed"], line["episodes/Faulty/timeouts"], line["episodes/Faulty/errors"]) == (4, 2, 2)
     assert "4 of 8 episodes failed" in done.stderr
     assert "score before training" in done.stdout and str(tmp_path / "run" / "report.html") in done.stdout
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
+@pytest.mark.parametrize("words", [["skyrl_train", "rl"], ["skyrl_train.entrypoints.main_base"]], ids=["rl", "public"])
+def test_no_thread_has_an_arena_of_its_own(arguments, tmp_path, words):
+    """With a second arena the compute thread may get that one, and pay a fault for each page of each large tensor."""
+    code = "import atexit, ctypes, runpy, sys; atexit.register(ctypes.CDLL(None).malloc_stats)\n"
+    code += "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+    command = [sys.executable, "-c", code, *words, *arguments, "data.val_data=absent.jsonl"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, env=TRACE_IMPORTS)
+    imported, lines = split_imports(done.stderr)
+    assert "absent.jsonl" in lines[0] and "pyarrow" in imported  # which starts a thread
+    assert [line for line in lines if line.startswith("Arena")] == ["Arena 0:"]
