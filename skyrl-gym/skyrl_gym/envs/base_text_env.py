@@ -1,5 +1,6 @@
 """The base class of environments that talk in chat messages."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from math import fsum
@@ -11,6 +12,7 @@ from skyrl_gym.error import DataError
 from skyrl_gym.tools.calls import parse_tool_calls
 from skyrl_gym.tools.core import ToolGroup
 from skyrl_gym.tools.counts import count_call
+from skyrl_gym.tools.ownership import note_use
 from skyrl_gym.tools.running import result_message, run_tool_call
 
 __all__ = ["BaseTextEnv", "BaseTextEnvStepOutput", "ConversationType", "MessageType", "ground_truth"]
@@ -83,9 +85,14 @@ class BaseTextEnv(Env[ConversationType, str]):
 
     def init_tool_groups(self, tool_groups: Iterable[ToolGroup] = ()) -> None:
         self.tool_groups = list(tool_groups)
-        self.tool_to_toolgroup: dict[str, str] = {}
+        vars(self).pop("tool_to_toolgroup", None)
         for group in self.tool_groups:
-            self.tool_to_toolgroup.update(group.get_tool_to_group_mapping())
+            note_use(group)
+
+    @functools.cached_property
+    def tool_to_toolgroup(self) -> dict[str, str]:
+        """The name of each tool's group. It is found at first use, since a group may start a server to list them."""
+        return {tool: name for group in self.tool_groups for tool, name in group.get_tool_to_group_mapping().items()}
 
     def get_tool_schemas(self) -> list[dict[str, Any]]:
         """The tools as chat templates take them. Return them from `init` as `info["tools"]` for native tool calling."""

@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from skyrl_gym.copying import own_copy
+from skyrl_gym.core import Env
 from skyrl_gym.envs.env_config import EnvConfig
 from skyrl_gym.envs.loading import load_callable
 from skyrl_gym.error import RegistrationError
+from skyrl_gym.tools.ownership import OwnedGroups, current_owner
 
 __all__ = ["EnvSpec", "deregister", "register"]
 
@@ -34,8 +36,14 @@ class EnvSpec:
     def check_row(self, env_config: Mapping[str, Any], extras: Mapping[str, Any]) -> None:
         """Runs the environment's `check_row`, if it has one, on the settings that `make` would give it."""
         check = getattr(self.load(), "check_row", None)
-        if check is not None:
-            check(self._arguments({"env_config": env_config})["env_config"], extras)
+        if check is None:
+            return
+        owned = OwnedGroups()  # of any environment that the check makes and throws away
+        try:
+            with owned.collecting():
+                check(self._arguments({"env_config": env_config})["env_config"], extras)
+        finally:
+            owned.close()
 
     def _arguments(self, given: dict[str, Any]) -> dict[str, Any]:
         arguments = {**self.kwargs, **given}
@@ -93,7 +101,19 @@ def resolve(name: str) -> EnvSpec:
 def make(id: str | EnvSpec, **kwargs: Any) -> Any:
     """Makes an environment, with its own copies of `env_config` and `extras`."""
     found = id if isinstance(id, EnvSpec) else resolve(id)
-    return found.load()(**found._arguments(kwargs))
+    maker, arguments = found.load(), found._arguments(kwargs)
+    if current_owner.get() is not None:
+        return maker(**arguments)
+    owned = OwnedGroups()  # outside an episode, the environment closes its tool groups itself
+    try:
+        with owned.collecting():
+            env = maker(**arguments)
+    except BaseException:
+        owned.close()
+        raise
+    if owned.groups and isinstance(env, Env):
+        env._owned_groups = owned
+    return env
 
 
 def known_ids() -> list[str]:

@@ -1,9 +1,11 @@
 """Runs one environment from creation to closing, with a deadline on each call and a check of what it returns."""
 
 import asyncio
+import functools
 import logging
 import math
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +17,7 @@ from skyrl_gym.isolation.containment import contained
 from skyrl_gym.isolation.stacks import describe
 from skyrl_gym.pictures import inline_pictures
 from skyrl_gym.rollout.env_thread import EnvThread, NoThread
+from skyrl_gym.tools.ownership import OwnedGroups, close_tool_group
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +44,9 @@ class EnvSession:
         self._spec, self._timeout, self._maker = spec, timeout, spec.load()
         # Not getattr: a subclass may block where its base does not.
         never_blocks = getattr(self._maker, "__dict__", {}).get("never_blocks")
-        self._thread = NoThread(timeout) if never_blocks else EnvThread(timeout)
+        self._owned = OwnedGroups()
+        with self._owned.collecting():  # the thread keeps the context that it is made in
+            self._thread = NoThread(timeout) if never_blocks else EnvThread(timeout)
 
     async def start(
         self, prompt: ConversationType, extras: Mapping[str, Any], env_config: Mapping[str, Any]
@@ -58,7 +63,7 @@ class EnvSession:
             self.env = make(self._spec, env_config=env_config, extras=extras)
             return self.env.init(own_copy(prompt))
 
-        first = await self._thread.call(f"{self._spec.id}.init", make_and_init)
+        first = await self._call("init", make_and_init)
         if not isinstance(first, tuple | list) or len(first) != 2 or not _are_messages(first[0]):
             raise Error(f"{self._spec.id}.init must return (messages, info), each message a dict with a 'role'")
         # An environment written for public SkyRL may keep anything under this key.
@@ -67,7 +72,7 @@ class EnvSession:
         return own_copy(inline_pictures(list(first[0]))), tools if are_schemas else None
 
     async def step(self, action: str) -> Step:
-        output = await self._thread.call(f"{self._spec.id}.step", lambda: self.env.step(action))
+        output = await self._call("step", lambda: self.env.step(action))
         if not isinstance(output, Mapping) or "reward" not in output or "done" not in output:
             raise Error(f"{self._spec.id}.step must return a dict with 'reward' and 'done'")
         reward, observations = output["reward"], output.get("observations") or ()
@@ -86,6 +91,11 @@ class EnvSession:
     def has_tools(self) -> bool:
         return bool(getattr(self.env, "tool_groups", None))
 
+    @property
+    def has_epilogue(self) -> bool:
+        """Whether any of the user's code is left to run after the last step."""
+        return self.defines("get_metrics") or self.defines("close") or bool(self._owned.groups)
+
     def defines(self, method: str) -> bool:
         """Whether the environment has this method, other than as a default that does nothing."""
         found = getattr(self.env, method, None)
@@ -101,14 +111,46 @@ class EnvSession:
         """
         if not self.defines(method):
             return None
-        return await self._thread.call(f"{self._spec.id}.{method}", getattr(self.env, method))
+        return await self._call(method, getattr(self.env, method))
 
     async def close(self) -> None:
-        """Closes the environment, and stops its thread.
+        """Closes the environment and the tool groups that it made, and stops its thread.
 
         An environment that fails to close has still given its reward, so the error is logged and not raised.
         """
+        was_stuck = self._thread.stuck
+        try:
+            await self._close_env()
+            for group in self._owned.groups:
+                await self._close_group(group)
+        except BaseException:  # cancelled, so nothing more can be awaited
+            if self._owned.groups:
+                threading.Thread(target=self._owned.close, name="skyrl-gym closing", daemon=True).start()
+            raise
+        finally:
+            if was_stuck or self._thread.stuck:  # once it wakes, it may finish making a group
+                self._thread.submit(self._owned.close).cancel()
+            self._thread.stop()
 
+    async def _call(self, method: str, function: Callable[[], Any]) -> Any:
+        with self._owned.collecting():
+            return await self._thread.call(f"{self._spec.id}.{method}", function)
+
+    async def _close_group(self, group: Any) -> None:
+        # The episode's own thread is best, as for a SQLite connection, but it may be stuck in this very group.
+        thread = EnvThread(self._timeout) if self._thread.stuck else self._thread
+        name = type(group).__name__
+        try:
+            await thread.call(f"{name}.close", functools.partial(close_tool_group, group))
+        except Exception as error:
+            logger.warning("closing %s failed: %s", name, describe(error))
+        finally:
+            if thread is not self._thread:
+                thread.stop()
+        if thread is self._thread:
+            self._owned.release(group)
+
+    async def _close_env(self) -> None:
         def close_env() -> Any:
             return self.env.close() if hasattr(self.env, "close") else None
 
@@ -121,8 +163,6 @@ class EnvSession:
                 await self.optional("close")
         except Exception as error:
             logger.warning("closing %s failed: %s", self._spec.id, describe(error))
-        finally:
-            self._thread.stop()
 
 
 def _reward_parts(given: Any) -> dict[str, float]:

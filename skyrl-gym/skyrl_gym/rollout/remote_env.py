@@ -21,7 +21,7 @@ from skyrl_gym.tools.counts import episode_counts
 
 logger = logging.getLogger(__name__)
 
-# A result; the tool counts so far; whether there are tools; whether `get_metrics` and `close` are the empty defaults.
+# A result; the tool counts so far; whether there are tools; whether the episode's end runs no code of the user's.
 type _Answer = tuple[Any, dict[str, int], bool, bool]
 
 _recipes: weakref.WeakKeyDictionary[Workers, dict[str, tuple[EnvSpec, bytes]]] = weakref.WeakKeyDictionary()
@@ -94,7 +94,7 @@ class _Hosted:
 
     def _answer(self, result: Any) -> _Answer:
         session = self._session
-        return result, self._counts, session.has_tools, not (session.defines("get_metrics") or session.defines("close"))
+        return result, self._counts, session.has_tools, not session.has_epilogue
 
 
 def _portable(value: Any) -> Any:

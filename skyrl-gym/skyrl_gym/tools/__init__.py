@@ -6,21 +6,25 @@ from typing import TYPE_CHECKING, Any
 from skyrl_gym.tools.call_formats import ToolCall
 from skyrl_gym.tools.calls import parse_tool_calls, split_calls
 from skyrl_gym.tools.clipping import clip
+from skyrl_gym.tools.ownership import close_tool_group
 from skyrl_gym.tools.running import result_message, run_tool_call
 
 if TYPE_CHECKING:
     from skyrl_gym.tools.index import Index, read_corpus
+    from skyrl_gym.tools.mcp_group import MCPToolGroup
     from skyrl_gym.tools.python import PythonCodeExecutorToolGroup
     from skyrl_gym.tools.search import SearchToolGroup
     from skyrl_gym.tools.sql import SQLCodeExecutorToolGroup
 
 __all__ = [
     "Index",
+    "MCPToolGroup",
     "PythonCodeExecutorToolGroup",
     "SQLCodeExecutorToolGroup",
     "SearchToolGroup",
     "ToolCall",
     "clip",
+    "close_tool_group",
     "parse_tool_calls",
     "read_corpus",
     "result_message",
@@ -31,6 +35,7 @@ __all__ = [
 _MODULES = {
     "Index": "index",
     "read_corpus": "index",
+    "MCPToolGroup": "mcp_group",
     "PythonCodeExecutorToolGroup": "python",
     "SearchToolGroup": "search",
     "SQLCodeExecutorToolGroup": "sql",

@@ -3,9 +3,10 @@
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 from skyrl_gym.tools.counts import count_call
+from skyrl_gym.tools.ownership import current_owner
 
 __all__ = ["ToolFailure", "ToolGroup", "tool"]
 
@@ -20,11 +21,33 @@ class ToolFailure(str):
     """A result that tells the model its call went wrong. It is plain text that counts in `tool_errors`."""
 
 
-class ToolGroup:
+class _Owned:
+    """Tells the episode under way of each new group that has something to close.
+
+    A subclass may never call `__init__`, and a `__new__` in `ToolGroup` itself would hide its signature from `inspect`.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        group = super().__new__(cls)
+        if getattr(cls, "close", None) is not ToolGroup.close and (owner := current_owner.get()) is not None:
+            owner.add(group)
+        return group
+
+
+class ToolGroup(_Owned):
     """A named set of tools: the methods marked `@tool`, inherited ones too."""
+
+    shared: bool = False
+    """Set it on a group that one episode makes and keeps for later ones. No episode then closes it."""
 
     def __init__(self, name: str) -> None:
         self.name = name
+
+    def close(self) -> Any:
+        """Frees what the group holds. The episode that made the group calls it at its end. It may be async.
+
+        It may be called more than once, and from another thread while a tool is running, which it should then end.
+        """
 
     def get_name(self) -> str:
         return self.name

@@ -69,7 +69,8 @@ def _tool_group(functions: Sequence[Callable[..., Any]]) -> ToolGroup:
     for function in functions:
         if not inspect.isroutine(function) or not function.__name__.isidentifier():
             raise ConfigError(f"a tool must be a function with a name, and {function!r} is not one")
-        if (name := function.__name__) in members or name == "name" or hasattr(ToolGroup, name):
+        name = function.__name__
+        if name in members or name == "name" or hasattr(ToolGroup, name) and name not in ("close", "shared"):
             raise ConfigError(f"the name '{name}' is taken; give that tool another")
         members[name] = staticmethod(tool(_answering(function)))
     return type("Functions", (ToolGroup,), members)("functions")
