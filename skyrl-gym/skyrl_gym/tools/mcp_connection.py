@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -26,6 +27,8 @@ _SUPERVISOR = str(Path(__file__).with_name("mcp_supervisor.py"))
 _CLOSE_SECONDS = 30.0  # the SDK's own waits add up to less
 _STDERR_BYTES = 2**16  # kept; far more than is shown, so that a secret that was cut in two is not among that
 _SHOWN_CHARACTERS = 2000
+
+_ssl_context = functools.cache(httpx2.create_ssl_context)  # making one costs more than a whole session
 
 
 class Connection:
@@ -137,9 +140,11 @@ class Connection:
         reading, writing = os.pipe()
         os.set_blocking(reading, False)
         self._loop.add_reader(reading, self._read_stderr, reading)
-        with open(writing, "w") as errlog:
+        # A start that is cancelled halfway would kill only the supervisor, which may have started the server by then.
+        with open(writing, "w") as errlog, anyio.CancelScope(shield=True) as starting:
             try:
                 async with stdio_client(server, errlog) as streams:
+                    starting.shield = False
                     yield streams
             finally:
                 self._read_stderr(reading)
@@ -154,6 +159,7 @@ class Connection:
     async def _over_http(self, url: str) -> AsyncIterator[Any]:
         client = httpx2.AsyncClient(
             headers={"Accept-Encoding": "identity", **self._settings.headers},  # so that a body's size is its true one
+            verify=_ssl_context(),
             timeout=None,  # `_wait` keeps the deadlines
             trust_env=not is_loopback(check_url(url)),  # a proxy cannot reach this machine's loopback
             event_hooks={"response": [self._inspect]},

@@ -149,6 +149,7 @@ async def test_a_dead_server_fails_the_episode_with_its_last_words(assistant, ma
     ("script", "seconds", "words"),
     [
         ("trap '' TERM; sh -c 'sleep 600; :' $0; :", 0.2, "did not answer within 0.2 s while starting"),
+        ("sleep 600; :", 1e-6, "did not answer within 1e-06 s while starting"),
         ("echo no such module >&2; exit 1", 150, "no such module\n[exit status 1]"),
         ("head -c 17000000 /dev/zero", 150, "a message of over 16 MiB"),
     ],
