@@ -42,6 +42,18 @@ def traced(sample: Sample, support: Support | None, routes: Experts | None) -> S
     return TracedSample(sample.ids, sample.logprobs, sample.versions, sample.stop_reason, support, routes)
 
 
+def joined(first: Sample, second: Sample) -> Sample:
+    """One reply from its start and its continuation. Each token keeps the traces of the request that drew it."""
+    ids, logprobs, versions = first.ids + second.ids, first.logprobs + second.logprobs, first.versions + second.versions
+    whole = Sample(ids, logprobs, versions, second.stop_reason)
+    if not isinstance(first, TracedSample) or not isinstance(second, TracedSample):
+        return whole
+    support = first.support and second.support and Support.joined([first.support, second.support])
+    if first.routes is None or second.routes is None:
+        return traced(whole, support, None)
+    return traced(whole, support, np.concatenate([first.routes, second.routes[len(first.routes) :]]))
+
+
 class NewRoutesOnly:
     """Samples for one episode, and drops the routes that its last turn has, which would grow as the turns' square."""
 

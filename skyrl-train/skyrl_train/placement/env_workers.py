@@ -62,6 +62,11 @@ class RouterClient:
     async def sample(self, prompt_ids: Sequence[int], params: SamplingParams) -> Sample:
         return await self._router.sample(prompt_ids, params)
 
+    async def sample_in_parts(
+        self, prompt_ids: Sequence[int], params: SamplingParams, on_part: Callable[[Sample], None]
+    ) -> Sample:
+        return await self._router.sample_in_parts(prompt_ids, params, on_part)
+
     def take_computed(self) -> int:
         before, self._counted = self._counted, self._router.computed_tokens
         return self._counted - before

@@ -60,6 +60,16 @@ async def test_a_group_that_fills_its_engine_spills_over(told_apart):
     assert sorted(await engines_of(told_apart("generator.max_num_seqs=4"), [PROMPT] * 8)) == [0] * 4 + [1] * 4
 
 
+async def test_a_reply_in_parts_is_the_whole_reply(told_apart):
+    router, greedy, parts = told_apart(), SamplingParams(max_tokens=30, temperature=0), []
+    joined, whole = await router.sample_in_parts(PROMPT, greedy, parts.append), await router.sample(PROMPT, greedy)
+    assert [len(part.ids) for part in parts] == [8, 16, 6]
+    assert [token for part in parts for token in part.ids] == joined.ids == whole.ids
+    assert joined.logprobs == pytest.approx(whole.logprobs, abs=1e-5) and joined.stop_reason == "length"
+    ending = SamplingParams(max_tokens=30, temperature=0, stop_token_ids=(whole.ids[9],))
+    assert (await router.sample_in_parts(PROMPT, ending, parts.append)).ids == (await router.sample(PROMPT, ending)).ids
+
+
 async def test_a_bad_request_fails_alone_and_a_cancelled_one_is_aborted(told_apart, pair):
     router = told_apart()
     with pytest.raises(Error, match="all from 0 to"):

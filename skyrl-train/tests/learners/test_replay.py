@@ -12,7 +12,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from skyrl_gym.rollout import SamplingParams
 from skyrl_train.inference_engines.native.engine import NativeEngine
-from skyrl_train.inference_engines.traces import Traces
+from skyrl_train.inference_engines.traces import Traces, joined
 from skyrl_train.learners.base import Example
 from skyrl_train.models import head
 from skyrl_train.models.routes import no_routes, recording
@@ -110,6 +110,19 @@ async def test_replaying_the_learners_own_routes_changes_nothing_and_a_shift_is_
     assert gap(learner, shifted) > 100 * gap(learner, examples)
     forced = gradient(learner, shifted)
     assert (gradient(recomputing, shifted) - forced).norm() < 1e-4 * forced.norm()
+
+
+async def test_a_reply_that_was_streamed_or_joined_from_parts_is_replayed(tiny_model):
+    learner, parts = cases.make(tiny_model("qwen3_moe")), []
+    traces, asked = Traces(support=True, routes=True), SamplingParams(max_tokens=5, temperature=0.8, top_k=9, seed=0)
+    engine = NativeEngine(learner.model.config, str, kv_tokens=200, device=torch.device("cpu"), traces=traces)
+    await engine.update_weights(learner.weights(), 0)
+    first = await engine.sample_in_parts(STEM, asked, parts.append)
+    assert [part.ids for part in parts] == [[token] for token in first.ids]
+    reply = joined(first, await engine.sample(STEM + first.ids, asked))
+    path = TokenSequence(STEM + reply.ids, range(len(STEM), len(STEM) + 10), reply.support, reply.routes)
+    assert len(reply.routes) == len(path.ids) - 1
+    assert gap(learner, [Example([path], torch.ones(10), torch.tensor(reply.logprobs))]) < 1e-4
 
 
 async def test_the_router_still_learns(tiny_model):

@@ -1,9 +1,10 @@
 """The native engine's entry point: it takes async requests, and runs decoding steps to answer them."""
 
 import asyncio
+import itertools
 import logging
 import math
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -71,6 +72,16 @@ class NativeEngine:
         """Samples a reply, with these `traces` or else the engine's own. It has routes only if those ask for them."""
         self.check(prompt_ids, params)
         return await self._submit(Request(prompt_ids, params, traces or self.traces))
+
+    async def sample_in_parts(
+        self, prompt_ids: Sequence[int], params: SamplingParams, on_part: Callable[[Sample], None]
+    ) -> Sample:
+        """The same as `sample`, and gives `on_part` each token as it is drawn."""
+        self.check(prompt_ids, params)
+        request, given = Request(prompt_ids, params, self.traces), itertools.count()
+        # Not at once, or an error in `on_part` would fail every request of the step.
+        request.on_token = lambda: asyncio.get_running_loop().call_soon(on_part, request.result(next(given)))
+        return await self._submit(request)
 
     async def score(self, prompt_ids: Sequence[int], reply_ids: Sequence[int], temperature: float) -> list[float]:
         """The logprobs of a given reply. It is decoded beside the other requests, and shares their prefixes."""

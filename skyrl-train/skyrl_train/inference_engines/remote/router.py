@@ -5,13 +5,15 @@ import contextlib
 import logging
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from skyrl_gym.rollout import Sample, SamplingParams
+from skyrl_gym.rollout import Sample, SamplingParams, derive_seed
 from skyrl_train.error import Error
 from skyrl_train.inference_engines.remote.client import Client, EngineBusy, EngineFault, Refusal
+from skyrl_train.inference_engines.traces import joined
 from skyrl_train.weight_sync.base import Receiver
 
 logger = logging.getLogger(__name__)
@@ -26,6 +28,7 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 MAX_FAULTS = 3  # of one request, on engines that are alive
 BUSY_SECONDS = 0.2
 READMIT_SECONDS = 3.0
+FIRST_PART, LARGEST_PART = 8, 256  # tokens of a streamed reply
 
 
 class Replica:
@@ -156,6 +159,25 @@ class Router:
                 if not sample.versions or sample.versions[0] >= min(version, self.version):
                     return sample
                 replica.drop(f"it samples with version {sample.versions[0]}, not {version}, so it was started anew")
+
+    async def sample_in_parts(
+        self, prompt_ids: Sequence[int], params: SamplingParams, on_part: Callable[[Sample], None]
+    ) -> Sample:
+        """Samples a reply in requests that double in length, and gives each one's tokens to `on_part`.
+
+        A later request finds its prompt cached. If an engine dies, another goes on from what was already given out.
+        A server would miss a stop string that spans two requests, so a reply with any comes in one part.
+        """
+        whole, size = None, params.max_tokens if params.stop else FIRST_PART
+        while True:
+            ids = whole.ids if whole else []
+            seed = derive_seed(params.seed, len(ids)) if ids and params.seed is not None else params.seed
+            asked = replace(params, max_tokens=min(size, params.max_tokens - len(ids)), seed=seed)
+            on_part(part := await self.sample([*prompt_ids, *ids], asked))
+            whole = joined(whole, part) if whole else part
+            if part.stop_reason == "stop" or len(part.ids) < size or len(whole.ids) == params.max_tokens:
+                return whole
+            size = min(2 * size, LARGEST_PART)
 
     async def sleep(self) -> None:
         if self._sleeps:
