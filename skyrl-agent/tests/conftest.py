@@ -6,10 +6,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from proxied import finish, start  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
-# A table that litellm would otherwise fetch, and reports that Tinker's SDK would send.
-os.environ.update(LITELLM_LOCAL_MODEL_COST_MAP="True", TINKER_TELEMETRY="0")
+# A table that litellm would otherwise fetch, and reports that clients would send.
+os.environ.update(LITELLM_LOCAL_MODEL_COST_MAP="True", TINKER_TELEMETRY="0", OPENAI_AGENTS_DISABLE_TRACING="1")
 
 
 @pytest.fixture(scope="session")
@@ -34,7 +35,7 @@ def serve():
     """Starts a server on loopback that answers with `respond(path, headers, JSON or None)`: status, body, headers."""
     servers = []
 
-    def start(respond):
+    def started(respond):
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
                 sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -56,7 +57,7 @@ def serve():
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         return f"127.0.0.1:{server.server_port}"
 
-    yield start
+    yield started
     for server in servers:
         server.shutdown()
         server.server_close()

@@ -1,5 +1,6 @@
 """A real tokenizer that is built in memory, and samplers that say what they are told to."""
 
+import asyncio
 import functools
 import json
 
@@ -56,6 +57,21 @@ class Scripted:
             reply = tokenizer().encode(reply[: min(ends)] if ends else reply + "<|im_end|>")
         ids = reply[: params.max_tokens]
         return Sample(ids, [-1.0] * len(ids), [0] * len(ids), "stop" if ids == reply else "length")
+
+
+class Streaming(Scripted):
+    """Gives out a token at a time. After its first `pause` tokens it waits until `go_on` is set."""
+
+    def __init__(self, *replies, pause=None):
+        super().__init__(*replies)
+        self.pause, self.go_on = pause, asyncio.Event()
+
+    async def sample_in_parts(self, prompt_ids, params, on_part):
+        sample = await self.sample(prompt_ids, params)
+        for at, token in enumerate(sample.ids):
+            await (self.go_on.wait() if at == self.pause else asyncio.sleep(0))
+            on_part(Sample([token], [-1.0], [0], sample.stop_reason))
+        return sample
 
 
 async def play(task, *replies, row=ROW, sampler=None, template=CHATML):

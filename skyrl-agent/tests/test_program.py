@@ -56,6 +56,15 @@ async def test_a_program_that_crashes_is_a_failure_with_its_last_words(task):
     assert "no-such-agent: command not found" in (await play(task)).trajectory.failure.message
 
 
+@pytest.mark.parametrize("codes, outcome", [([3], "solved"), ("all", "solved"), ([4], "failed")])
+async def test_an_exit_that_is_the_models_doing_can_be_graded(task, codes, outcome):
+    task["agent"]["graded_exit_codes"] = codes
+    result = await play(task, "echo 42 > out", "exit 3")
+    assert (result.outcome, result.trajectory.masked) == (outcome, False)
+    task["agent"]["command"] = "exit 3"  # before the model had a say
+    assert (await play(task)).outcome == "failed"
+
+
 HOG = "python -c \"import time; held = b'x' * 300_000_000; time.sleep(1000)\""
 
 

@@ -1,73 +1,15 @@
 """Through OpenAI's own client."""
 
 import asyncio
-import contextlib
-from dataclasses import dataclass
 
-import httpx
 import openai
 import pytest
-from scripted import CHATML, Scripted, call, ids_of, tokenizer
+from proxied import APART, TOOLS, contexts, user
+from scripted import CHATML, call, tokenizer
 
 from skyrl_agent import load_result
-from skyrl_agent.auto import token_policy
-from skyrl_agent.config.schema import GeneratorConfig
-from skyrl_agent.proxy.server import serving
-from skyrl_agent.proxy.standalone import Episodes
 from skyrl_gym.chat import listen
 from skyrl_gym.error import ConfigError
-
-TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object", "properties": {}}}}]
-APART = [*ids_of("a", "b"), tokenizer().eos_token_id]  # encoding its text would give the one token "ab"
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-@dataclass
-class Proxy:
-    url: str
-    sampler: Scripted
-    episodes: Episodes
-
-    async def ask(self, *messages, episode="one", key="any", **options):
-        async with openai.AsyncOpenAI(base_url=f"{self.url}/{episode}/v1", api_key=key, max_retries=0) as client:
-            answer = await client.chat.completions.create(model="any", messages=messages, **options)
-            return [chunk async for chunk in answer] if options.get("stream") else answer.choices[0].message.to_dict()
-
-    async def post(self, path, **options):
-        async with httpx.AsyncClient(trust_env=False, timeout=120) as client:
-            return await client.post(f"{self.url}/{path}", **options)
-
-
-@pytest.fixture
-async def start(tmp_path):
-    async with contextlib.AsyncExitStack() as stack:
-
-        async def started(*replies, key=None, template=CHATML, **limits):
-            sampler, listener = Scripted(*replies), listen("127.0.0.1", 0, key)
-            episodes = Episodes(
-                token_policy(sampler, tokenizer(template), False), GeneratorConfig(**limits), "m", tmp_path
-            )
-            url = f"http://127.0.0.1:{listener.getsockname()[1]}/episodes"
-            await stack.enter_async_context(serving(episodes.routes(key), listener))
-            return Proxy(url, sampler, episodes)
-
-        yield started
-
-
-@pytest.fixture
-def finish(tmp_path):
-    async def saved(proxy, episode="one", **verdict):
-        assert (await proxy.post(f"{episode}/finish", json=verdict or {"reward": 1})).status_code == 200
-        return load_result(tmp_path / f"{episode}.json")
-
-    return saved
-
-
-def contexts(result):
-    return [result.trajectory.context_ids(turn) for turn in range(len(result.trajectory.turns))]
 
 
 async def test_a_reply_that_comes_back_keeps_the_ids_that_were_sampled(start, finish):
@@ -190,7 +132,7 @@ async def test_an_episode_expires(start, tmp_path):
     [
         ("one/v1/chat/completions", {"content": b"{"}, 400),
         ("one/v1/chat/completions", {"json": {"messages": []}}, 400),
-        ("one/v1/chat/completions", {"json": {"messages": [user("A")], "n": 2}}, 400),
+        ("one/v1/chat/completions", {"json": {"messages": [user("A")], "n": 65}}, 400),
         ("one/v1/chat/completions", {"json": {"messages": [user("A")]}, "headers": {"Origin": "null"}}, 403),
         (".hidden/v1/chat/completions", {"json": {"messages": [user("A")]}}, 400),
         ("other/finish", {"json": {"reward": 1}}, 404),

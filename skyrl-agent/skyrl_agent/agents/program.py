@@ -8,7 +8,7 @@ import secrets
 import shlex
 import socket
 from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -26,6 +26,12 @@ from skyrl_gym.sandbox import Session
 POLL_SECONDS = 0.1
 MODEL_NAME = "policy"
 _LIMIT_KEYS = {"memory": "sandbox.memory_mb", "processes": "sandbox.max_processes"}
+# Without these, clients send traces and reports to their makers, or wait for a network that is not there.
+_QUIET = {
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+}
 
 
 def _existing(name: str) -> str:
@@ -37,7 +43,7 @@ def _existing(name: str) -> str:
 class Program(Agent):
     """An agent that runs `command` and records its requests to the model.
 
-    The command finds OPENAI_BASE_URL and OPENAI_API_KEY set, and the task's text in $SKYRL_FILES/prompt.txt.
+    The command finds OpenAI's and Anthropic's variables set, and the task's text in $SKYRL_FILES/prompt.txt.
     """
 
     usual_max_turns: ClassVar[int | None] = 250
@@ -46,6 +52,7 @@ class Program(Agent):
 
     command: Annotated[str, Field(min_length=1)]
     files: Several[Annotated[Location, AfterValidator(_existing)]] = ()  # copied to $SKYRL_FILES
+    graded_exit_codes: Literal["all"] | tuple[int, ...] = ()  # beside 0: those that are the model's doing
 
     async def run(self, episode: Episode, assignment: Assignment, runtime: Runtime) -> str:
         if assignment.tools or assignment.document is not None:
@@ -54,7 +61,7 @@ class Program(Agent):
         path, port = await runtime.call(workspace.forward)
         listener = socket.create_server(str(path), family=socket.AF_UNIX)
         async with serving(chat_routes("", MODEL_NAME, lambda request: recording, key), listener):
-            process = await runtime.call(self._start, workspace, assignment, f"http://127.0.0.1:{port}/v1", key)
+            process = await runtime.call(self._start, workspace, assignment, f"http://127.0.0.1:{port}", key)
             runtime.on_close(process.kill)
             while (code := await runtime.call(process.poll)) is None:
                 if recording.ending is not None or episode.seconds_left <= 0:
@@ -66,9 +73,12 @@ class Program(Agent):
             if not episode.trajectory.turns:
                 raise Error(f"the program passed {_LIMIT_KEYS[limit]} before the model's first reply")
             raise Cut("sandbox_limit", _LIMIT_KEYS[limit])  # as a failure it would be left out, and cost nothing
-        if code or not episode.trajectory.turns:
+        is_graded = self.graded_exit_codes == "all" or code in (0, *self.graded_exit_codes)
+        if not is_graded or not episode.trajectory.turns:
             how = f"ended with exit code {code}" if code else "never asked the model"
             raise Error(f"the program {how}: {await runtime.call(process.last_output)}")
+        if self.graded_exit_codes:
+            episode.trajectory.metrics["exited_with_error"] = int(code != 0)
         return episode.last_reply
 
     def _start(self, workspace: Session, assignment: Assignment, url: str, key: str) -> "_Process":
@@ -77,7 +87,9 @@ class Program(Agent):
         texts["prompt.txt"] = f"{assignment.question}\n\n{assignment.instruction}".strip()
         for name, text in texts.items():
             _checked(workspace, f"cat > {shlex.quote(f'{folder}/{name}')}", text)
-        variables = {"OPENAI_BASE_URL": url, "OPENAI_API_BASE": url, "OPENAI_API_KEY": key, "SKYRL_FILES": folder}
+        variables = {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_BASE": f"{url}/v1", "OPENAI_API_KEY": key}
+        variables |= {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": key, "SKYRL_FILES": folder}
+        variables |= {name: value for name, value in _QUIET.items() if name not in workspace.settings.variables}
         command = ["env", *(f"{name}={value}" for name, value in variables.items()), "bash", "-c", self.command]
         workspace.limit_passed()  # forgets any of an earlier episode in this workspace
         return _Process(workspace, shlex.join(command), f"{folder}/output.log")

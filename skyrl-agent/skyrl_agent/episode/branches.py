@@ -17,11 +17,11 @@ class Branches:
         self._tips: dict[int, array[int]] = {}  # all the ids of each turn that no later one continues
 
     def add(self, context: Sequence[int], reply: Sample) -> None:
-        ids = array("i", context)
+        ids = array("q", context)
         kept, parent = max(((_shared(ids, tip), turn) for turn, tip in self._tips.items()), default=(0, 0))
         if kept and kept == len(self._tips[parent]):
             del self._tips[parent]
-        self._tips[len(self._turns)] = ids + array("i", reply.ids)
+        self._tips[len(self._turns)] = ids + array("q", reply.ids)
         self._turns.append(Turn(Context(list(context[kept:]), parent if kept else None, kept), reply))
 
 

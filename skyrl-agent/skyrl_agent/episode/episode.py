@@ -9,7 +9,7 @@ from typing import Any
 from skyrl_agent.config.schema import GeneratorConfig
 from skyrl_agent.deadline import reply_within
 from skyrl_agent.episode.branches import Branches
-from skyrl_agent.episode.policy import Overlong, Policy, Prompt, Reply, Tools
+from skyrl_agent.episode.policy import Overlong, Policy, Prompt, Reply, SteeredReply, Tools
 from skyrl_gym.envs.base_text_env import ConversationType
 from skyrl_gym.error import Error
 from skyrl_gym.isolation import DeadlineError
@@ -74,7 +74,8 @@ class Episode:
         params = replace(self.params, max_tokens=int(min(wanted, room)), stop=(*self.params.stop, *stop), seed=seed)
         reply = await self._complete(prompt, params)
         if reply.sample is not None and prompt.ids is not None:
-            self._branches.add(prompt.ids, reply.sample)
+            for before, sample in reply.drawn if isinstance(reply, SteeredReply) else [((), reply.sample)]:
+                self._branches.add([*prompt.ids, *before], sample)
         self.last_reply = reply.text if answers else ""
         self.trajectory.messages.append({"role": "assistant", "content": reply.text})
         self.trajectory.metrics["turns"] += 1

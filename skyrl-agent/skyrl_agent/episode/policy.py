@@ -21,6 +21,13 @@ class Reply:
     extra: Any = None  # the policy's own
 
 
+@dataclass(frozen=True)
+class SteeredReply(Reply):
+    """A reply with forced tokens. Its `sample` has them too, and `drawn` has only what the model drew."""
+
+    drawn: Sequence[tuple[Sequence[int], Sample]] = ()  # each sample, after the reply's ids that came before it
+
+
 class Prompt(Protocol):
     """A conversation up to the model's turn. It never changes, so several turns may continue one."""
 
@@ -81,7 +88,7 @@ class TokenPolicy:
 
     def prompt(self, messages: ConversationType, tools: Tools = None) -> Prompt:
         transcript = Transcript(self.chat, messages, tools)
-        return _TokenPrompt(self, transcript, transcript.messages)
+        return TokenPrompt(self, transcript, transcript.messages)
 
     def count_tokens(self, text: str) -> int:
         return len(self.chat.encode(text))
@@ -102,7 +109,7 @@ def with_template_kwargs(policy: Policy, kwargs: Mapping[str, Any], date: dateti
 
 
 @dataclass(frozen=True)
-class _TokenPrompt:
+class TokenPrompt:
     policy: TokenPolicy
     transcript: Transcript
     news: ConversationType
@@ -122,10 +129,13 @@ class _TokenPrompt:
         assert reply.sample is not None
         transcript = self.transcript.fork()
         transcript.advance(reply.sample.ids, observations)
-        return _TokenPrompt(self.policy, transcript, observations)
+        return TokenPrompt(self.policy, transcript, observations)
 
     async def complete(self, params: SamplingParams) -> Reply:
-        chat = self.policy.chat
-        ends = tuple(dict.fromkeys((*params.stop_token_ids, *chat.end_ids)))
-        sample = await self.policy.sampler.sample(self.ids, replace(params, stop_token_ids=ends))
+        return self.as_reply(await self.policy.sampler.sample(self.ids, self.with_ends(params)))
+
+    def with_ends(self, params: SamplingParams) -> SamplingParams:
+        return replace(params, stop_token_ids=tuple(dict.fromkeys((*params.stop_token_ids, *self.policy.chat.end_ids))))
+
+    def as_reply(self, sample: Sample) -> Reply:
         return Reply(self.transcript.action(sample.ids), sample.stop_reason == "length", len(sample.ids), sample)

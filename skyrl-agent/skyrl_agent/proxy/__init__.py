@@ -1,1 +1,1 @@
-"""An OpenAI-compatible endpoint that records the exact tokens of any agent program."""
+"""An endpoint with OpenAI's and Anthropic's APIs that records the exact tokens of any agent program."""
