@@ -81,6 +81,28 @@ def _score(metrics: dict[str, Any]) -> str:
 
 
 @app.command()
+def check(
+    task: TaskArgument,
+    overrides: Overrides = None,
+    output_dir: OutputDir = None,
+    jobs: Annotated[int, typer.Option(min=1, help="Rows to try at once.")] = 4,
+) -> None:
+    """Grade each row's own solution and an empty one, and list the rows that cannot be trained on."""
+    with _as_command(), _progress() as report:
+        from skyrl_agent.evaluation.check import Check
+        from skyrl_agent.plan import Plan
+
+        folder = output_dir or Path("outputs", f"{task.stem}-check")
+        findings = _run(Check(Plan(task, overrides or ()), folder.absolute(), jobs, report).run())
+    for finding in (bad := [one for one in findings if one.problem]):
+        _say(
+            f"{finding.row.origin}: {finding.problem}" + (f"\n  The whole log is {finding.log}" if finding.log else "")
+        )
+    print(f"{len(findings)} rows: {len(bad)} cannot be trained on. The others are saved in {folder}")
+    raise typer.Exit(1 if bad else 0)
+
+
+@app.command()
 def proxy(
     task: TaskArgument,
     overrides: Overrides = None,

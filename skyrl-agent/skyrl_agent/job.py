@@ -55,9 +55,12 @@ class EpisodeJob:
 
     async def run(self, runtime: Runtime) -> bool:
         limits = self._recipe.limits  # a tool call may start just before the time is up, and collecting follows it
-        return await self._stage("run", limits.max_seconds + 2 * limits.tool_timeout, runtime, self._run(runtime))
+        ran = await self._stage("run", limits.max_seconds + 2 * limits.tool_timeout, runtime, self._run(runtime))
+        return await self.grade(runtime) if ran and self._recipe.task.grades_on_same_runtime else ran
 
     async def grade(self, runtime: Runtime) -> bool:
+        if self.result.reward is not None:  # on the runtime that it ran on
+            return True
         return await self._stage("grade", self._recipe.limits.grade_timeout, runtime, self._grade(runtime))
 
     async def _set_up(self, runtime: Runtime) -> None:
@@ -69,6 +72,8 @@ class EpisodeJob:
     async def _run(self, runtime: Runtime) -> None:
         recipe, trajectory = self._recipe, self.result.trajectory
         episode = Episode(self._policy, recipe.limits, self._params, trajectory)
+        if (seconds := self._assignment.max_seconds) is not None:
+            episode._give_time(min(seconds - recipe.limits.max_seconds, 0))
         if isinstance(runtime, WorkerRuntime):
             runtime.give_time = episode._give_time
         try:
@@ -84,7 +89,11 @@ class EpisodeJob:
         self.result.submission, self._row = await self._stages(runtime, beside_agent=True).collect(self._row, reply)
 
     async def _grade(self, runtime: Runtime) -> None:
-        grade = await self._stages(runtime, beside_agent=False).grade(self._row, self.result.submission)
+        stages = self._stages(runtime, beside_agent=self._recipe.task.grades_on_same_runtime)
+        grade = await stages.grade(self._row, self.result.submission)
+        self.result.log = "" if grade.success else grade.log
+        if grade.fault:
+            raise Broken("reward", grade.fault)
         self.result.trajectory.metrics |= grade.metrics
         self.result.score(grade.reward, grade.success)
 

@@ -62,14 +62,22 @@ class Plan:
     def rows(self, key: Literal["train_data", "val_data"]) -> list[Row]:
         """Reads the rows of `data.train_data` or `data.val_data`, and has the task check each one."""
         sources: Sequence[str] = getattr(self.file.data, key)
-        read = [with_progress(read_rows(source, self._columns), f"checking {source}") for source in sources]
+        read = [with_progress(self.unchecked_rows(source), f"checking {source}") for source in sources]
         return [self._checked(row) for rows in read for row in rows]
 
+    def unchecked_rows(self, source: str) -> Sequence[Row]:
+        if (records := self.recipe.task.records(source)) is None:
+            return read_rows(source, self.columns)
+        rows = [to_row(record, self.columns, origin) for origin, record in with_progress(records, f"reading {source}")]
+        if not rows:
+            raise DataError(f"{source} has no rows")
+        return rows
+
     def row(self, record: Mapping[str, Any], origin: str) -> Row:
-        return self._checked(to_row(dict(record), self._columns, origin))
+        return self._checked(to_row(dict(record), self.columns, origin))
 
     @property
-    def _columns(self) -> dict[str, str]:
+    def columns(self) -> dict[str, str]:
         return {**self.recipe.task.usual_columns, **self.file.data.columns}
 
     def _checked(self, row: Row) -> Row:

@@ -56,8 +56,12 @@ class Runtime:
         return Path(folder.name)
 
     def open_workspace(self, folder: Path | None, workdir: str = "/workspace", **changes: Any) -> Session:
-        """Starts the sandbox that the tools work in. `changes` replace keys of the task file's `sandbox`."""
-        self._workspace = Session(self.sandbox.model_copy(update=changes), folder, workdir)
+        """Starts the sandbox that the tools work in. `changes` replace keys of the task file's `sandbox`.
+
+        Among them may be a `machine`, as `Session` takes it.
+        """
+        machine = changes.pop("machine", None)
+        self._workspace = Session(self.sandbox.model_copy(update=changes), folder, workdir, machine)
         self.on_close(self._workspace.close)
         return self._workspace
 

@@ -11,6 +11,7 @@ from proxied import finish, start  # noqa: F401
 ROOT = Path(__file__).parents[2]
 # A table that litellm would otherwise fetch, and reports that clients would send.
 os.environ.update(LITELLM_LOCAL_MODEL_COST_MAP="True", TINKER_TELEMETRY="0", OPENAI_AGENTS_DISABLE_TRACING="1")
+os.environ.update(HARBOR_TELEMETRY="0")
 
 
 @pytest.fixture(scope="session")

@@ -1,25 +1,11 @@
 """SWE-bench in an image, under podman. The image is made from this machine's programs, so no registry is needed."""
 
-import os
-import re
-import shutil
-import subprocess
-import sys
-import sysconfig
-import tarfile
-from pathlib import Path
-
 import pytest
+from images import image_of_host
 from repository import FIX, git, make_instance
 from scripted import call, observations, play
 
 pytestmark = pytest.mark.integrations
-
-PROGRAMS = "bash git cat ls rm mkdir mktemp xargs dirname wc"
-
-
-def wanted(member):
-    return None if re.search(r"/(site-packages|test|idlelib|config-[^/]*)$|\.opt-\d\.pyc$", member.name) else member
 
 
 @pytest.fixture(scope="module")
@@ -28,29 +14,14 @@ def row(tmp_path_factory):
     folder = tmp_path_factory.mktemp("image")
     row = make_instance(clone := folder / "testbed")
     git(clone, "checkout", "--detach", row["base_commit"])
-    python, stdlib = Path(sys.executable).resolve(), Path(sysconfig.get_path("stdlib")).resolve()
-    programs = {f"usr/bin/{name}": shutil.which(name) for name in PROGRAMS.split()}
-    ldd = ["ldd", python, *programs.values(), *stdlib.glob("lib-dynload/*.so")]
-    libraries = re.findall(r"(/\S+) \(0x", subprocess.run(ldd, capture_output=True, text=True).stdout)
-    (folder / "tmp").mkdir()
-    with tarfile.open(folder / "image.tar", "w", dereference=True) as tar:
-        for path in {python, stdlib, *libraries}:
-            tar.add(os.path.normpath(path), filter=wanted)
-        for name, path in {**programs, "testbed": clone, "tmp": folder / "tmp"}.items():
-            tar.add(path, name)
-        link = tarfile.TarInfo("usr/local/bin/python3")
-        link.type, link.linkname = tarfile.SYMTYPE, str(python)
-        tar.addfile(link)
-    image = f"localhost/skyrl-agent-test-{os.getpid()}"
-    subprocess.run(["podman", "import", "--quiet", folder / "image.tar", image], check=True)
     script = [
         "#!/bin/bash\nset -uxo pipefail\ncd /testbed",
         f"git checkout {row['base_commit']} tests/test_sums.py",
         f"git apply -v - <<'END'\n{row['test_patch']}END",
         ": '>>>>> Start Test Output'\npython3 -m unittest -v tests.test_sums\n: '>>>>> End Test Output'",
     ]
-    yield {**row, "image": image, "log_parser": "parse_log_django", "eval_script": "\n".join(script)}
-    subprocess.run(["podman", "rmi", image], check=True)  # it refuses while a container is left
+    with image_of_host(folder, {"testbed": clone}, python=True) as image:
+        yield {**row, "image": image, "log_parser": "parse_log_django", "eval_script": "\n".join(script)}
 
 
 TASK = {"task": "swe_bench", "sandbox": {"backend": "podman"}}

@@ -147,6 +147,9 @@ class TaskFile(Section):
         Defaults are left out, so that a key which a later release adds does not make a stored run look different.
         """
         sections = json.loads(json.dumps(self.model_dump(exclude_defaults=True, **selection), default=str))
+        for tool in sections.get("tools", ()):
+            if tool.get("name") == "mcp":  # their values may be secret
+                tool |= {key: sorted(tool[key]) for key in ("env", "headers") if tool.get(key)}
         return {key: section for key, section in sections.items() if section}
 
     @property

@@ -22,6 +22,7 @@ class Result:
     trajectory: Trajectory = field(default_factory=Trajectory)
     submission: str | None = None  # what was graded: an answer, or a patch
     reward: float | None = None  # None: it could not be scored
+    log: str = ""  # the grader's, unless the episode succeeded
 
     @property
     def outcome(self) -> Literal["solved", "wrong", "cut", "failed"]:

@@ -3,6 +3,7 @@
 TASKS = {
     "general": "skyrl_agent.tasks.general:General",
     "swe_bench": "skyrl_agent.tasks.swe_bench.task:SweBench",
+    "harbor": "skyrl_agent.tasks.harbor.task:Harbor",
     "memagent": "skyrl_agent.tasks.long_document:LongDocument",
     "web_research": "skyrl_agent.tasks.web_research:WebResearch",
 }

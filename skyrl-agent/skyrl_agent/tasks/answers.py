@@ -33,6 +33,9 @@ class ShortAnswer(Task):
     def grade(self, runtime: Runtime, row: Row, submission: str) -> float:
         return float(is_right(self.grader, submission, row))
 
+    def try_out(self, runtime: Runtime, row: Row, solved: bool) -> float:
+        return self.grade(runtime, row, str(targets(row)[0]) if solved else "")
+
 
 def stated_answer(reply: str) -> str:
     r"""Extracts the answer: what is in `<answer>`, else in `\boxed{}` or after `Answer:`, else the whole reply."""

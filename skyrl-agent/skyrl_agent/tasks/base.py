@@ -1,14 +1,14 @@
 """The base class of tasks."""
 
 from abc import abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from skyrl_agent.config.section import Section
 from skyrl_agent.runtime import Runtime
 from skyrl_gym.data import Row
-from skyrl_gym.envs.base_text_env import ConversationType
+from skyrl_gym.envs.base_text_env import ConversationType, ground_truth
 from skyrl_gym.sandbox import SessionSettings
 from skyrl_gym.tools.core import ToolGroup
 
@@ -21,6 +21,7 @@ class Assignment:
     tools: Sequence[ToolGroup] = ()
     instruction: str = ""  # how to answer
     document: str | None = None  # too long for a prompt
+    max_seconds: float | None = None  # the task's own limit on the agent, if that is below `generator.max_seconds`
 
     @property
     def question(self) -> str:
@@ -34,6 +35,8 @@ class Grade:
     reward: float
     success: bool
     metrics: Mapping[str, Any] = field(default_factory=dict)
+    log: str = ""  # of the grader. It is saved with an episode that did not succeed
+    fault: str | None = None  # why the reward means nothing. The episode has then failed
 
 
 class Task(Section):
@@ -46,6 +49,7 @@ class Task(Section):
 
     usual_agent: ClassVar[str] = "react"
     usual_columns: ClassVar[Mapping[str, str]] = {}
+    grades_on_same_runtime: ClassVar[bool] = False  # for work that cannot be carried over, such as a running server
 
     @property
     def reads_workspace(self) -> bool:
@@ -54,6 +58,10 @@ class Task(Section):
 
     def require(self, sandbox: SessionSettings) -> None:
         """Checks that what every episode needs is there, and raises `skyrl_gym.error.Error` if it is not."""
+
+    def records(self, source: str) -> Iterable[tuple[str, dict[str, Any]]] | None:
+        """Reads a source of data in the task's own way, as each row's origin and columns. None: in the usual way."""
+        return None
 
     def check(self, row: Row) -> None:
         """Validates a row, and raises `skyrl_gym.error.Error` if it cannot be run.
@@ -79,6 +87,10 @@ class Task(Section):
     @abstractmethod
     def grade(self, runtime: Runtime, row: Row, submission: str) -> Any:
         """Scores a submission, on a new runtime. Returns a `Grade`, or a reward, which is a success if above zero."""
+
+    def try_out(self, runtime: Runtime, row: Row, solved: bool) -> Any:
+        """For `skyrl-agent check`: grades the row's own solution, or if not `solved`, no work at all."""
+        return self.grade(runtime, row, str(ground_truth(row.extras)) if solved else "")
 
     def reports(self, model: str, episodes: Sequence[tuple[Row, int, str | None]]) -> Mapping[str, str]:
         """Returns extra files for `skyrl-agent run` to write, as their text by name.

@@ -12,6 +12,7 @@ from skyrl_agent.tasks.base import Assignment, Task
 from skyrl_gym import make
 from skyrl_gym.data import Row
 from skyrl_gym.envs import resolve
+from skyrl_gym.error import DataError
 from skyrl_gym.sandbox import Sandbox, SessionSettings
 from skyrl_gym.tags import after_thinking, last_fenced
 
@@ -68,6 +69,13 @@ class General(Task):
         with make(_code_env(row), env_config=self._code_settings(), extras=row.extras) as env:
             env.init(row.prompt)
             return env.step(f"```python\n{submission}\n```")["reward"]
+
+    def try_out(self, runtime: Runtime, row: Row, solved: bool) -> float:
+        if self.grader != "code":
+            return self.grade(runtime, row, str(targets(row)[0]) if solved else "")
+        if not (solution := row.extras.get("canonical_solution")):
+            raise DataError("the row has no 'canonical_solution' to try")
+        return self.grade(runtime, row, (Assignment(row.prompt).question + solution) if solved else "")
 
     def _code_settings(self) -> dict[str, Any]:
         return {"sandbox": self.sandbox, "timeout": self.timeout}

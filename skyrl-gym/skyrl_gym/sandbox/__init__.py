@@ -3,10 +3,11 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from skyrl_gym.sandbox.backends import Machine
     from skyrl_gym.sandbox.python import ProcessResult, Sandbox
     from skyrl_gym.sandbox.session import Session, SessionSettings
 
-__all__ = ["ProcessResult", "Sandbox", "Session", "SessionSettings"]
+__all__ = ["Machine", "ProcessResult", "Sandbox", "Session", "SessionSettings"]
 
 
 def __getattr__(name: str) -> Any:
@@ -15,4 +16,4 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from skyrl_gym.sandbox import python, session
 
-    return getattr(session if name.startswith("Session") else python, name)
+    return getattr(session if name.startswith(("Session", "Machine")) else python, name)

@@ -1,11 +1,14 @@
 """Builds the command that starts Python in each kind of sandbox."""
 
+import functools
 import itertools
 import os
+import re
+import subprocess
 import sys
 import sysconfig
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,6 +29,20 @@ VARIABLES = {
 _FIRST_USER, _USERS = 60600, 500
 _runs = itertools.count(os.getpid() * 97)
 
+_OURS = "/.skyrl"  # in a session's container; an image may have any ordinary name in use
+_FILE_RIGHTS = ("CHOWN", "DAC_OVERRIDE", "FOWNER")
+_SYSTEM_RIGHTS = ("FSETID", "KILL", "NET_BIND_SERVICE", "SETGID", "SETUID", "SYS_CHROOT", "AUDIT_WRITE")
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Makes a session's container a system to administer: it may change users, install packages and run services."""
+
+    user: str = "root"  # that commands run as: a name or an id, and if you like a colon and a group
+    network: bool | str = False  # or the name of another session's container, whose network it joins
+    cpus: float | None = None
+    files: Mapping[str, Path | None] = field(default_factory=dict)  # as for `Session.put`, before any command runs
+
 
 @dataclass
 class Launch:
@@ -35,6 +52,7 @@ class Launch:
     variables: dict[str, str] | None = None  # of the command; None: ours
     descriptors: list[int] = field(default_factory=list)
     removal: list[str] | None = None  # ends a sandbox that outlives its command
+    container: str | None = None  # its name
 
 
 def _user() -> int:
@@ -94,27 +112,58 @@ def lasting_bubblewrap(folder: Path, shown: Sequence[str], workspace: Path, work
 
 def container(engine: str, folder: Path, packages: Sequence[str], image: str, memory: int, processes: int) -> Launch:
     options = ["--read-only", f"--user={_user()}", f"--tmpfs=/tmp:size={WORKSPACE_BYTES},mode=1777", "--workdir=/tmp"]
+    options += ["--network=none", "--security-opt=no-new-privileges", f"--volume={folder / 'code'}:/code:ro,z"]
     options += [f"--volume={path}:{path}:ro" for path in packages]
     options += [f"--env={name}={value}" for name, value in VARIABLES.items()]
-    return _container(engine, folder, options, image, memory, processes + 8)
+    return _container(engine, options, image, ["python3"], memory, processes + 8)
 
 
 def lasting_container(
-    engine: str, folder: Path, volumes: Sequence[str], image: str, memory: int, processes: int
+    engine: str, folder: Path, volumes: Sequence[str], image: str, memory: int, processes: int, machine: Machine | None
 ) -> Launch:
-    """Builds a session's container command, which keeps the image's user and variables and lets its files change."""
-    options = [f"--cap-add={name}" for name in ("CHOWN", "DAC_OVERRIDE", "FOWNER")]
-    options += [f"--volume={volume}" for volume in volumes]
-    return _container(engine, folder, options, image, memory, processes + 32)
+    """Builds a session's container command, which keeps the image's variables and lets its files change."""
+    python, mounts = _lent_python()
+    options = [f"--volume={volume}" for volume in (*volumes, *mounts, f"{folder / 'code'}:{_OURS}/code:ro,z")]
+    options += [f"--cap-add={name}" for name in (*_FILE_RIGHTS, *(_SYSTEM_RIGHTS if machine else ()))]
+    if machine is None:
+        options += ["--network=none", "--security-opt=no-new-privileges"]
+    else:
+        network = f"container:{machine.network}" if isinstance(machine.network, str) else "none"
+        options += ["--user=0:0", *([] if machine.network is True else [f"--network={network}"])]
+        options += [f"--cpus={machine.cpus}"] if machine.cpus else []
+    launch = _container(engine, options, image, python, memory, processes + 32)
+    launch.code_folder = f"{_OURS}/code"
+    return launch
 
 
-def _container(engine: str, folder: Path, options: Sequence[str], image: str, memory: int, processes: int) -> Launch:
+@functools.cache
+def _lent_python() -> tuple[list[str], list[str]]:
+    """The command and the volumes that run this machine's Python in any image, with its own loader and libraries.
+
+    Only a Linux machine has one to lend. Elsewhere the image needs its own.
+    """
+    if sys.platform != "linux":
+        return ["python3"], []
+    stdlib, python = Path(sysconfig.get_path("stdlib")).resolve(), f"{_OURS}/python/bin/python"
+    linked = ["ldd", _interpreter(), *map(str, stdlib.glob("lib-dynload/*.so"))]
+    variables = {"PATH": os.environ["PATH"], "LD_LIBRARY_PATH": _library()}
+    listed = subprocess.run(linked, capture_output=True, text=True, env=variables, timeout=60).stdout
+    libraries = {os.path.basename(path): path for path in re.findall(r"(/\S+) \(0x", listed)}
+    mounts = [f"{os.path.realpath(path)}:{_OURS}/libraries/{name}:ro" for name, path in libraries.items()]
+    mounts += [f"{_interpreter()}:{python}:ro", f"{stdlib}:{_OURS}/python/{sys.platlibdir}/{stdlib.name}:ro"]
+    loaders = [f"{_OURS}/libraries/{name}" for name in libraries if name.startswith(("ld-", "ld64"))]
+    loading = [loaders[0], "--library-path", f"{_OURS}/libraries"] if loaders else []
+    return [*loading, python, "-E", "-X", "utf8"], mounts
+
+
+def _container(
+    engine: str, options: Sequence[str], image: str, python: Sequence[str], memory: int, processes: int
+) -> Launch:
     name = f"skyrl-gym-{uuid.uuid4().hex}"
     total = memory + 4 * WORKSPACE_BYTES  # the supervisor, which can say what happened, acts before the kernel
     command = [engine, "run", "--rm", "--interactive", "--name", name, "--pull=never", "--log-driver=none"]
-    command += ["--network=none", "--cap-drop=ALL", "--security-opt=no-new-privileges", *options]
+    command += ["--cap-drop=ALL", *options, f"--shm-size={WORKSPACE_BYTES}"]
     command += [f"--memory={total}", f"--memory-swap={total}", f"--pids-limit={processes}"]
-    command += [f"--shm-size={WORKSPACE_BYTES}", f"--volume={folder / 'code'}:/code:ro,z"]
     command += ["--ulimit=nofile=1024:1024", "--ulimit=nproc=4096:4096"]  # their defaults exceed some hosts' limits
     # Both engines would pass on the user's proxy settings, which can hold a password.
     if engine == "podman":
@@ -122,7 +171,8 @@ def _container(engine: str, folder: Path, options: Sequence[str], image: str, me
     else:
         proxies = [f"{kind}_proxy" for kind in ("http", "https", "ftp", "all", "no")]
         command += [f"--env={spelling}=" for proxy in proxies for spelling in (proxy, proxy.upper())]
-    return Launch([*command, "--entrypoint=python3", image], removal=[engine, "rm", "--force", name])
+    command += [f"--entrypoint={python[0]}", image, *python[1:]]
+    return Launch(command, removal=[engine, "rm", "--force", name], container=name)
 
 
 def unconfined(folder: Path) -> Launch:

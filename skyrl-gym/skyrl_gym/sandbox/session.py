@@ -16,6 +16,7 @@ from pydantic import Field
 
 from skyrl_gym.error import SandboxError
 from skyrl_gym.sandbox import backends
+from skyrl_gym.sandbox.backends import Machine
 from skyrl_gym.sandbox.inside import source
 from skyrl_gym.sandbox.python import ProcessResult
 from skyrl_gym.settings import Settings
@@ -26,7 +27,7 @@ _MAX_FILE_BYTES = 2**30
 
 class SessionSettings(Settings):
     backend: Literal["bubblewrap", "docker", "podman", "none"] = "bubblewrap"
-    image: Annotated[str, Field(pattern=r"^\w")] | None = None  # for Docker and podman; it needs bash and python3
+    image: Annotated[str, Field(pattern=r"^\w")] | None = None  # for Docker and podman; it needs bash
     memory_mb: Annotated[int, Field(ge=64)] = 4096
     max_processes: Annotated[int, Field(ge=4)] = 256  # threads count too
     max_output_bytes: Annotated[int, Field(ge=1)] = 16 * 2**20  # of one command
@@ -47,7 +48,16 @@ class Session:
     thread.
     """
 
-    def __init__(self, settings: SessionSettings, folder: Path | None, workdir: str = "/workspace") -> None:
+    def __init__(
+        self,
+        settings: SessionSettings,
+        folder: Path | None,
+        workdir: str = "/workspace",
+        machine: Machine | None = None,
+    ) -> None:
+        if machine is not None and not settings.in_container:
+            raise SandboxError(f"a machine needs an image, and {settings.backend} runs none; choose docker or podman")
+        self._machine = machine
         self.settings, self.workdir = settings, str(folder) if settings.backend == "none" else workdir
         self._answers: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._asking, self._closing, self._closed = threading.Lock(), threading.Lock(), False
@@ -60,10 +70,38 @@ class Session:
             self.close()
             raise
 
-    def run(self, command: str, *, stdin: str = "", timeout: float = 60.0) -> ProcessResult:
-        """Runs a command in a bash of its own. What it leaves running in its process group is ended."""
+    @property
+    def container(self) -> str | None:
+        """The name that Docker or podman knows it by."""
+        return self._launch.container
+
+    def run(self, command: str, *, stdin: str = "", timeout: float = 60.0, user: str | None = None) -> ProcessResult:
+        """Runs a command in a bash of its own. What it leaves running in its process group is ended.
+
+        Only a `Machine` can run it as another `user`.
+        """
         script = f"{self.settings.prelude}\ncd {shlex.quote(self.workdir)} || exit\n{command}"
-        return ProcessResult(**self._ask({"do": "run", "command": script, "stdin": stdin, "timeout": timeout}, timeout))
+        request = {"do": "run", "command": script, "stdin": stdin, "timeout": timeout, "user": user}
+        return ProcessResult(**self._ask(request, timeout))
+
+    def put(self, path: str, source: Path | None) -> None:
+        """Replaces what is at `path` in the sandbox with a copy of a file or folder, or with nothing.
+
+        It uses none of the sandbox's own programs, which a model may have changed.
+        """
+        name = os.urandom(4).hex()
+        staged, inside = self._own / "code" / name, f"{self._launch.code_folder}/{name}/copy"
+        staged.mkdir()
+        try:
+            if source is not None and source.is_dir() and not source.is_symlink():
+                shutil.copytree(source, staged / "copy", symlinks=True)
+            elif source is not None:
+                shutil.copy2(source, staged / "copy", follow_symlinks=False)
+            answer = self._ask({"do": "put", "path": path, "source": source and inside}, _GRACE)
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+        if answer:
+            raise SandboxError(f"cannot write {path} in the sandbox: {answer['stderr']}")
 
     def shell(self, command: str, *, timeout: float = 60.0) -> ProcessResult:
         """Runs a command in the persistent shell, with both streams in `stdout`.
@@ -120,6 +158,7 @@ class Session:
                 "workdir": self.workdir,
                 "scratch": str(self._own) if settings.backend == "none" else "/dev/shm",
                 "uid": self._launch.uid,
+                "user": self._machine and self._machine.user,
                 "path": [f"{one}/bin" for one in environments],
                 "variables": {"USER": "agent", "LANG": "C.UTF-8", "PAGER": "cat", **settings.variables},
                 "prelude": settings.prelude,
@@ -129,6 +168,8 @@ class Session:
                 "file": _MAX_FILE_BYTES,
             }
         )
+        for path, copied in self._machine.files.items() if self._machine else ():
+            self.put(path, copied)
         if not (trial := self.run("true", timeout=_GRACE)).ok:
             raise SandboxError(f"commands do not run in {settings.backend}: {trial.limit or trial.stderr[-300:]}")
 
@@ -143,9 +184,8 @@ class Session:
             if settings.image is None:
                 raise SandboxError(f"{backend} needs a sandbox.image")
             volumes = [f"{path}:{path}:ro" for path in shown] + ([f"{folder}:{self.workdir}:z"] if folder else [])
-            return backends.lasting_container(
-                backend, self._own, volumes, settings.image, settings.memory_mb * 2**20, settings.max_processes
-            )
+            limits = settings.memory_mb * 2**20, settings.max_processes
+            return backends.lasting_container(backend, self._own, volumes, settings.image, *limits, self._machine)
         if folder is None:
             raise SandboxError(f"{backend} has no image, so the session needs a folder")
         if backend == "none":

@@ -44,6 +44,7 @@ class Connection:
         self._listed = concurrent.futures.Future[list[types.Tool]]()
         self._ended = concurrent.futures.Future[str]()  # with its error, if any
         self._loop, self._stopping = asyncio.new_event_loop(), asyncio.Event()
+        self._calls = asyncio.Queue[tuple[Any, ...]]()  # anyio can start a task only from inside another
         threading.Thread(target=self._run, name="skyrl-gym MCP client", daemon=True).start()
 
     def tools(self) -> list[types.Tool]:
@@ -53,7 +54,7 @@ class Connection:
         self.tools()
         answer = concurrent.futures.Future[types.CallToolResult]()
         with contextlib.suppress(RuntimeError):  # the loop has closed, which the wait then reports
-            self._loop.call_soon_threadsafe(self._start_call, name, arguments, answer)
+            self._loop.call_soon_threadsafe(self._calls.put_nowait, (name, arguments, answer))
         return self._wait(answer, self._settings.timeout, f"running '{name}'")
 
     def stop(self, reason: str = "was closed") -> None:
@@ -102,9 +103,10 @@ class Connection:
         transport = self._over_stdio() if self._settings.url is None else self._over_http(self._settings.url)
         # The model reads a result as text, so whether it fits the tool's output schema does not matter.
         client = Client(transport, cache=None, validate_tool_results=False)
-        async with client as self._client, anyio.create_task_group() as self._calls:
+        async with client as self._client, anyio.create_task_group() as running:
             self._listed.set_result(await self._list_tools())
-            await anyio.sleep_forever()
+            while True:
+                running.start_soon(self._call, *await self._calls.get())
 
     async def _list_tools(self) -> list[types.Tool]:
         tools: list[types.Tool] = []
@@ -117,10 +119,6 @@ class Connection:
             if not (cursor := page.next_cursor):
                 return tools
         raise ServerError(f"its list of tools has over {MAX_TOOLS} entries or pages")
-
-    def _start_call(self, *call: Any) -> None:
-        with contextlib.suppress(RuntimeError):  # the session is ending
-            self._calls.start_soon(self._call, *call)
 
     async def _call(
         self, name: str, arguments: dict[str, Any], answer: concurrent.futures.Future[types.CallToolResult]

@@ -1,8 +1,11 @@
 """Prepares the agent's sandbox with the repository at the base commit and no history, and collects its patch."""
 
+import contextlib
 import os
+import re
 import shlex
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 from skyrl_agent.runtime import Runtime
@@ -11,8 +14,6 @@ from skyrl_gym.sandbox import Session
 
 WORKDIR = "/testbed"
 GIT_SECONDS = 600
-# The official images keep the repository's environment in conda.
-CONDA = "if [ -d /opt/miniconda3/envs/testbed ]; then source /opt/miniconda3/bin/activate testbed; fi"
 _NO_USER_SETTINGS = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
 # A clone on a shared disk, or a folder in a container, may belong to another user.
 _ANY_OWNER = {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "safe.directory", "GIT_CONFIG_VALUE_0": "*"}
@@ -40,6 +41,15 @@ def export(checkout: Path, commit: str, to: Path) -> None:
     prefix = shlex.quote(f"--prefix={to}/")
     _on_host(f"{git} read-tree {commit} && {git} checkout-index -a -f {prefix}", to, GIT_INDEX_FILE=str(index))
     index.unlink()
+
+
+def tagged_version(checkout: Path, commit: str) -> str | None:
+    """The version in the last tag before a clone's commit."""
+    if (checkout / ".git").exists():
+        with contextlib.suppress(SandboxError):
+            found = re.search(r"\d+(\.\d+)+", _on_host(f"git describe --tags --abbrev=0 {commit}", checkout))
+            return found and found[0]
+    return None
 
 
 def copy(folder: Path, to: Path) -> None:
@@ -74,15 +84,16 @@ def replace_history(session: Session) -> str:
     return checked(session, _REPLACED_HISTORY, "replacing the image's git history").split()[-1]
 
 
-def open_folder(runtime: Runtime, folder: Path) -> Session:
+def open_folder(runtime: Runtime, folder: Path, environments: Sequence[str]) -> Session:
     top = str(folder) if runtime.sandbox.backend == "none" else WORKDIR
     variables = {"PYTHONPATH": f"{top}:{top}/src", "PYTHONDONTWRITEBYTECODE": "1", **_ANY_OWNER}
     variables |= runtime.sandbox.variables
-    return runtime.open_workspace(folder, WORKDIR, variables=variables)
+    return runtime.open_workspace(folder, WORKDIR, variables=variables, environments=environments)
 
 
-def open_image(runtime: Runtime, image: str) -> Session:
-    return runtime.open_workspace(None, WORKDIR, image=image, prelude=f"{CONDA}\n{runtime.sandbox.prelude}")
+def open_image(runtime: Runtime, image: str, prelude: str, environments: Sequence[str]) -> Session:
+    prelude = f"{prelude}\n{runtime.sandbox.prelude}"
+    return runtime.open_workspace(None, WORKDIR, image=image, prelude=prelude, environments=environments)
 
 
 def patch_since(session: Session, commit: str) -> str:

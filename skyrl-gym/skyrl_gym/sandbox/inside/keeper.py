@@ -1,7 +1,7 @@
 """Runs a session's commands, as process 1 of its sandbox.
 
-It takes requests as lines of JSON on standard input, and answers each on standard output. It runs on the Python of
-whatever image the session has, so it keeps to the syntax of 3.8.
+It takes requests as lines of JSON on standard input, and answers each on standard output. Where the host has no Python
+to lend a container, it runs on the image's own, so it keeps to the syntax of 3.8.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import queue
 import resource
 import select
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -41,10 +42,14 @@ class Keeper:
         self.passed = ""  # the limit that the guard enforced during this command
         self.unreported = ""  # and since `limit_passed` was last asked
 
-    def start(self, arguments: list[str], **options: Any) -> Any:
+    def start(self, arguments: list[str], user: str | None = None, **options: Any) -> Any:
         if uid := self.settings["uid"]:
             options.update(user=uid, group=uid, extra_groups=[])
         variables = {**os.environ, **self.settings["variables"]}
+        if user := user or self.settings["user"]:
+            name, home, ids = account(user)
+            options.update(ids)
+            variables.update(USER=name, HOME=home)
         variables["PATH"] = ":".join([*self.settings["path"], variables["PATH"]])
         with self.starting:
             child = subprocess.Popen(
@@ -62,11 +67,11 @@ class Keeper:
                 stream.close()
         return code
 
-    def run(self, command: str, stdin: str, timeout: float) -> dict[str, Any]:
+    def run(self, command: str, stdin: str, timeout: float, user: str | None) -> dict[str, Any]:
         with tempfile.TemporaryFile(dir=self.settings["scratch"]) as file:
             file.write(stdin.encode(errors="surrogateescape"))
             file.seek(0)
-            child = self.start(["bash", "-c", command], stdin=file, stderr=subprocess.PIPE, cwd="/")
+            child = self.start(["bash", "-c", command], user, stdin=file, stderr=subprocess.PIPE, cwd="/")
         stdout, stderr = bytearray(), bytearray()
         limit = self.watch(child, {child.stdout.fileno(): stdout, child.stderr.fileno(): stderr}, timeout)
         return self.report(stdout, stderr, self.stop(child), limit)
@@ -124,6 +129,19 @@ class Keeper:
         out, err = (stream[: self.settings["output"]].decode(errors="surrogateescape") for stream in (stdout, stderr))
         return {"stdout": out, "stderr": err, "exit_code": exit_code, "limit": limit or None}
 
+    def put(self, path: str, source: str | None) -> dict[str, Any]:
+        if os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path)
+        elif os.path.lexists(path):
+            os.unlink(path)
+        if source is not None:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            if os.path.isdir(source) and not os.path.islink(source):
+                shutil.copytree(source, path, symlinks=True)
+            else:
+                shutil.copy2(source, path, follow_symlinks=False)
+        return {}
+
     def forward(self, path: str) -> dict[str, Any]:
         listener = socket.create_server(("127.0.0.1", 0))
         in_background(relay, listener, path)
@@ -161,6 +179,28 @@ class Keeper:
             for child in list(self.children):
                 kill_group(child)
             os._exit(0)
+
+
+def account(user: str) -> tuple[str, str, dict[str, Any]]:
+    """The name, home and ids of an image's user, who is given as for Docker.
+
+    `pwd` would load the image's own libraries, which need not fit this Python.
+    """
+
+    def table(name: str) -> list[list[str]]:
+        with contextlib.suppress(FileNotFoundError), open(f"/etc/{name}", errors="replace") as file:
+            return [fields for fields in (line.rstrip("\n").split(":") for line in file) if len(fields) > 3]
+        return []
+
+    user, _, group = user.partition(":")
+    unlisted = ["root", "", "0", "0", "", "/root"] if user in ("root", "0") else [user, "", user, "0", "", "/"]
+    name, _, uid, gid, _, home = next((one for one in table("passwd") if user in (one[0], one[2])), unlisted)[:6]
+    groups = table("group")
+    gid = next((one[2] for one in groups if one[0] == group), group or gid)
+    if not (uid + gid).isdecimal():
+        raise ValueError(f"the image has no user or group '{group if uid.isdecimal() else user}'")
+    others = [int(one[2]) for one in groups if name in one[3].split(",")]
+    return name, home, {"user": int(uid), "group": int(gid), "extra_groups": others}
 
 
 def kill_group(leader: int) -> None:

@@ -1,0 +1,1 @@
+"""Tasks in the format of Harbor, which is that of Terminal-Bench."""
