@@ -3,11 +3,11 @@
 Each environment is imported when it is first made.
 """
 
-from skyrl_gym.envs.loading import load_module
+from skyrl_gym.envs.loading import load_module, loaded_files
 from skyrl_gym.envs.registration import EnvSpec, deregister, register, resolve
 from skyrl_gym.envs.reward_function import reward_env
 
-__all__ = ["EnvSpec", "deregister", "load_module", "register", "resolve", "reward_env"]
+__all__ = ["EnvSpec", "deregister", "load_module", "loaded_files", "register", "resolve", "reward_env"]
 
 _BUILT_IN = {
     "aime": "aime:AIMEEnv",

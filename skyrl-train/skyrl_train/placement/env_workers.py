@@ -90,12 +90,12 @@ class _Worker:
         memory_gb = config.generator.env_memory_gb
         self._workers = Workers(processes, memory_gb=memory_gb, imports=plugins) if processes else None
         for name in specs.keys() - registry.keys():
-            registry[name] = spec = cloudpickle.loads(specs[name])
+            registry[name] = spec = self._code.unpickle(specs[name])
             if isinstance(spec.entry_point, str):
                 registry[name] = replace(spec, entry_point=self._code.locate(spec.entry_point))
         own = config.generator.generator_class
         generator = config.generator.model_copy(update={"generator_class": own and self._code.locate(own)})
-        self._generator, self._sampler = cloudpickle.loads(make)(config.model_copy(update={"generator": generator}))
+        self._generator, self._sampler = self._code.unpickle(make)(config.model_copy(update={"generator": generator}))
 
     async def generate(self, urls: list[str], version: int, batch: GeneratorInput) -> tuple[Any, int]:
         """Runs a batch. It also returns the tokens that the engines have computed for it since the last answer."""

@@ -1,6 +1,7 @@
 """Taking the user's own Python files to other nodes."""
 
 import os
+import pickle
 import site
 import sys
 import sysconfig
@@ -8,7 +9,9 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from skyrl_gym.envs import load_module, loaded_files
 from skyrl_train.error import ConfigError
 
 MAX_BYTES = 64 * 2**20
@@ -19,6 +22,7 @@ class UserCode:
     files: dict[str, bytes]  # by absolute path
     search_path: list[str]  # the entries of sys.path that lead to them
     working_folder: str
+    modules: dict[str, str]  # the files that were imported by their paths, by the names that they have in pickles
 
     @classmethod
     def of_this_process(cls) -> "UserCode":
@@ -29,7 +33,7 @@ class UserCode:
             raise ConfigError(f"your Python files, such as {largest}, are over 64 MiB; install them on the nodes")
         entries = [Path(entry).absolute() for entry in sys.path]
         leading = [str(entry) for entry in entries if any(path.is_relative_to(entry) for path in paths)]
-        return cls({str(path): path.read_bytes() for path in sorted(paths)}, leading, os.getcwd())
+        return cls({str(path): path.read_bytes() for path in sorted(paths)}, leading, os.getcwd(), loaded_files())
 
     def install(self) -> "Installed":
         """Makes the files available on this node.
@@ -44,7 +48,7 @@ class UserCode:
             for path, text in self.files.items():
                 Path(root + path).parent.mkdir(parents=True, exist_ok=True)
                 Path(root + path).write_bytes(text)
-        return Installed(root, [root + entry for entry in self.search_path], self.working_folder)
+        return Installed(root, [root + entry for entry in self.search_path], self.working_folder, self.modules)
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,14 @@ class Installed:
     root: str  # before each absolute path; empty if the files are in their own places
     search_path: list[str]
     working_folder: str
+    modules: dict[str, str]
+
+    def unpickle(self, data: bytes) -> Any:
+        """Opens a pickle of the run's, which may name a class or function of a `file.py`."""
+        for name, path in self.modules.items():
+            if name.encode() in data:
+                sys.modules[name] = load_module(self.locate(path))
+        return pickle.loads(data)
 
     def locate(self, reference: str) -> str:
         """Where `file.py` or `file.py:Name` is on this node. Any other name stays as it is."""

@@ -1,3 +1,4 @@
+import pickle
 import shutil
 import subprocess
 import sys
@@ -19,7 +20,7 @@ def test_a_node_without_the_files_gets_them_with_their_neighbours(tmp_path, monk
         (tmp_path / "mine" / name).write_text(text)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
-    load_module("mine/env.py")
+    function = pickle.dumps(load_module("mine/env.py").answer)
     code = UserCode.of_this_process()
     del sys.modules["tasks"]
     assert not any("site-packages" in path or "/skyrl_train/" in path for path in code.files)
@@ -30,6 +31,8 @@ def test_a_node_without_the_files_gets_them_with_their_neighbours(tmp_path, monk
     shutil.rmtree(tmp_path / "mine")
     script = f"from skyrl_gym.envs import resolve; print(resolve({elsewhere.locate('mine/env.py:answer')!r}).load()())"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "42\n"
+    script = "import pickle, sys; code, data = pickle.load(sys.stdin.buffer); print(code.unpickle(data)())"
+    assert subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps((elsewhere, function))) == b"42\n"
     assert elsewhere.locate("package.module:Class") == "package.module:Class"
     assert Path(elsewhere.locate("mine/env.py")).is_file()
     shutil.rmtree(elsewhere.root)
