@@ -12,6 +12,9 @@ import pytest
 os.environ |= {"TINKER_TELEMETRY": "0", "JAX_PLATFORMS": "cpu", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 os.environ.pop("TX_DATABASE_URL", None)
 
+# Tiny models spend their time being compiled, most of it in LLVM's optimizer.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+
 import jax
 import tiny
 from serving import Server
@@ -50,7 +53,8 @@ def llama(folder_of):
 
 
 @pytest.fixture(scope="session")
-def server(llama, tmp_path_factory):
+def server(llama, folder_of, tmp_path_factory):
+    """It serves every family, and Llama first."""
     flags = (
         "--max-lora-adapters",
         4,
@@ -61,7 +65,8 @@ def server(llama, tmp_path_factory):
         "--max-sequence-length",
         512,
     )
-    with Server(llama, tmp_path_factory.mktemp("server") / "state", *flags) as running:
+    others = [folder_of(family) for family in tiny.CONFIGS if family != "llama"]
+    with Server(llama, tmp_path_factory.mktemp("server") / "state", *flags, others=others) as running:
         yield running
 
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from collections import Counter
 from pathlib import Path
 
 import httpx
@@ -15,6 +16,7 @@ import numpy as np
 import psutil
 import safetensors.numpy
 import tinker
+from prometheus_client.parser import text_string_to_metric_families
 from tinker.proto.request_conv import forward_backward_request_to_proto
 
 TX = str(Path(sys.executable).with_name("tx"))
@@ -26,8 +28,9 @@ def tx(*arguments, **options):
 
 
 class Server:
-    def __init__(self, model, state_dir, *flags, env=None):
-        self.model, self.state_dir, self.flags = str(model), Path(state_dir), flags
+    def __init__(self, model, state_dir, *flags, others=(), env=None):
+        self.model, self.state_dir = str(model), Path(state_dir)
+        self.flags = (*flags, *(word for other in others for word in ("--base-model", other)))
         self.env, self.clients = os.environ | (env or {}), []
         self.log = self.state_dir.with_suffix(".log")
 
@@ -47,7 +50,7 @@ class Server:
         finally:
             self.kill()
             self.reservation.close()
-            print(self.log.read_text())
+            print(self.log.read_text()[-20_000:])
 
     def start(self):
         command = [TX, "serve", "--base-model", self.model, "--state-dir", self.state_dir, "--port", self.port]
@@ -84,8 +87,19 @@ class Server:
     def http(self, key="tml-one"):
         return httpx.Client(base_url=f"{self.url}/api/v1", headers={"X-API-Key": key}, timeout=60, trust_env=False)
 
-    def trainer(self, key="tml-one", rank=4, seed=0, **options):
-        return self.client(key).create_lora_training_client(self.model, rank=rank, seed=seed, **options).result(WAIT)
+    def trainer(self, key="tml-one", rank=4, seed=0, model=None, **options):
+        client = self.client(key)
+        return client.create_lora_training_client(str(model or self.model), rank=rank, seed=seed, **options).result(
+            WAIT
+        )
+
+    def metrics(self):
+        """The samples that a scraper sees, by their name and the values of their labels in the labels' order."""
+        families = text_string_to_metric_families(httpx.get(f"{self.url}/metrics", trust_env=False).text)
+        samples = [each for family in families for each in family.samples]
+        return Counter(
+            {(each.name, *(each.labels[key] for key in sorted(each.labels))): each.value for each in samples}
+        )
 
     def download(self, trainer, folder, key="tml-one"):
         """Writes the adapter's peft files, and returns its tensors."""

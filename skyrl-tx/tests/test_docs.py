@@ -15,6 +15,7 @@ import typer.main
 from doc_blocks import code
 from models.test_models import logits_of
 from tx.error import TxError
+from tx.models.loading import load_model
 from tx.run.cli import app
 from tx.settings import ComputeSettings, Settings
 from tx.training.losses import LOSSES
@@ -68,7 +69,7 @@ def test_the_added_family_matches_transformers_or_is_refused(tmp_path):
     changed = {}
     for path, source in doc_blocks.patched(code("docs/model-families.md#in-skyrl-tx", "diff")).items():
         exec(source, changed.setdefault(path.stem, {"__name__": f"tx.models.{path.stem}"}))
-    open_model, load_model = changed["architecture"]["open_model"], changed["loading"]["load_model"]
+    open_model = changed["architecture"]["open_model"]
     full, sliding = (
         tiny.save_model(tmp_path / str(window), transformers.MistralConfig(**tiny.SHAPE, sliding_window=window))
         for window in (None, 8)

@@ -34,19 +34,44 @@ LLAMA3_ROPE = dict(
     high_freq_factor=4.0,
     original_max_position_embeddings=64,
 )
+MIXTURE = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=24)
+HYBRID = dict(
+    SHAPE,
+    head_dim=16,
+    layer_types=["linear_attention", "full_attention"],
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    linear_key_head_dim=8,
+    linear_value_head_dim=12,
+    rope_parameters=dict(rope_type="default", rope_theta=500.0, partial_rotary_factor=0.5, mrope_section=[2, 1, 1]),
+)
+VISION = dict(depth=1, hidden_size=8, intermediate_size=8, num_heads=1, out_hidden_size=32, num_position_embeddings=4)
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(**SHAPE, tie_word_embeddings=True, rope_parameters=dict(LLAMA3_ROPE)),
+    "qwen2": lambda: transformers.Qwen2Config(**SHAPE),
     "qwen3": lambda: transformers.Qwen3Config(**SHAPE, head_dim=16, attention_bias=True),
-    "qwen3_moe": lambda: transformers.Qwen3MoeConfig(
-        **SHAPE, head_dim=16, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=24, norm_topk_prob=True
+    "qwen3_moe": lambda: transformers.Qwen3MoeConfig(**SHAPE, **MIXTURE, head_dim=16, norm_topk_prob=True),
+    # As released: inside the multimodal wrapper, and the smaller ones tied.
+    "qwen3_5": lambda: transformers.Qwen3_5Config(
+        text_config=HYBRID | dict(tie_word_embeddings=True), vision_config=dict(VISION), tie_word_embeddings=True
+    ),
+    "qwen3_5_moe": lambda: transformers.Qwen3_5MoeConfig(
+        text_config=HYBRID | MIXTURE | dict(shared_expert_intermediate_size=20), vision_config=dict(VISION)
     ),
 }
 
 
+def class_for(config):
+    wrapped = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
+
+
 def save_model(folder, config, **options):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for weight in model.parameters():
+    model = class_for(config).from_config(config)
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # they begin so high that a state would be gone in a token or two
+            weight.data = torch.linspace(-5, 0, len(weight))
         if weight.ndim == 1:  # norms begin as ones and biases as zeros, which would hide their absence
             weight.data += 0.2 * torch.randn_like(weight)
     model.save_pretrained(folder, **options)
@@ -69,6 +94,23 @@ def in_peft(architecture, adapter, folder):
     for name, data in peft_files(adapter, architecture, str(architecture.folder)).items():
         (folder / name).write_bytes(data)
     return stock(architecture.folder, folder)
+
+
+def trainable(reference):
+    return {name.replace(".default", ""): each for name, each in reference.named_parameters() if each.requires_grad}
+
+
+def gradient_beside_pefts(architecture, job, reference, folder):
+    """A job's gradient and the reference's, both in peft's layout."""
+
+    def loaded(tensors):
+        return trainable(in_peft(architecture, Adapter(job.adapter.config, tensors), folder))
+
+    # peft fuses the experts' adapters into block-diagonal ones, whose other entries are not ours.
+    used = {name: each.detach() for name, each in loaded({n: np.ones_like(t) for n, t in job.gradient.items()}).items()}
+    assert sum(int(each.sum()) for each in used.values()) == sum(each.size for each in job.gradient.values())
+    ours = {name: each.detach() for name, each in loaded(job.gradient).items()}
+    return ours, {name: each.grad * used[name] for name, each in trainable(reference).items()}
 
 
 def all_logprobs(model, tokens):

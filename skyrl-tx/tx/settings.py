@@ -24,7 +24,7 @@ class ComputeSettings(BaseModel):
 
 
 class Settings(ComputeSettings):
-    base_model: str = Field(description="A name on the Hugging Face hub, or a folder.")
+    base_model: list[str] = Field(min_length=1, description="A name on the Hugging Face hub, or a folder. Repeatable.")
     state_dir: Path = Field(Path("tx-state"), description="Holds the database, live adapters and checkpoints.")
     host: str = Field("127.0.0.1", description="Any but a loopback address needs a key; see `tx keys add`.")
     port: int = Field(8000, ge=0, le=65535, description="0: any free one.")
@@ -33,6 +33,10 @@ class Settings(ComputeSettings):
     max_sequence_length: int = Field(0, ge=0, description="In tokens; 0: the model's context.")
     max_request_bytes: int = Field(32 * 2**20, ge=1024, description="The largest body, after decompression.")
     max_queue_depth: int = Field(4096, ge=1, description="The most unanswered requests of one key.")
+    max_disk_bytes: int = Field(0, ge=0, description="Each key's quota for its runs and checkpoints; 0: none.")
+    adapt_tied_unembedding: bool = Field(
+        False, description="Let train_unembed adapt a tied unembedding, which the cookbook cannot merge."
+    )
     loss_reduction: Literal["sum", "mean"] = Field(
         "sum", description="mean: divide each step's gradient by the number of its examples."
     )

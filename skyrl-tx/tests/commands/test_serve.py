@@ -23,6 +23,7 @@ def test_version():
         (["--max-sequence-length", 5000], "context of 1024"),
         (["--tensor-parallel-size", 2], "need 2 devices"),
         (["--checkpoint-dir", "nowhere://bucket"], "cannot write checkpoints"),
+        (["--max-disk-bytes", -1], "--max-disk-bytes"),
         (["--base-model", "./no/such/model"], "cannot open the model"),
     ],
 )
@@ -30,7 +31,7 @@ def test_a_bad_start_is_one_message(flags, message, llama, tmp_path):
     assert message in refusal("serve", "--base-model", llama, "--state-dir", tmp_path, "--port", 0, *flags)
 
 
-def test_a_state_folder_has_one_server_one_model_and_one_database(llama, folder_of, tmp_path):
+def test_a_state_folder_has_one_server_its_models_and_one_database(llama, folder_of, tmp_path):
     state = tmp_path / "state"
     command = ("serve", "--port", 0, "--state-dir", state, "--base-model")
     with Server(llama, state) as server:

@@ -1,3 +1,4 @@
+import functools
 import json
 import shutil
 
@@ -10,8 +11,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tx.error import TxError
-from tx.layers.grouped import Groups, grouped_project
 from tx.layers.linear import Routing
+from tx.layers.products import group_sizes, grouped_project, ragged_project
 from tx.models.architecture import open_model
 from tx.models.decoder import Places
 from tx.models.loading import load_model
@@ -68,9 +69,16 @@ def test_a_mixture_with_a_dense_layer_loads_sharded_or_fused(saving, tmp_path):
     np.testing.assert_allclose(ours, tiny.stock(folder)(torch.tensor(rows)).logits.detach(), atol=1e-4, rtol=0)
 
 
-def test_bfloat16_is_near_float32(model_of):
+def test_a_hybrid_saved_without_its_wrapper_loads(tmp_path):
+    config, rows = tiny.CONFIGS["qwen3_5_moe"]().text_config, tiny.sequences(64, 64)
+    ours = logits_of(load_model(open_model(str(tiny.save_model(tmp_path, config))), ComputeSettings()), rows)
+    np.testing.assert_allclose(ours, tiny.stock(tmp_path)(torch.tensor(rows)).logits.detach(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_bfloat16_is_near_float32(family, model_of):
     rows = tiny.sequences(64, 64)
-    gap = np.abs(logits_of(model_of("llama", dtype="bfloat16"), rows) - logits_of(model_of("llama"), rows))
+    gap = np.abs(logits_of(model_of(family, dtype="bfloat16"), rows) - logits_of(model_of(family), rows))
     assert 1e-4 < gap.mean() < 0.05
 
 
@@ -96,21 +104,23 @@ def test_a_mesh_that_does_not_fit_is_refused(size, named, model_of):
         model_of("llama", tensor_parallel_size=size)
 
 
-@jax.jit
-def with_gradients(x, weights, keys, cotangent):
+@functools.partial(jax.jit, static_argnums=0)
+def with_gradients(product, x, weights, keys, cotangent):
     def dense(x, weights):
-        return jnp.einsum("ti,gio,tg->to", x, weights, keys[:, None] == jnp.arange(1, 5))
+        return jnp.einsum("ti,goi,tg->to", x, weights, keys[:, None] == jnp.arange(4))
 
     def grouped(x, weights):
-        return grouped_project(x, weights, Groups.of(keys, jnp.arange(1, 5)))
+        return product(x, weights, group_sizes(keys, 4))
 
     return [(y, *pull(cotangent)) for y, pull in (jax.vjp(each, x, weights) for each in (grouped, dense))]
 
 
-@pytest.mark.parametrize("rows", [5, 43, 90])
-@settings(derandomize=True, deadline=None, database=None)
-@given(st.lists(st.integers(0, 5), min_size=90, max_size=90))
-def test_the_grouped_product_is_the_dense_one(rows, keys):
-    x, weights, cotangent = (np.random.default_rng(0).normal(size=shape) for shape in [(rows, 5), (4, 5, 3), (rows, 3)])
-    for ours, theirs in zip(*with_gradients(x, weights, np.sort(keys[:rows]), cotangent), strict=True):
+@pytest.mark.parametrize(
+    ("product", "rows"), [*((grouped_project, rows) for rows in (5, 32, 43, 90)), (ragged_project, 43)]
+)
+@settings(derandomize=True, deadline=None, database=None, max_examples=50)
+@given(st.lists(st.integers(0, 3), min_size=90, max_size=90))
+def test_the_grouped_product_is_the_dense_one(product, rows, keys):
+    x, weights, cotangent = (np.random.default_rng(0).normal(size=shape) for shape in [(rows, 5), (4, 3, 5), (rows, 3)])
+    for ours, theirs in zip(*with_gradients(product, x, weights, np.sort(keys[:rows]), cotangent), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)

@@ -5,7 +5,7 @@ import torch
 import transformers
 from tx.error import TxError
 from tx.sampling import cache
-from tx.sampling.choice import distribution, draw
+from tx.sampling.choice import Rules, choose
 from tx.sampling.group import Group
 from tx.sampling.params import SampleParams
 from tx.sampling.sampler import Sampler
@@ -50,7 +50,22 @@ def test_greedy_decoding_is_that_of_transformers(family, mesh, model_of, folder_
     assert tokens_of(group) == [expected[0, 11:].tolist()]
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("mesh", [{}, dict(tensor_parallel_size=2, data_parallel_size=2)], ids=["one device", "2 x 2"])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_a_hybrids_greedy_samples_of_several_adapters_are_pefts(family, mesh, model_of, tmp_path):
+    model, prompts = model_of(family, **mesh), tiny.sequences(70, 2)  # over a chunk, and under the convolution's width
+    adapters = [tiny.trained_adapter(model.architecture, 3 + seed, seed) for seed in (0, 1)]
+    groups = [group_of(prompt, adapter, temperature=0) for prompt, adapter in zip(prompts, adapters, strict=True)]
+    assert run(model, *groups)[1] == 2
+    for at, (group, prompt) in enumerate(zip(groups, prompts, strict=True)):
+        reference = tiny.in_peft(model.architecture, group.adapter, tmp_path / str(at))
+        expected = reference.generate(torch.tensor([prompt]), max_new_tokens=8, eos_token_id=None)[0]
+        assert tokens_of(group) == [expected[len(prompt) :].tolist()]
+        logprobs = tiny.next_logprobs(reference, expected)[-8:].detach()
+        np.testing.assert_allclose(group.samples[0].record["logprobs"], logprobs, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe"])
 def test_adapters_that_join_and_leave_one_batch_each_give_their_own_logprobs(family, model_of, tmp_path):
     model, prompts = model_of(family), tiny.sequences(11, 30, 1)
     adapters = [tiny.trained_adapter(model.architecture, 3), None, tiny.trained_adapter(model.architecture, 8, 1)]
@@ -81,8 +96,9 @@ def test_a_seed_gives_the_same_samples_whatever_the_room(limit, expected, model_
     assert len({tuple(tokens) for tokens in tokens_of(free) + tokens_of(other)}) == 8
 
 
-def test_samples_that_outgrow_the_cache_wait_and_lose_nothing(model_of):
-    model, (prompt,) = model_of("llama"), tiny.sequences(11)
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_samples_that_outgrow_the_cache_wait_and_lose_nothing(family, model_of):
+    model, (prompt,) = model_of(family), tiny.sequences(11)
     free, tight = (group_of(prompt, num_samples=4, max_tokens=300) for _ in range(2))
     run(model, free)
     sampler, most = run(model, tight, sample_cache_tokens=1024)
@@ -134,12 +150,35 @@ def test_a_diverged_adapter_fails_only_its_own_group(model_of):
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1), (5, 1), (0, 0.7), (9, 0.6), (0, 1e-9), (0, 0.999)])
 def test_the_distribution_is_that_of_transformers(top_k, top_p):
     logits = torch.tensor(np.random.default_rng(0).normal(0, 2, (1, 200)))
-    params = SampleParams(max_tokens=1, seed=0, temperature=0.8, top_k=top_k, top_p=top_p)
-    expected = transformers.TopPLogitsWarper(float(top_p))(
-        None, transformers.TopKLogitsWarper(top_k or 200)(None, logits / 0.8)
-    )
-    shares = distribution(logits[0].log_softmax(0).numpy(), params)
-    np.testing.assert_allclose(shares, expected[0].softmax(0), atol=1e-9)
-    drawn = np.bincount([draw(shares, uniform) for uniform in np.arange(2000) / 2000], minlength=200)
-    np.testing.assert_allclose(drawn / 2000, shares, atol=1e-3)
-    assert not drawn[shares == 0].any()
+    params = SampleParams(max_tokens=1, seed=0, temperature=0.8, top_k=top_k, top_p=top_p, topk_sample_logprobs=200)
+    kept = transformers.TopKLogitsWarper(top_k or 200)(None, logits / 0.8)
+    expected = transformers.TopPLogitsWarper(float(top_p))(None, kept)[0].softmax(0).numpy()
+    own = choose(logits.float().numpy(), Rules.of([params], np.zeros((1, 2), np.float32)))
+    np.testing.assert_allclose(own.top_shares[0], expected[own.top_ids[0]], atol=1e-6)
+    np.testing.assert_allclose(own.top_logprobs[0], logits[0].log_softmax(0).sort(descending=True).values, atol=1e-5)
+
+    steps, ends = np.arange(20_000), [[0, 0], [1 - 2**-24] * 2]
+    uniforms = np.array(
+        [*np.stack([steps / 20_000, steps * 0.6180339887 % 1], 1), *ends], np.float32
+    )  # an even lattice
+    rules = Rules.of([params.model_copy(update={"topk_sample_logprobs": 0})] * len(uniforms), uniforms)
+    drawn = np.bincount(choose(logits.float().expand(len(uniforms), -1).numpy(), rules).token, minlength=200)
+    np.testing.assert_allclose(drawn / len(uniforms), expected, atol=5e-4)
+    assert not drawn[expected == 0].any()
+
+
+def test_each_row_keeps_its_own_rules_even_at_their_extremes():
+    logits = np.tile(np.array([0, 3, 3, 2.9, -1e30], np.float32), (6, 1))
+    rules = [
+        dict(temperature=0),
+        dict(temperature=1e-300),
+        dict(temperature=1e300),
+        dict(top_k=3),
+        dict(top_p=1e-300),
+        {},
+    ]
+    params = [SampleParams(max_tokens=1, seed=0, **each) for each in rules]
+    logits[5, 0] = np.nan
+    chosen = choose(logits, Rules.of(params, np.full((6, 2), 0.99, np.float32)))
+    assert chosen.token[:5].tolist() == [1, 1, 4, 3, 2]
+    assert np.isfinite(chosen.logprob).tolist() == [True] * 5 + [False]

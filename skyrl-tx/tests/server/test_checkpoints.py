@@ -7,7 +7,6 @@ import pytest
 import tinker
 import tiny
 from serving import WAIT, Server, sample, score, train, until
-from tinker_cookbook import weights
 
 BATCH = tiny.sequences(20, 31)
 
@@ -76,16 +75,35 @@ def test_a_name_cannot_leave_its_folder(name, server):
             save(name).result(WAIT)
 
 
-def test_the_cookbook_downloads_through_age_encryption(server, tmp_path, monkeypatch):
-    monkeypatch.setenv("TINKER_API_KEY", "tml-one")
+def test_a_bad_age_recipient_is_named(server):
     trainer = server.trainer()
-    train(trainer, BATCH)
-    path = trainer.save_weights_for_sampler("final").result(WAIT).path
-    weights.download(tinker_path=path, output_dir=str(tmp_path), base_url=server.url)
-    expected = tiny.next_logprobs(tiny.stock(server.model, tmp_path), BATCH[0]).detach()
-    np.testing.assert_allclose(score(trainer, BATCH[:1]), expected, atol=1e-4)
     with pytest.raises(tinker.BadRequestError, match="age_encryption_recipients"):
         trainer.save_weights_external("bad", age_encryption_recipients=["age1nonsense"]).result(WAIT)
+
+
+def test_a_copy_shares_its_files_and_outlives_its_source(server):
+    key = "tml-copier"
+    trainer, rest, folder = server.trainer(key), server.rest(key), server.state_dir / "checkpoints"
+    train(trainer, BATCH)
+    before = set(folder.glob("*"))
+    path = trainer.save_state("first", ttl_seconds=7200).result(WAIT).path
+    copy = rest.copy_weights(path, "archive").result(WAIT)
+    again = {"source_path": path, "ttl_seconds": 3600}
+    twice = [
+        server.http(key).post("/copy_weights", json=again, headers={"X-Idempotency-Key": "a"}).json() for _ in "12"
+    ]
+    listed = {each.tinker_path: each.expires_at for each in rest.list_user_checkpoints().result(WAIT).checkpoints}
+    assert twice[0] == twice[1] and listed.keys() == {path, copy, twice[0]["tinker_path"]} and listed[copy] is None
+    (files,) = set(folder.glob("*")) - before
+    step = {"model_id": copy.split("/")[2], "seq_id": 1, "adam_params": {}}
+    assert "load a checkpoint" in server.http(key).post("/optim_step", json=step).text
+
+    for each in (path, twice[0]["tinker_path"]):
+        rest.delete_checkpoint_from_tinker_path(each).result(WAIT)
+    loaded = server.client(key).create_training_client_from_state_with_optimizer(copy).result(WAIT)
+    np.testing.assert_array_equal(score(loaded, BATCH), score(trainer, BATCH))
+    rest.delete_checkpoint_from_tinker_path(copy).result(WAIT)
+    assert not files.exists()
 
 
 def test_a_download_url_is_for_one_file_and_one_time(server):

@@ -11,24 +11,32 @@ BATCHES = [tiny.sequences(*[60] * 40, seed=seed) for seed in range(8)]
 ADAM = tinker.AdamParams(learning_rate=1e-2)
 
 
-def course(trainer, moment=lambda name: None):
-    """Four steps of two passes. `moment` is called between a step's parts."""
+def course(trainers, moment=lambda name: None):
+    """Four steps of two passes, for each trainer. `moment` is called between a step's parts."""
     for step in range(4):
-        trainer.forward_backward([*map(datum, BATCHES[2 * step])], "cross_entropy").result(WAIT)
+        for trainer in trainers:
+            trainer.forward_backward([*map(datum, BATCHES[2 * step])], "cross_entropy").result(WAIT)
         moment((step, "a gradient is only in memory"))
-        second = trainer.forward_backward([*map(datum, BATCHES[2 * step + 1])], "cross_entropy")
-        stepping = trainer.optim_step(ADAM)
+        seconds = [each.forward_backward([*map(datum, BATCHES[2 * step + 1])], "cross_entropy") for each in trainers]
+        steps = [each.optim_step(ADAM) for each in trainers]
         moment((step, "requests are on their way"))
-        second.result(WAIT)
+        seconds[0].result(WAIT)
         moment((step, "the step is under way"))
-        assert stepping.result(WAIT).metrics["examples:sum"] == 80
+        assert [each.result(WAIT).metrics["examples:sum"] for each in steps] == [80] * len(trainers)
 
 
-def test_a_client_carries_on_through_kills_to_the_weights_of_an_unbroken_run(llama, tmp_path, database_env):
-    with Server(llama, tmp_path / "state", env=database_env) as server:
-        course(unbroken := server.trainer())
-        sampler = unbroken.save_weights_and_get_sampling_client().result(WAIT)
-        drawn = sample(sampler, [1, 2], 2).sequences
+def test_clients_of_two_base_models_carry_on_through_kills_to_the_weights_of_unbroken_runs(
+    llama, folder_of, tmp_path, database_env
+):
+    models = [llama, folder_of("qwen3_5")]
+    with Server(llama, tmp_path / "state", others=models[1:], env=database_env) as server:
+        course(unbroken := [server.trainer(model=model) for model in models])
+        samplers = [each.save_weights_and_get_sampling_client().result(WAIT) for each in unbroken]
+
+        def draw():
+            return [each.tokens for sampler in samplers for each in sample(sampler, [1, 2], 2).sequences]
+
+        drawn = draw()
 
         def kill_engine():
             until(lambda: server.http().get("/healthz").status_code == 200)
@@ -52,16 +60,19 @@ def test_a_client_carries_on_through_kills_to_the_weights_of_an_unbroken_run(lla
             (2, "the step is under way"): kill_engine,
             (3, "the step is under way"): kill_all,
         }
-        course(broken := server.trainer(), lambda name: kills.pop(name, lambda: None)())
+        course(
+            broken := [server.trainer(model=model) for model in models], lambda name: kills.pop(name, lambda: None)()
+        )
         assert not kills
-        tiny.assert_close(server.download(broken, tmp_path / "a"), server.download(unbroken, tmp_path / "b"), 0)
-        assert [each.tokens for each in sample(sampler, [1, 2], 2).sequences] == [each.tokens for each in drawn]
-        assert len(list((server.state_dir / "live").iterdir())) == 2
+        for at, pair in enumerate(zip(broken, unbroken, strict=True)):
+            tiny.assert_close(*(server.download(each, tmp_path / f"{at}{side}") for side, each in enumerate(pair)), 0)
+        assert draw() == drawn
+        assert len(list((server.state_dir / "live").iterdir())) == 4
 
 
-def test_a_request_that_keeps_killing_the_engine_fails_and_the_rest_go_on(llama, tmp_path):
-    with Server(llama, tmp_path / "state") as server:
-        trainer, batch = server.trainer(), BATCHES[0][:2]
+def test_a_request_that_keeps_killing_the_engine_fails_and_the_rest_go_on(llama, folder_of, tmp_path):
+    with Server(llama, tmp_path / "state", others=[folder_of("qwen3_5")]) as server:
+        trainer, batch = server.trainer(model=folder_of("qwen3_5")), BATCHES[0][:2]
         before = score(trainer, batch)
         sampler = server.client("tml-two").create_sampling_client(base_model=server.model).result(WAIT)
         endless = sampler.sample(tinker.ModelInput.from_ints([1]), 1024, tinker.SamplingParams(stop=[]))
@@ -75,6 +86,7 @@ def test_a_request_that_keeps_killing_the_engine_fails_and_the_rest_go_on(llama,
         with pytest.raises(tinker.RequestFailedError, match="died 3 times"):
             endless.result(WAIT)
         np.testing.assert_array_equal(score(trainer, batch), before)
+        assert server.metrics()["tx_engine_restarts_total",] == 3
 
 
 def test_a_step_that_cannot_be_written_fails_and_can_be_sent_again(server, tmp_path):

@@ -1,12 +1,16 @@
 """Sampling, through the tinker SDK and OpenAI's."""
 
+import time
+
+import httpx
 import numpy as np
 import openai
 import pytest
 import tinker
 import tiny
+import torch
 import transformers
-from serving import WAIT, sample, score, train
+from serving import WAIT, sample, score, train, until
 
 BATCH = tiny.sequences(20, 31)
 PROMPT = BATCH[0]
@@ -65,6 +69,45 @@ def test_prompt_and_top_k_logprobs(server, base):
     assert sample(base, [5], options=options).prompt_logprobs == [None]
 
 
+def targets(ids, shape, **sparse):
+    return dict(options=dict(target_prompt_logprobs=tinker.TensorData(ids, "int64", shape, **sparse)))
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_target_prompt_logprobs_come_back_in_the_layout_of_their_ids(sparse, server, base):
+    (prompt,), ids = tiny.sequences(200), torch.tensor(np.random.default_rng(0).integers(-900, 256, (199, 9))).clamp(-1)
+    asked = tinker.TensorData.from_torch_sparse(ids, pad_value=-1) if sparse else tinker.TensorData.from_torch(ids)
+    found = sample(base, prompt, options=dict(target_prompt_logprobs=asked)).target_prompt_logprobs
+    assert (asked.sparse_col_indices is not None) == sparse and (ids >= 0).any(1).sum() > 128
+    assert (found.sparse_crow_indices, found.sparse_col_indices) == (
+        asked.sparse_crow_indices,
+        asked.sparse_col_indices,
+    )
+    expected = tiny.all_logprobs(tiny.stock(server.model), prompt[:-1]).gather(1, ids.clamp(0)) * (ids >= 0)
+    np.testing.assert_allclose(found.to_torch(), expected.detach(), atol=1e-4)
+
+
+@pytest.mark.parametrize("way", ["the SDK", "OpenAI's route"])
+def test_a_sample_stops_when_its_client_gives_up(way, server, base):
+    """Its 1,024 samples fill the batch, and would keep the next one waiting until the last had begun."""
+    before, route = server.metrics(), f"{server.url}/oai/api/v1/completions"
+    if way == "the SDK":
+        future = base.sample(tinker.ModelInput.from_ints([1]), 1024, tinker.SamplingParams(stop=[]))
+        until(lambda: server.metrics()["tx_queued_requests",])
+        time.sleep(0.5)
+        future.future().cancel()
+    else:
+        with pytest.raises(httpx.ReadTimeout):
+            server.http().post(route, json=dict(model=server.model, prompt=[1], n=1024, max_tokens=500), timeout=1)
+    until(lambda: (server.metrics() - before)["tx_requests_total", server.model, "sample", "cancelled"] == 1)
+    assert len(sample(base, [1]).sequences[0].tokens) == 6
+    engine = server.engine()
+    spent = sum(engine.cpu_times()[:2])
+    time.sleep(0.5)
+    assert sum(engine.cpu_times()[:2]) - spent < 0.05
+    assert (server.metrics() - before)["tx_tokens_total", server.model, "sample"] == 6
+
+
 def test_stops_and_absent_limits(base):
     (prompt,), tokenizer = tiny.sequences(20, seed=3), base.get_tokenizer()
     free = sample(base, prompt, 8, max_tokens=None).sequences
@@ -89,7 +132,12 @@ def test_stops_and_absent_limits(base):
         ([1], dict(temperature=-1), "temperature"),
         ([1], dict(stop=[999]), "token id 999"),
         ([1, 2], dict(options=dict(prompt_alt_tokens_k=2)), "prompt_alt_tokens_k"),
-        ([1, 2], dict(options=dict(target_prompt_logprobs=tinker.TensorData([1], "int64", [1, 1]))), "target_prompt"),
+        ([1, 2], targets([1, 1], [2, 1]), "has 2 rows"),
+        ([1, 2], targets([260], [1, 1]), "token id 260"),
+        ([1, 2], targets([-2], [1, 1]), "token id -2"),
+        ([1, 2], targets([-1], [1, 1]), "names no token"),
+        ([1, 2], targets([1] * 1025, [1, 1025]), "over 1024 cells"),
+        ([1, 2], targets([1], [1, 1], sparse_crow_indices=[0, 1], sparse_col_indices=[1]), "CSR"),
     ],
 )
 def test_what_is_not_offered_is_refused_by_name(prompt, arguments, message, base):
@@ -102,7 +150,7 @@ def test_openai_clients_sample_the_base_model_and_checkpoints(server, base):
     train(trainer, BATCH, rate=0.1)
     path = trainer.save_weights_for_sampler("served").result(WAIT).path
     client = openai.OpenAI(base_url=f"{server.url}/oai/api/v1", api_key="tml-openai", max_retries=0)
-    assert [each.id for each in client.models.list()] == [server.model, path]
+    assert [each.id for each in client.models.list()][:: len(tiny.CONFIGS)] == [server.model, path]
 
     messages = [{"role": "user", "content": "Hello"}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)

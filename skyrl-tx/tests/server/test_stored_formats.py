@@ -39,7 +39,7 @@ def test_a_stored_server_goes_on(version, tmp_path, monkeypatch):
     with contextlib.closing(sqlite3.connect("state/tx.db")) as database:
         database.executescript(Path("database.sql").read_text())
     facts = json.loads(Path("expected.json").read_text())
-    with Server("model", tmp_path / "state") as server:
+    with Server("model", tmp_path / "state", others=facts.get("others", ())) as server:
         http, client, run = server.http(), server.client(), facts["path"].split("/")[2]
 
         def ask(route, **body):
@@ -48,7 +48,8 @@ def test_a_stored_server_goes_on(version, tmp_path, monkeypatch):
 
         assert ask("/optim_step", model_id=run, seq_id=100, adam_params=facts["adam"]).json()["metrics"]["examples:sum"]
         live = ask("/save_weights", model_id=run, seq_id=101, path="live").json()["path"]
-        resumed = client.create_training_client_from_state_with_optimizer(facts["path"]).result(WAIT)
+        resumed = client.create_training_client_from_state_with_optimizer(facts.get("copy", facts["path"])).result(WAIT)
+        assert resumed.get_info().model_data.model_name == facts.get("others", ["model"])[0]
         np.testing.assert_allclose(score(resumed, facts["batch"]), facts["saved"], atol=1e-4)
         stepped = client.create_training_client_from_state(live).result(WAIT)
         np.testing.assert_allclose(score(stepped, facts["batch"]), facts["stepped"], atol=1e-4)
@@ -58,7 +59,7 @@ def test_a_stored_server_goes_on(version, tmp_path, monkeypatch):
         assert deserialize_sample_response(waiting.content).sequences[0].tokens == greedy.tokens
 
 
-@pytest.mark.parametrize("version", sorted(each.name for each in STORED.iterdir()))
+@pytest.mark.parametrize("version", sorted(each.parent.name for each in STORED.glob("*/train")))
 def test_a_stored_run_of_tx_train_goes_on(version, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / version, tmp_path / "stored"))
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")

@@ -5,7 +5,7 @@ import pytest
 import tinker
 import tiny
 import zstandard
-from serving import WAIT, Server, pass_body, sample, score, tx
+from serving import WAIT, Server, pass_body, sample, score
 
 BATCH = tiny.sequences(20)
 
@@ -31,6 +31,8 @@ def test_a_second_key_cannot_touch_the_first_ones_work(server):
         ("POST", "/get_info", {"model_id": run}),
         ("POST", "/weights_info", {"tinker_path": path}),
         ("POST", "/retrieve_future", {"request_id": future}),
+        ("POST", "/cancel_future", {"request_id": future}),
+        ("POST", "/copy_weights", {"source_path": path}),
         ("POST", "/optim_step", {"model_id": run, "seq_id": 9, "adam_params": {}}),
         ("POST", "/save_weights", {"model_id": run, "seq_id": 9, "path": "theirs"}),
         ("POST", "/create_model", {"session_id": session, "model_seq_id": 0, "lora_config": {"rank": 4}}),
@@ -65,22 +67,6 @@ def test_a_published_checkpoint_can_be_used_and_not_changed(server):
         sample(sampler, [1])
 
 
-def test_keys_are_stored_hashed_and_close_the_server(llama, tmp_path):
-    state = tmp_path / "state"
-    with Server(llama, state) as server:
-
-        def status(key, **headers):
-            return server.http(key).get("/training_runs", headers=headers).status_code
-
-        assert (status("tml-any"), status("any"), status("tml-any", Host="example.test")) == (200, 401, 401)
-        key = tx("keys", "add", "lab", "--state-dir", state).stdout.strip()
-        assert (status(key), status("tml-any"), status(key, Host="example.test")) == (200, 401, 200)
-        assert not any(key.encode() in file.read_bytes() for file in state.iterdir() if file.is_file())
-        assert tx("keys", "revoke", "lab", "--state-dir", state).returncode == 0
-        assert (status(key), status("tml-any")) == (401, 401)
-        assert tx("keys", "list", "--state-dir", state).stdout.split()[::2] == ["lab", "revoked"]
-
-
 def test_bodies_are_limited_after_decompression_too(server):
     http, zstd = server.http(), {"Content-Encoding": "zstd"}
     bomb = zstandard.compress(bytes(2**28))
@@ -90,7 +76,7 @@ def test_bodies_are_limited_after_decompression_too(server):
     whole = zstandard.compress(pass_body(server.trainer().model_id, 1))
     for broken in (b"not zstd", whole[:-9]):
         assert "not valid zstd" in http.post("/forward_backward", content=broken, headers=zstd).text
-    assert "does not offer POST /api/v1/copy_weights" in http.post("/copy_weights", json={}).text
+    assert "does not offer POST /api/v1/create_custom_loss" in http.post("/create_custom_loss", json={}).text
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import pytest
 import tinker
 import tiny
 import torch
-from serving import WAIT, Server, datum, logprobs_of, sample, score, train
+from serving import WAIT, datum, logprobs_of, sample, score, train
 
 BATCH = tiny.sequences(20, 31)
 LINEAR = tinker.AdamParams(learning_rate=1e4, beta1=0, beta2=0, eps=1e8)  # a step is -1e-4 times the gradient
@@ -49,12 +49,32 @@ def test_gradients_add_up_over_calls_and_a_forward_adds_nothing(server, tmp_path
     tiny.assert_close(stepped(server, split, tmp_path / "split"), stepped(server, whole, tmp_path / "whole"))
 
 
+def wide(tokens, weight=1.0):
+    """A datum of 45 kB. The SDK sends 25 of them as three requests, each under half of the server's limit."""
+    targets = np.tile(np.array(tokens[1:])[:, None], 200)
+    return datum(tokens, target_tokens=targets, weights=np.full(targets.shape, weight, np.float32))
+
+
 def test_a_batch_that_the_sdk_splits_comes_back_in_order(server):
-    trainer, batch = server.trainer(), tiny.sequences(*[500] * 40)  # over a quarter of the server's limit
-    output = trainer.forward_backward([*map(datum, batch)], "cross_entropy").result(WAIT)
-    np.testing.assert_allclose(logprobs_of(output)[-499:], score(trainer, batch[-1:]), atol=1e-4)
+    trainer, batch, before = server.trainer(), tiny.sequences(*[20] * 25), server.metrics()
+    output = trainer.forward_backward([*map(wide, batch)], "cross_entropy").result(WAIT)
+    assert (server.metrics() - before)["tx_requests_total", server.model, "forward_backward", "ok"] == 3
+    np.testing.assert_allclose(logprobs_of(output)[-19:, 0], score(trainer, batch[-1:]), atol=1e-4)
     assert output.metrics["loss:sum"] == pytest.approx(-logprobs_of(output).sum(), rel=1e-5)
-    assert trainer.optim_step(LINEAR).result(WAIT).metrics["examples:sum"] == 40
+    assert trainer.optim_step(LINEAR).result(WAIT).metrics["examples:sum"] == 25
+
+
+@pytest.mark.parametrize("place", [0, 12, -1], ids=["first part", "second part", "last part"])
+@pytest.mark.parametrize("fault", ["token id", "not finite"])
+def test_a_split_call_that_fails_partway_leaves_none_of_its_gradient(fault, place, server):
+    trainer, data = server.trainer(), [*map(wide, tiny.sequences(*[20] * 25))]
+    data[place] = wide([260] * 20) if fault == "token id" else wide(BATCH[0], 3e38)
+    failing, step = trainer.forward_backward(data, "cross_entropy"), trainer.optim_step(LINEAR)
+    with pytest.raises(tinker.TinkerError, match=f"{fault}|split this call"):
+        failing.result(WAIT)
+    assert step.result(WAIT).metrics == {"examples:sum": 0, "grad_norm:mean": 0}
+    trainer.forward_backward([*map(datum, BATCH)], "cross_entropy")
+    assert trainer.optim_step(LINEAR).result(WAIT).metrics["examples:sum"] == 2
 
 
 def test_several_targets_a_token_dense_or_sparse(server):
@@ -149,6 +169,7 @@ def test_a_bad_request_fails_alone(server, tmp_path):
         pending.append((message, careless.forward_backward([bad], loss, config)))
         pending.append((None, neighbour.forward([*map(datum, BATCH)], "cross_entropy")))
     careless.forward_backward([*map(datum, BATCH)], "cross_entropy")
+    pending.append(("token id 260", careless.forward_backward([datum(BATCH[0]), datum([260, 1])], "cross_entropy")))
     expected = logprobs_of(single.forward_backward([*map(datum, BATCH)], "cross_entropy").result(WAIT))
     for message, future in pending:
         if message is None:
@@ -186,16 +207,6 @@ def test_a_small_request_does_not_wait_for_another_tenants_backlog(server):
     score(light, BATCH)
     assert not backlog.future().done()
     assert len(backlog.result(WAIT).loss_fn_outputs) == 2000
-
-
-def test_the_mean_over_examples_is_a_server_option(server, tmp_path):
-    with Server(server.model, tmp_path / "state", "--loss-reduction", "mean") as averaging:
-        norms = []
-        for trainer in (server.trainer(), averaging.trainer()):
-            for tokens in BATCH:
-                trainer.forward_backward([datum(tokens)], "cross_entropy")
-            norms.append(trainer.optim_step(LINEAR).result(WAIT).metrics["grad_norm:mean"])
-    assert norms[0] == pytest.approx(2 * norms[1])
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tiny import trainable
 from tx.checkpoints.peft_files import peft_files
 from tx.error import TxError
 from tx.models.adapter import Adapter
@@ -36,10 +37,6 @@ def by_peft_name(model, adapter, tensors):
     return safetensors.numpy.load(files["adapter_model.safetensors"])
 
 
-def trainable(reference):
-    return {name.replace(".default", ""): each for name, each in reference.named_parameters() if each.requires_grad}
-
-
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_three_adamw_steps_match_torch_with_peft(family, model_of, tmp_path):
     model = model_of(family)
@@ -62,6 +59,25 @@ def test_three_adamw_steps_match_torch_with_peft(family, model_of, tmp_path):
         state, norm = adamw_step(dataclasses.replace(state, gradient=job.gradient), params)
         assert norm == pytest.approx(expected_norm.item(), rel=1e-4)
     tiny.assert_close(by_peft_name(model, state.adapter, state.adapter.tensors), trainable(reference), 1e-3)
+
+
+@pytest.mark.parametrize("mesh", [{}, dict(tensor_parallel_size=2, data_parallel_size=2)], ids=["one device", "2 x 2"])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_a_hybrids_packed_batch_of_several_adapters_has_pefts_logprobs_and_gradients(family, mesh, model_of, tmp_path):
+    model = model_of(family, **mesh)
+    adapters = [tiny.trained_adapter(model.architecture, 3 + seed, seed) for seed in (0, 1)]
+    # Sequences share rows, begin inside a chunk of the delta rule and cross its ends, and one is a single token.
+    batches = [tiny.sequences(20, 2, 101), tiny.sequences(4, 41, 70, seed=1)]
+    jobs = [tiny.job_of(adapter, batch) for adapter, batch in zip(adapters, batches, strict=True)]
+    assert [len(parts) for parts in run(model, *jobs)] == [2]
+    assert lay_out([19, 1, 100, 3, 40, 69], model.devices.copies, 32).rows == 2
+    for at, (job, batch) in enumerate(zip(jobs, batches, strict=True)):
+        assert job.error is None
+        reference = tiny.in_peft(model.architecture, job.adapter, tmp_path / str(at))
+        expected = torch.cat([tiny.next_logprobs(reference, each) for each in batch])
+        np.testing.assert_allclose(job.logprobs[:, 0], expected.detach(), atol=1e-4)
+        (-expected.sum()).backward()
+        tiny.assert_close(*tiny.gradient_beside_pefts(model.architecture, job, reference, tmp_path / "gradient"))
 
 
 def test_the_experts_gradient_is_that_of_their_merged_weights(model_of):
@@ -148,6 +164,14 @@ def test_a_diverged_adapter_fails_only_its_own_job(model_of):
     assert [len(parts) for parts in run(model, *jobs)] == [2]
     assert isinstance(jobs[0].error, TxError) and not jobs[0].gradient
     tiny.assert_close(jobs[1].gradient, alone(model, good, batch).gradient, 1e-6)
+
+
+def test_a_job_that_fails_in_a_later_micro_batch_keeps_no_gradient(model_of):
+    model, weights = model_of("llama"), np.ones(92)
+    weights[-1] = 3e38
+    job = tiny.job_of(tiny.trained_adapter(model.architecture, 4), BATCH, weights=weights)
+    assert len(run(model, job, train_micro_batch_size=1)) == 4
+    assert isinstance(job.error, TxError) and not job.gradient
 
 
 @settings(derandomize=True, deadline=None, database=None)

@@ -12,18 +12,31 @@ from tx.error import TxError
 from tx.models.adapter import ALPHA, HEAD, Adapter, layers_with
 from tx.models.architecture import Architecture
 
+_STACKED = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
-def peft_files(adapter: Adapter, architecture: Architecture, base_model: str) -> dict[str, bytes]:
+
+def peft_files(
+    adapter: Adapter, architecture: Architecture, base_model: str, *, stacked: bool = False
+) -> dict[str, bytes]:
+    """Returns peft's two files.
+
+    With `stacked`, a layer's experts share one tensor, as in Tinker's downloads. The cookbook reads only that layout,
+    and peft only the other.
+    """
     tensors: dict[str, np.ndarray] = {}
-    for name, stacked in adapter.tensors.items():
+    for name, by_layer in adapter.tensors.items():
         target, matrix = name[:-2], f"lora_{name[-1].upper()}.weight"
-        for layer, tensor in zip(layers_with(architecture, target), stacked, strict=True):
+        for layer, tensor in zip(layers_with(architecture, target), by_layer, strict=True):
             module = HEAD if target == HEAD else f"model.layers.{layer}.{target}"
             experts, _, projection = module.rpartition(".")
-            modules = {module: tensor} if tensor.ndim == 2 else {}
-            modules = modules or {f"{experts}.{at}.{projection}": each for at, each in enumerate(tensor)}
-            tensors |= {f"base_model.model.{key}.{matrix}": np.ascontiguousarray(modules[key].T) for key in modules}
-    config = {
+            if tensor.ndim == 2:
+                modules = {module: tensor}
+            elif stacked:
+                modules = {f"{experts}.{_STACKED[projection]}": tensor}
+            else:
+                modules = {f"{experts}.{at}.{projection}": each for at, each in enumerate(tensor)}
+            tensors |= {f"base_model.model.{key}.{matrix}": np.ascontiguousarray(modules[key].mT) for key in modules}
+    config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base_model,
@@ -31,6 +44,11 @@ def peft_files(adapter: Adapter, architecture: Architecture, base_model: str) ->
         "lora_alpha": ALPHA,
         "target_modules": sorted({name[:-2].rpartition(".")[2] for name in adapter.tensors}),
     }
+    if architecture.family == "qwen3_5_moe" and adapter.config.train_mlp:
+        # transformers fuses the experts, and their gate with their up projection. peft knows that only of Qwen3.
+        config["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
+        config["rank_pattern"] = {"experts.gate_up_proj": 2 * adapter.config.rank}
+        config["alpha_pattern"] = {"experts.gate_up_proj": 2 * ALPHA}
     return {
         "adapter_config.json": json.dumps(config, indent=2).encode(),
         "adapter_model.safetensors": safetensors.numpy.save(tensors, {"format": "pt"}),

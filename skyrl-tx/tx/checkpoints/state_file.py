@@ -46,13 +46,12 @@ def decode_state(data: bytes, where: str) -> TrainingState:
 
     facts = json.loads(metadata["tx.state"])
     adapter = Adapter(LoraConfig(**facts["lora"]), part("adapter"))
-    gradient = {name: tensor.copy() for name, tensor in part("gradient").items()}  # it is added to in place
     return TrainingState(
         adapter,
         facts["steps"],
         part("first_moment"),
         part("second_moment"),
-        gradient,
+        part("gradient"),
         facts["examples"],
         facts["course"],
     )

@@ -7,9 +7,9 @@ from jax import Array, lax
 
 class RMSNorm(nnx.Module):
     def __init__(self, weight: Array, epsilon: float) -> None:
-        self.weight, self.epsilon = nnx.Param(weight), epsilon
+        self.weight, self.epsilon = nnx.Param(weight), epsilon  # in float32
 
     def __call__(self, x: Array) -> Array:
         exact = x.astype(jnp.float32)
         normed = exact * lax.rsqrt(jnp.mean(exact * exact, -1, keepdims=True) + self.epsilon)
-        return normed.astype(x.dtype) * self.weight[...]
+        return (normed * self.weight[...]).astype(x.dtype)

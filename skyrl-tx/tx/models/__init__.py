@@ -1,1 +1,1 @@
-"""Llama, Qwen3 and Qwen3-MoE, and their adapters."""
+"""Llama, Qwen2, Qwen3 and Qwen3.5, and their adapters."""

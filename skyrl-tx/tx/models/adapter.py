@@ -1,5 +1,6 @@
 """One LoRA adapter, in the host's memory."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -46,27 +47,40 @@ def new_adapter(architecture: Architecture, config: LoraConfig, seed: int) -> Ad
     return Adapter(config, tensors)
 
 
-def layers_with(architecture: Architecture, target: str) -> list[int]:
+def parameter_count(architecture: Architecture, config: LoraConfig) -> int:
+    return sum(math.prod(shape[:-2]) * sum(shape[-2:]) * config.rank for _, shape in _shapes(architecture, config))
+
+
+def layers_with(model: Architecture, target: str) -> list[int]:
     """Lists the indices of the layers that have the module `target`. The head counts as a layer after the last."""
     if target == HEAD:
-        return [len(architecture.sparse)]
-    in_attention, in_experts = target.startswith("self_attn."), target.startswith("mlp.experts.")
-    return [at for at, sparse in enumerate(architecture.sparse) if in_attention or sparse == in_experts]
+        return [len(model.sparse)]
+    module = target.rpartition(".")[0]
+    kinds, wanted = (model.recurrent, module == "linear_attn") if "attn" in module else (model.sparse, module != "mlp")
+    return [at for at, kind in enumerate(kinds) if kind == wanted]
 
 
 def _shapes(model: Architecture, config: LoraConfig) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """Yields each target with its weight's shape, [layers, (experts,) out, in]. A seed's adapter follows this order."""
     shapes: dict[str, tuple[int, ...]] = {}
     if config.train_attn:
-        for name, heads in (("q", model.heads), ("k", model.kv_heads), ("v", model.kv_heads)):
+        queries = model.heads * (2 if model.gated_attention else 1)
+        for name, heads in (("q", queries), ("k", model.kv_heads), ("v", model.kv_heads)):
             shapes[f"self_attn.{name}_proj"] = (heads * model.head_size, model.hidden)
         shapes["self_attn.o_proj"] = (model.hidden, model.heads * model.head_size)
+        shapes["linear_attn.in_proj_qkv"] = (2 * model.delta_keys + model.delta_values, model.hidden)
+        shapes["linear_attn.in_proj_z"] = (model.delta_values, model.hidden)
+        shapes["linear_attn.out_proj"] = (model.hidden, model.delta_values)
     if config.train_mlp:
-        kinds = (("mlp", (), model.intermediate), ("mlp.experts", (model.experts,), model.expert_intermediate))
-        for prefix, experts, width in kinds:
+        for prefix, experts, width in (
+            ("mlp", (), model.intermediate),
+            ("mlp.experts", (model.experts,), model.expert_intermediate),
+            ("mlp.shared_expert", (), model.shared_intermediate),
+        ):
             shapes[f"{prefix}.gate_proj"] = shapes[f"{prefix}.up_proj"] = (*experts, width, model.hidden)
             shapes[f"{prefix}.down_proj"] = (*experts, model.hidden, width)
     if config.train_unembed:
         shapes[HEAD] = (model.vocabulary, model.hidden)
     for target, shape in shapes.items():
-        if layers := layers_with(model, target):
+        if all(shape) and (layers := layers_with(model, target)):
             yield target, (len(layers), *shape)

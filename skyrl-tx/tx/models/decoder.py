@@ -1,8 +1,8 @@
-"""The decoder. A layer is the unit of compilation: all layers share one program, and no weight is ever copied."""
+"""The decoder. A layer is the unit of compilation: layers of a kind share one program, and no weight is ever copied."""
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,31 +10,39 @@ from flax import nnx
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
-from tx.layers.attention import KV, Attend, Attention, over_cache, within_rows
+from tx.layers.attention import Attention
+from tx.layers.attention_kernels import KV
+from tx.layers.gated_delta import GatedDelta, Recurrent
 from tx.layers.linear import Linear, Lora, Routing
 from tx.layers.mlp import MLP, Mixture
 from tx.layers.norm import RMSNorm
 from tx.models.architecture import Architecture
 from tx.models.devices import Devices
 
+type LayerCache = KV | Recurrent
+
 
 class Places(NamedTuple):
     """Each token's position in its sequence, and the slot of the adapter that it uses."""
 
-    positions: Array  # [rows, length] when packed, [tokens] when decoding
+    positions: Array  # [rows, length] when packed, [tokens] when decoding; -1 for the padding after a prompt
     slots: Array  # likewise; never falling, in reading order
     scales: Array  # [slots]
 
 
 class Layer(nnx.Module):
-    def __init__(self, attention_norm: RMSNorm, attention: Attention, mlp_norm: RMSNorm, mlp: MLP | Mixture) -> None:
-        self.attention_norm, self.attention, self.mlp_norm, self.mlp = attention_norm, attention, mlp_norm, mlp
+    def __init__(
+        self, mixer_norm: RMSNorm, mixer: Attention | GatedDelta, mlp_norm: RMSNorm, mlp: MLP | Mixture
+    ) -> None:
+        self.mixer_norm, self.mixer, self.mlp_norm, self.mlp = mixer_norm, mixer, mlp_norm, mlp
 
-    def __call__(self, x: Array, lora: Lora, places: Places, attend: Attend) -> tuple[Array, KV]:
+    def __call__(
+        self, x: Array, lora: Lora, places: Places, cache: Any = None, rows: Array | None = None
+    ) -> tuple[Array, LayerCache]:
         routing = Routing(places.slots.ravel(), places.scales)
-        attended, kv = self.attention(self.attention_norm(x), lora, routing, places.positions.ravel(), attend)
-        x += attended
-        return x + self.mlp(self.mlp_norm(x), lora, routing), kv
+        mixed, cache = self.mixer(self.mixer_norm(x), lora, routing, places.positions, cache, rows)
+        x += mixed
+        return x + self.mlp(self.mlp_norm(x), lora, routing), cache
 
 
 class Head(nnx.Module):
@@ -45,12 +53,32 @@ class Head(nnx.Module):
         return self.unembedding(self.norm(x), lora, routing).astype(jnp.float32)
 
 
+@functools.cache
+def _builder(structure: Any) -> Any:
+    return functools.partial(jax.tree.unflatten, structure)  # one object for a structure, and quick to compare
+
+
+def _flattened(layer: Layer) -> Any:
+    """Returns a function that gives the layer, as a flat pytree. To flatten a module at each call is slow."""
+    leaves, structure = jax.tree.flatten(layer)
+    return jax.tree_util.Partial(_builder(structure), leaves)
+
+
+@jax.tree_util.register_pytree_node_class
 class Model:
     def __init__(
         self, architecture: Architecture, devices: Devices, embedding: Array, layers: list[Layer], head: Head
     ) -> None:
         self.architecture, self.devices = architecture, devices
         self.embedding, self.layers, self.head = embedding, layers, head
+        self._flat = [_flattened(layer) for layer in layers]
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return (self.embedding, self.layers, self.head), (self.architecture, self.devices)
+
+    @classmethod
+    def tree_unflatten(cls, facts: Any, weights: Any) -> "Model":
+        return cls(*facts, *weights)
 
     def embed(self, tokens: Array, *, split: bool = False) -> Array:
         """Looks up the tokens' embeddings, [tokens, hidden]. `split` spreads them over the data-parallel replicas."""
@@ -59,20 +87,20 @@ class Model:
 
     def run(self, x: Array, lora: Sequence[Lora], places: Places, *, recompute: bool = False) -> Array:
         """Runs packed rows through every layer. It can be differentiated in `x` and `lora`."""
-        for layer, adapters in zip(self.layers, lora, strict=True):
+        for layer, adapters in zip(self._flat, lora, strict=True):
             x = _run(layer, x, adapters, places, self.devices.mesh, recompute)
         return x
 
-    def prefill(self, x: Array, lora: Sequence[Lora], places: Places) -> tuple[Array, list[KV]]:
+    def prefill(self, x: Array, lora: Sequence[Lora], places: Places) -> tuple[Array, list[LayerCache]]:
         held = []
-        for layer, adapters in zip(self.layers, lora, strict=True):
-            x, kv = _prefill(layer, x, adapters, places)
-            held.append(kv)
+        for layer, adapters in zip(self._flat, lora, strict=True):
+            x, cache = _prefill(layer, x, adapters, places)
+            held.append(cache)
         return x, held
 
-    def decode(self, x: Array, lora: Sequence[Lora], places: Places, cache: list[KV], rows: Array) -> Array:
-        """Runs one decoding step through every layer, writing each token's keys and values into its row of `cache`."""
-        for at, (layer, adapters) in enumerate(zip(self.layers, lora, strict=True)):
+    def decode(self, x: Array, lora: Sequence[Lora], places: Places, cache: list[LayerCache], rows: Array) -> Array:
+        """Runs one decoding step through every layer, and moves each token's row of `cache` on, in place."""
+        for at, (layer, adapters) in enumerate(zip(self._flat, lora, strict=True)):
             x, cache[at] = _decode(layer, x, adapters, places, cache[at], rows)
         return x
 
@@ -82,19 +110,18 @@ class Model:
 
 @jax.jit
 def _embed(embedding: Array, tokens: Array) -> Array:
-    """Looks up embeddings. `embedding` is [hidden, vocabulary], so that it can be the unembedding too."""
-    return embedding[:, tokens.ravel()].T
+    return embedding[tokens.ravel()]
 
 
 @jax.jit
-def _prefill(layer: Layer, x: Array, lora: Lora, places: Places) -> tuple[Array, KV]:
-    return layer(x, lora, places, functools.partial(within_rows, places.positions))
+def _prefill(layer: Any, x: Array, lora: Lora, places: Places) -> tuple[Array, LayerCache]:
+    return layer()(x, lora, places)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
-def _run(layer: Layer, x: Array, lora: Lora, places: Places, mesh: Mesh, recompute: bool) -> Array:
-    def run(layer: Layer, x: Array, lora: Lora, places: Places) -> Array:
-        return _prefill(layer, x, lora, places)[0]
+def _run(layer: Any, x: Array, lora: Lora, places: Places, mesh: Mesh, recompute: bool) -> Array:
+    def run(layer: Any, x: Array, lora: Lora, places: Places) -> Array:
+        return layer()(x, lora, places)[0]
 
     function = jax.checkpoint(run) if recompute else run
     if mesh.shape["data"] > 1:  # each copy routes its own rows; the compiler still splits along "tensor"
@@ -107,8 +134,10 @@ def _run(layer: Layer, x: Array, lora: Lora, places: Places, mesh: Mesh, recompu
 
 
 @functools.partial(jax.jit, donate_argnums=4)
-def _decode(layer: Layer, x: Array, lora: Lora, places: Places, cache: KV, rows: Array) -> tuple[Array, KV]:
-    return layer(x, lora, places, functools.partial(over_cache, cache, rows, places.positions))
+def _decode(
+    layer: Any, x: Array, lora: Lora, places: Places, cache: LayerCache, rows: Array
+) -> tuple[Array, LayerCache]:
+    return layer()(x, lora, places, cache, rows)
 
 
 @jax.jit

@@ -8,6 +8,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tx.error import TxError
+from tx.layers.attention_kernels import CUDNN, PLAIN, Kernel, checked
+from tx.models.architecture import Architecture
 from tx.settings import ComputeSettings
 
 
@@ -24,8 +26,8 @@ class Devices:
         automatic = "float32" if self.is_cpu else "bfloat16"
         self.dtype = jnp.dtype(automatic if settings.dtype == "auto" else settings.dtype)
 
-    def place(self, weight: np.ndarray, split: int | None = None) -> jax.Array:
-        """Puts a weight on the mesh, sharded along the axis `split`.
+    def place(self, weight: np.ndarray, split: int | None = None, *, exact: bool = False) -> jax.Array:
+        """Puts a weight on the mesh, sharded along the axis `split`, and in float32 if it must be `exact`.
 
         An axis that does not divide evenly stays whole.
         """
@@ -33,7 +35,14 @@ class Devices:
         if split is not None and weight.shape[split] % self.shards == 0:
             axes[split] = "tensor"
         sharding = NamedSharding(self.mesh, PartitionSpec(*axes))
-        return jax.device_put(np.ascontiguousarray(weight, self.dtype), sharding)
+        return jax.device_put(np.ascontiguousarray(weight, np.float32 if exact else self.dtype), sharding)
+
+    def attention_kernel(self, model: Architecture, shard_heads: bool) -> Kernel:
+        """Returns the platform's fused attention, if it has one that passes its check at this model's sizes."""
+        if self.mesh.devices.flat[0].platform != "gpu" or self.dtype != jnp.bfloat16:
+            return PLAIN
+        sharding = NamedSharding(self.mesh, PartitionSpec(None, "tensor" if shard_heads else None))
+        return checked(CUDNN, model.heads, model.kv_heads, model.head_size, self.dtype, sharding)
 
 
 def configure_jax(compilations: Path) -> None:

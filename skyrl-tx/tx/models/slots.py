@@ -1,5 +1,6 @@
 """The adapters of one batch, side by side on the devices."""
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from jax import Array
 
 from tx.buckets import pad, power_of_two
 from tx.layers.linear import Lora
-from tx.models.adapter import HEAD, Adapter, Tensors, layers_with
+from tx.models.adapter import HEAD, Adapter, layers_with
 from tx.models.decoder import Model
 
 type Pairs = list[tuple[Array, Array]]  # a target's A and B in each of its layers, as the only adapter
@@ -42,15 +43,12 @@ class Slots:
     def slot_of(self, adapter: Adapter | None) -> int:
         return 0 if adapter is None else 1 + self.adapters.index(adapter)
 
-    def gradient_of(self, adapter: Adapter, gradients: Sequence[Lora]) -> Tensors:
+    def gradient_of(self, adapter: Adapter, gradients: Sequence[Lora]) -> dict[str, Array]:
         """Extracts one adapter's gradient, in its own layout, from the gradients of `layers` or of `head` alone."""
-        tensors, at = {}, self.slot_of(adapter) - 1
-        for name, like in adapter.tensors.items():
-            target = name[:-2]
-            own: Any = (at, *map(slice, like.shape[1:]))
-            if parts := [np.asarray(each[target][name[-1] == "b"])[own] for each in gradients if target in each]:
-                tensors[name] = np.stack(parts)
-        return tensors
+        own = [
+            {target: pair for target, pair in each.items() if f"{target}.a" in adapter.tensors} for each in gradients
+        ]
+        return _stack(own, np.int32(self.slot_of(adapter) - 1), adapter.config.rank) if any(own) else {}
 
     def _pairs(self, target: str, count: int) -> list[Pairs]:
         """Returns each slot's A and B matrices for `target`.
@@ -72,10 +70,21 @@ class Slots:
         if (key := (target, rank, sharding)) not in held:
             a, b = adapter.tensors[f"{target}.a"], adapter.tensors[f"{target}.b"]
             a, b = pad(a, (*a.shape[:-1], rank)), pad(b, (*b.shape[:-2], rank))
-            held[key] = jax.device_put([*zip(a[:, None], b[:, None], strict=True)], sharding)
+            a, b = (np.ascontiguousarray(each.mT)[..., None, :, :] for each in (a, b))
+            held[key] = jax.device_put([*zip(a, b, strict=True)], sharding)
         return held[key]
 
 
 @jax.jit
 def _join(adapters: list[Lora]) -> Lora:
-    return jax.tree.map(lambda *each: jnp.concatenate(each), *adapters)
+    return jax.tree.map(lambda *each: jnp.concatenate(each, -3), *adapters)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _stack(layers: list[Lora], index: Array, rank: int) -> dict[str, Array]:
+    tensors = {}
+    for target in {target for layer in layers for target in layer}:
+        pairs = [layer[target] for layer in layers if target in layer]
+        tensors[f"{target}.a"] = jnp.stack([a[..., index, :rank, :] for a, _ in pairs]).mT
+        tensors[f"{target}.b"] = jnp.stack([b[..., index, :, :rank] for _, b in pairs]).mT
+    return tensors

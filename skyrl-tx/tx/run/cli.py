@@ -37,7 +37,7 @@ def prepare() -> None:
 @app.command()
 @with_flags
 def serve(settings: Settings) -> None:
-    """Serve one base model to the tinker SDK. TX_DATABASE_URL chooses PostgreSQL over SQLite."""
+    """Serve base models to the tinker SDK. TX_DATABASE_URL chooses PostgreSQL over SQLite."""
     # The SDK and transformers import torch if they find it, which takes seconds and hundreds of MB.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     from tx.run import serve
@@ -52,6 +52,31 @@ def train(settings: TrainSettings) -> None:
     from tx.run import train
 
     train.train(settings)
+
+
+@app.command()
+@reporting_errors
+def usage(state_dir: StateDir = DEFAULT_STATE_DIR) -> None:
+    """List what each key keeps on disk."""
+    from tx.run.housekeeping import list_usage
+
+    list_usage(state_dir.expanduser())
+
+
+@app.command()
+@reporting_errors
+def prune(
+    name: Annotated[
+        list[str] | None, typer.Option(help="Also delete all that this key's name has. Repeatable.")
+    ] = None,
+    revoked: Annotated[bool, typer.Option("--revoked", help="Also all of each name whose keys are revoked.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List those names' usage, and delete nothing.")] = False,
+    state_dir: StateDir = DEFAULT_STATE_DIR,
+) -> None:
+    """Delete expired checkpoints and the states of finished runs."""
+    from tx.run import housekeeping
+
+    housekeeping.prune(state_dir.expanduser(), name or [], revoked=revoked, dry_run=dry_run)
 
 
 @app.command()
@@ -75,7 +100,7 @@ def add(name: str, state_dir: StateDir = DEFAULT_STATE_DIR) -> None:
 @keys.command()
 @reporting_errors
 def revoke(name: str, state_dir: StateDir = DEFAULT_STATE_DIR) -> None:
-    """Revoke the keys of a name. Its runs stay, for a new key of that name."""
+    """Revoke the keys of a name. Its runs stay, for a new key of that name, until `tx prune --revoked`."""
     from tx.tinker.store.database import open_database
     from tx.tinker.store.keys import revoke_keys
 

@@ -10,19 +10,19 @@ from pathlib import Path
 
 import filelock
 import uvicorn
-from sqlmodel import Session
+from sqlmodel import Session, col, select, update
 
 from tx.checkpoints.storage import Storage
 from tx.error import TxError
-from tx.models.architecture import open_model
 from tx.settings import Settings
 from tx.tinker.api.app import create_app
+from tx.tinker.api.base_models import BaseModels
 from tx.tinker.api.gate import is_loopback
 from tx.tinker.api.service import Service
 from tx.tinker.api.supervisor import Supervisor
 from tx.tinker.store.database import open_database
 from tx.tinker.store.keys import has_keys
-from tx.tinker.store.tables import Fact
+from tx.tinker.store.tables import Fact, Request, Run, SamplingSession
 
 logger = logging.getLogger(__name__)
 
@@ -42,14 +42,12 @@ def serve(settings: Settings) -> None:
             raise TxError(f"another server is using {home}") from error
         listener = held.enter_context(_bind(settings.host, settings.port))
         storage.check_writable(root or "checkpoints")
-        architecture = open_model(settings.base_model)
-        if settings.max_sequence_length > architecture.context:
-            raise TxError(f"--max-sequence-length is over the model's context of {architecture.context} tokens")
+        models = BaseModels(settings)
         with database.write() as session:
             signing_key = _claim(session, home)
-            _check_model(session, settings)
-        engine = Supervisor(settings, architecture, database)
-        asyncio.run(_run(Service(settings, architecture, database, storage, engine, signing_key), listener))
+            _match_models(session, models, home)
+        engine = Supervisor(settings, {model.name: model.architecture for model in models}, database)
+        asyncio.run(_run(Service(settings, models, database, storage, engine, signing_key), listener))
 
 
 async def _run(service: Service, listener: socket.socket) -> None:
@@ -57,13 +55,10 @@ async def _run(service: Service, listener: socket.socket) -> None:
     server = uvicorn.Server(uvicorn.Config(create_app(service), lifespan="off", ws="none", **options))  # type: ignore[arg-type]
     try:
         await service.engine.start()
-        with service.database.write() as session:  # only now, so that a model that does not load binds nothing
-            session.merge(Fact(name="base_model", value=service.settings.base_model))
         listener.listen()
         host, port = listener.getsockname()[:2]
-        logger.info(
-            "serving %s at http://%s:%d", service.settings.base_model, f"[{host}]" if ":" in host else host, port
-        )
+        names = " and ".join(service.settings.base_model)
+        logger.info("serving %s at http://%s:%d", names, f"[{host}]" if ":" in host else host, port)
         async with asyncio.TaskGroup() as tasks:
             supervising = tasks.create_task(service.engine.supervise())
             await server.serve([listener])
@@ -100,6 +95,22 @@ def _claim(session: Session, home: Path) -> bytes:
     return session.get_one(Fact, "signing_key").value.encode()
 
 
-def _check_model(session: Session, settings: Settings) -> None:
-    if (fact := session.get(Fact, "base_model")) is not None and fact.value != settings.base_model:
-        raise TxError(f"{settings.state_dir} holds adapters for '{fact.value}'; give another model its own --state-dir")
+def _match_models(session: Session, models: BaseModels, home: Path) -> None:
+    """Checks that the stored work can go on with these base models, and respells a folder that has a new path.
+
+    A model may be left out once nothing waits for it. Its runs and checkpoints stay, for a later start.
+    """
+    tables = (Run, SamplingSession, Request)
+    stored = [set(session.exec(select(table.base_model).distinct())) for table in tables]
+    served = {name: models.find(name) for name in set().union(*stored)}
+    waiting = session.exec(select(Request.base_model).where(col(Request.open)).distinct())
+    if absent := [name for name in waiting if served[name] is None]:
+        raise TxError(f"{home} holds unfinished requests for '{absent[0]}'; add it with --base-model")
+    if (absent := sorted(name for name in stored[0] if served[name] is None)) and len(absent) == len(stored[0]):
+        raise TxError(f"{home} holds adapters for '{absent[0]}'; add it with --base-model, or use another --state-dir")
+    for name in absent:
+        logger.warning("the adapters for '%s' are kept, but cannot be used until it is served again", name)
+    for name, model in served.items():
+        for table in tables if model is not None and model.name != name else ():
+            same = update(table).where(col(table.base_model) == name)
+            session.connection().execute(same.values(base_model=model and model.name))

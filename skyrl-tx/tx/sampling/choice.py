@@ -1,52 +1,113 @@
-"""Choosing a token from logits, on the host."""
+"""Chooses tokens from logits, and scores given ones, on the device. Nothing as wide as the vocabulary leaves it."""
 
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
-from tx.error import TxError
-from tx.sampling.params import SampleParams
+from tx.buckets import power_of_two
+from tx.sampling.params import STABILITY_TOKENS, SampleParams
 
 BLOCK = 128  # tokens
 
 
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    top = logits.max(-1, keepdims=True)
-    if not np.isfinite(top).all():
-        raise TxError("the adapter gives logits that are not finite; its weights have diverged")
-    shifted = logits - top
-    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Needs:
+    """What some row of a batch asks for. Each value has a program of its own."""
+
+    truncation: bool
+    likeliest: int  # tokens to report
 
 
-def likeliest(scores: np.ndarray, count: int) -> np.ndarray:
-    """Returns the ids of the `count` highest scores, best first."""
-    ids = np.argpartition(scores, -count)[-count:] if count < len(scores) else np.arange(len(scores))
-    return ids[np.lexsort((ids, -scores[ids]))].astype(np.int32)
+class Rules(NamedTuple):
+    """How each row of a batch chooses its token."""
+
+    temperature: Any  # [rows], as are the next two
+    top_k: Any
+    top_p: Any
+    uniforms: Any  # [rows, 2]
+    needs: Needs
+
+    @classmethod
+    def of(cls, params: Sequence[SampleParams], uniforms: np.ndarray) -> "Rules":
+        table = np.array([(min(each.temperature, 1e30), each.top_k, each.top_p) for each in params], np.float32)
+        wanted = max(max(each.topk_sample_logprobs, STABILITY_TOKENS * each.record_stability_info) for each in params)
+        needs = Needs(any(each.top_k or each.top_p < 1 for each in params), width_for(wanted))
+        return cls(table[:, 0], table[:, 1], table[:, 2], uniforms, needs)
 
 
-def distribution(logprobs: np.ndarray, params: SampleParams) -> np.ndarray:
-    """Returns the probabilities to sample from, after the temperature, top-k and top-p, in that order."""
-    if params.temperature == 0:
-        return (np.arange(len(logprobs)) == logprobs.argmax()).astype(np.float64)
-    with np.errstate(over="ignore"):
-        shares = np.exp((logprobs - logprobs.max()).astype(np.float64) / params.temperature)
-    if params.top_k or params.top_p < 1:
-        # Together, the tokens under this floor hold less than top-p leaves out, so they need no sorting.
-        floor = 0 if params.top_k else (1 - params.top_p) * shares.sum() / len(shares)
-        ids = likeliest(shares, params.top_k or max(1, int((shares >= floor).sum())))
-        whole = shares[ids].sum() if params.top_k else shares.sum()
-        ids = ids[: 1 + np.searchsorted(np.cumsum(shares[ids]), params.top_p * whole)]
-        shares, kept = np.zeros_like(shares), shares[ids]
-        shares[ids] = kept
-    return shares / shares.sum()
+class Choice(NamedTuple):
+    """A chosen token with its logprob, and the likeliest tokens, best first. In a batch, each has a leading axis."""
+
+    token: Any
+    logprob: Any  # the model's own; not finite if a logit is not
+    top_ids: Any
+    top_logprobs: Any
+    top_shares: Any  # the probabilities that the token was really drawn with
 
 
-def draw(shares: np.ndarray, uniform: float) -> int:
-    """Draws a token id from the probabilities `shares`, by inverting their cumulative distribution at `uniform`.
+def width_for(likeliest: int) -> int:
+    return likeliest and power_of_two(likeliest, STABILITY_TOKENS)
 
-    It finds the block of tokens first, since a running sum over the whole vocabulary would be slow.
+
+@jax.jit
+def choose(logits: Array, rules: Rules) -> Choice:
+    best = logits.max(-1, keepdims=True)
+    log_total = best + jnp.log(jnp.exp(logits - best).sum(-1, keepdims=True))
+    weights = jnp.exp((logits - best) / jnp.maximum(rules.temperature, 1e-30)[:, None])
+    if rules.needs.truncation:  # after the temperature: top-k, and then top-p
+        weights = _heaviest(weights, jnp.ones_like(weights), rules.top_k, rules.top_k > 0)
+        weights = _heaviest(weights, weights, rules.top_p * weights.sum(-1), rules.top_p < 1)
+    # A running sum over the whole vocabulary would be slow and inexact, so a block of tokens is drawn first.
+    blocks = jnp.pad(weights, ((0, 0), (0, -weights.shape[1] % BLOCK))).reshape(len(weights), -1, BLOCK)
+    greedy, rows = rules.temperature[:, None] == 0, jnp.arange(len(logits))
+    uniforms = jnp.where(greedy, 0, rules.uniforms)  # which takes the first of the best
+    block = _draw(sums := blocks.sum(-1), uniforms[:, 0])
+    token = block * BLOCK + _draw(blocks[rows, block], uniforms[:, 1])
+    top, ids = _likeliest(logits, rules.needs.likeliest)
+    shares = jnp.take_along_axis(weights, ids, 1) / sums.sum(-1, keepdims=True)
+    shares = jnp.where(greedy, ids == token[:, None], shares)
+    return Choice(token, logits[rows, token] - log_total[:, 0], ids, top - log_total, shares)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def score(logits: Array, targets: Array, likeliest: int) -> tuple[Array, Array, Array]:
+    """Returns the logprobs of `targets` [rows, K], and the ids and logprobs of the `likeliest` tokens."""
+    log_total, (top, ids) = jax.nn.logsumexp(logits, -1, keepdims=True), _likeliest(logits, likeliest)
+    return jnp.take_along_axis(logits, targets, 1) - log_total, ids, top - log_total
+
+
+def _likeliest(logits: Array, count: int) -> tuple[Array, Array]:
+    if not count:
+        return logits[:, :0], jnp.zeros((len(logits), 0), jnp.int32)
+    top, ids = lax.top_k(logits, min(count, logits.shape[1]))
+    return top, ids
+
+
+def _heaviest(weights: Array, masses: Array, goal: Array, applies: Array) -> Array:
+    """Keeps the fewest of the heaviest tokens whose masses reach `goal`, with any that tie with the last.
+
+    It finds the cut a bit at a time, which needs no sorting: floats from 0 to 1 are in the order of their 30 bits.
     """
-    blocks = np.concatenate([[0], np.cumsum(np.add.reduceat(shares, np.arange(0, len(shares), BLOCK)))])
-    goal = uniform * blocks[-1]
-    block = int(np.searchsorted(blocks, goal, "right")) - 1
-    within = np.cumsum(shares[block * BLOCK : (block + 1) * BLOCK])
-    goal = min(goal - blocks[block], np.nextafter(within[-1], 0))  # the two sums round differently
-    return block * BLOCK + int(np.searchsorted(within, goal, "right"))
+    bits = lax.bitcast_convert_type(weights, jnp.int32)
+
+    def step(at: Array, cut: Array) -> Array:
+        higher = cut | 1 << (29 - at)
+        mass = jnp.where(bits >= higher[:, None], masses, 0).sum(-1)
+        return jnp.where((mass >= goal) & (mass > 0), higher, cut)
+
+    cut = lax.fori_loop(0, 30, step, jnp.zeros(len(weights), jnp.int32))
+    return jnp.where(bits >= jnp.where(applies, cut, 0)[:, None], weights, 0)
+
+
+def _draw(weights: Array, uniform: Array) -> Array:
+    """Inverts each row's cumulative distribution at `uniform`. However the sums round, a weight of 0 is not drawn."""
+    sums, index = jnp.cumsum(weights, -1), jnp.arange(weights.shape[1])
+    last = jnp.where(weights > 0, index, 0).max(-1, keepdims=True)
+    return jnp.where((sums > uniform[:, None] * sums[:, -1:]) & (weights > 0), index, last).min(-1)

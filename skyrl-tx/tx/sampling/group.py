@@ -6,17 +6,21 @@ from typing import Any
 
 import numpy as np
 
+from tx.error import TxError
 from tx.models.adapter import Adapter
-from tx.sampling.choice import distribution, draw, likeliest
+from tx.sampling.choice import Choice
 from tx.sampling.params import STABILITY_TOKENS, SampleParams
-from tx.sampling.prompts import Prefill
+from tx.sampling.prompts import DIVERGED, Prefill
 
 type Decode = Callable[[list[int]], str]
 
 
 class Group:
-    def __init__(self, adapter: Adapter | None, prompt: np.ndarray, params: SampleParams) -> None:
+    def __init__(
+        self, adapter: Adapter | None, prompt: np.ndarray, params: SampleParams, targets: np.ndarray | None = None
+    ) -> None:
         self.adapter, self.prompt, self.params = adapter, prompt, params
+        self.targets = targets  # tokens to score along the prompt
         self.samples: list[Sample] = []  # those that have begun
         self.prefill: Prefill | None = None  # held until the last has
         self.prompt_scores: dict[str, np.ndarray] = {}
@@ -57,22 +61,24 @@ class Sample:
         """The position of the last token, which the cache does not hold yet."""
         return len(self.group.prompt) + len(self.tokens) - 1
 
-    def extend(self, logprobs: np.ndarray) -> None:
-        """Draws the next token from `logprobs`, records it, and checks whether the sample stops.
+    def uniforms(self) -> np.ndarray:
+        """Returns the random numbers for the next token. They are the sample's own, whatever its batch."""
+        return self._random.random(2, np.float32)
+
+    def extend(self, choice: Choice) -> None:
+        """Records the next token, and checks whether the sample stops.
 
         Logprobs are reported as the model gave them, which is how training will see them.
         """
-        params = self.group.params
-        shares = distribution(logprobs, params)
-        token = draw(shares, self._random.random())
+        if not np.isfinite(choice.logprob):
+            raise TxError(DIVERGED)
+        params, token = self.group.params, int(choice.token)
         self.tokens.append(token)
-        entry: dict[str, Any] = {"tokens": np.int32(token), "logprobs": logprobs[token]}
-        if params.topk_sample_logprobs:
-            ids = likeliest(logprobs, params.topk_sample_logprobs)
-            entry |= {"topk_ids": ids, "topk_logprobs": logprobs[ids]}
-        if params.record_stability_info:
-            ids = likeliest(logprobs, STABILITY_TOKENS)
-            entry |= {"head_ids": ids, "head": shares[ids].astype(np.float32)}
+        entry: dict[str, Any] = {"tokens": np.int32(token), "logprobs": choice.logprob}
+        if top := params.topk_sample_logprobs:
+            entry |= {"topk_ids": choice.top_ids[:top].copy(), "topk_logprobs": choice.top_logprobs[:top].copy()}
+        if top := STABILITY_TOKENS * params.record_stability_info:
+            entry |= {"head_ids": choice.top_ids[:top].copy(), "head": choice.top_shares[:top].copy()}
         for name, value in entry.items():
             self.record[name].append(value)
         self.stopped = token in params.stop_ids or self._ends_in_stop_string()

@@ -4,20 +4,22 @@ from collections import deque
 
 import jax
 import numpy as np
+from jax import Array
 
 from tx.buckets import power_of_two
 from tx.error import TxError
-from tx.layers.attention import KV
-from tx.layers.linear import Routing
+from tx.layers.linear import Lora, Routing
 from tx.models.adapter import Adapter
-from tx.models.decoder import Model, Places
+from tx.models.decoder import LayerCache, Model, Places
 from tx.models.slots import Slots
 from tx.sampling.cache import Cache
-from tx.sampling.choice import log_softmax
+from tx.sampling.choice import Choice, Rules, choose
 from tx.sampling.group import Decode, Group, Sample
+from tx.sampling.params import SampleParams
 from tx.sampling.prompts import Prompts
 from tx.settings import ComputeSettings
 
+IDLE = SampleParams(max_tokens=1, seed=0)
 AHEAD = 128  # tokens; the cache is made for at least so many more, and doubles when it is full
 
 
@@ -48,16 +50,17 @@ class Sampler:
 
     def step(self) -> None:
         """Decodes one token for each running sample."""
+        self._running = {row: sample for row, sample in self._running.items() if not sample.finished}  # cancelled
         self._share_room()
         try:
-            logits = self._logits() if self._running else np.empty(0)
+            choices = self._choose() if self._running else {}
         except Exception as error:
             for sample in self._running.values():
                 sample.group.error = error
         else:
             for row, sample in self._running.items():
                 try:
-                    sample.extend(log_softmax(logits[row]))
+                    sample.extend(choices[row])
                 except TxError as error:
                     sample.group.error = error
         self._running = {row: sample for row, sample in self._running.items() if not sample.finished}
@@ -86,7 +89,7 @@ class Sampler:
             if not (sample := self._parked.popleft()).finished:
                 so_far = np.array([*sample.group.prompt, *sample.tokens[:-1]], np.int32)
                 try:
-                    self._seat(sample, self.prompts.prefill(sample.group.adapter, so_far).kv)
+                    self._seat(sample, self.prompts.prefill(sample.group.adapter, so_far).cache)
                 except Exception as error:
                     sample.group.error = error
 
@@ -97,18 +100,21 @@ class Sampler:
             if params.scored_prompt_tokens or params.topk_prompt_logprobs:
                 wanted = (params.scored_prompt_tokens, params.topk_prompt_logprobs)
                 group.prompt_scores = self.prompts.score(group.adapter, group.prompt, group.prefill.hidden, *wanted)
+            if group.targets is not None:
+                group.prompt_scores |= self.prompts.score_targets(group.adapter, group.prefill.hidden, group.targets)
         group.samples.append(sample)
-        sample.extend(group.prefill.next_logprobs)
+        choice = jax.device_get(choose(group.prefill.next_logits, Rules.of([params], sample.uniforms()[None])))
+        sample.extend(Choice(*(each[0] for each in choice)))
         if not sample.finished:
-            self._seat(sample, group.prefill.kv)
+            self._seat(sample, group.prefill.cache)
 
-    def _seat(self, sample: Sample, kv: list[KV]) -> None:
-        cache = self._size_cache([*self._running.values(), sample], kv)
+    def _seat(self, sample: Sample, prompt: list[LayerCache]) -> None:
+        cache = self._size_cache([*self._running.values(), sample], prompt)
         row = next(row for row in range(cache.rows) if row not in self._running)
-        cache.write(row, kv)
+        cache.write(row, prompt)
         self._running[row] = sample
 
-    def _size_cache(self, samples: list[Sample], like: list[KV] | None = None) -> Cache:
+    def _size_cache(self, samples: list[Sample], like: list[LayerCache] | None = None) -> Cache:
         """Returns a cache that fits `samples`, growing it if need be.
 
         Before a step, also shrinks it if half is idle.
@@ -126,20 +132,31 @@ class Sampler:
             self._running = dict(enumerate(self._running.values()))
         return cache
 
-    def _logits(self) -> np.ndarray:
-        """Runs one decoding step, and returns the logits for each row of the cache."""
+    def _choose(self) -> dict[int, Choice]:
+        """Runs one decoding step, and returns the next token of each row of the cache."""
         cache, model = self._size_cache(list(self._running.values())), self._model
         adapters: set[Adapter] = {each.group.adapter for each in self._running.values() if each.group.adapter}
         if not adapters <= set(self._slots.adapters) or 2 * len(adapters) <= len(self._slots.adapters) > 0:
             self._slots = Slots(model, list(adapters))
         table = np.zeros((3, cache.rows), np.int32)  # an idle row computes a token that nobody reads
+        params, uniforms = [IDLE] * cache.rows, np.zeros((cache.rows, 2), np.float32)
         for row, sample in self._running.items():
             table[:, row] = sample.tokens[-1], sample.position, self._slots.slot_of(sample.group.adapter)
+            params[row], uniforms[row] = sample.group.params, sample.uniforms()
         order = np.argsort(table[2], kind="stable").astype(np.int32)
-        inputs = (*table[:, order], self._slots.scales, order)
-        tokens, positions, slots, scales, rows = jax.device_put(inputs, model.devices.everywhere)
-        x = model.decode(model.embed(tokens), self._slots.layers, Places(positions, slots, scales), cache.layers, rows)
-        return np.asarray(model.logits(x, self._slots.head, Routing(slots, scales)))[np.argsort(order)]
+        inputs = (table[0, order], Places(*table[1:, order], self._slots.scales), order)  # type: ignore[call-arg]
+        tokens, places, rows = jax.device_put(inputs, model.devices.everywhere)
+        lora, rules = [*self._slots.layers, self._slots.head], Rules.of([params[row] for row in order], uniforms[order])
+        chosen = jax.device_get(decode_step(model, lora, cache.layers, tokens, places, rows, rules))
+        return dict(zip(order.tolist(), map(Choice, *chosen), strict=True))
+
+
+def decode_step(
+    model: Model, lora: list[Lora], cache: list[LayerCache], tokens: Array, places: Places, rows: Array, rules: Rules
+) -> Choice:
+    """Does all of a step's work on the device, from the last tokens to the next. The head's adapters come last."""
+    x = model.decode(model.embed(tokens), lora[:-1], places, cache, rows)
+    return choose(model.logits(x, lora[-1], Routing(places.slots, places.scales)), rules)
 
 
 def _length_for(samples: list[Sample]) -> int:

@@ -1,12 +1,15 @@
 """One `forward` or `forward_backward`, which may take many micro-batches."""
 
+import functools
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+from jax import Array
 
-from tx.models.adapter import Adapter, Tensors
-from tx.training.losses import LOSSES, Config, Terms
+from tx.models.adapter import Adapter
+from tx.training.objectives import Config
 
 
 class Outcome(NamedTuple):
@@ -14,7 +17,7 @@ class Outcome(NamedTuple):
 
     logprobs: np.ndarray
     loss: float
-    gradient: Tensors
+    gradient: dict[str, Array]  # on the device, in the adapter's layout
 
 
 class Job:
@@ -25,30 +28,29 @@ class Job:
 
         `data` has `lengths` [sequences], `tokens` [tokens], `target_tokens` [tokens, K], and the loss's columns.
         """
-        self.adapter, self.backward, self.loss, self._config = adapter, backward, LOSSES[loss], config
+        self.adapter, self.backward, self.loss, self.config = adapter, backward, loss, config
         self.lengths, self.tokens, self.targets = data["lengths"], data["tokens"], data["target_tokens"]
-        self._columns = {name: data[name] for name in data.keys() - {"lengths", "tokens", "target_tokens"}}
+        self.columns = {name: data[name] for name in data.keys() - {"lengths", "tokens", "target_tokens"}}
         self.offsets = np.concatenate([[0], np.cumsum(self.lengths)])
         self.done = 0  # sequences
         self.logprobs = np.zeros(self.targets.shape, np.float32)
         self.total = 0.0
-        self.gradient: Tensors = {}
+        self.gradient: dict[str, Any] = {}  # on the device until the job has finished
         self.error: Exception | None = None
 
     @property
     def finished(self) -> bool:
         return self.error is not None or self.done == len(self.lengths)
 
-    def terms(self, logprobs: np.ndarray, start: int) -> Terms:
-        """Returns the loss terms, and their derivative in the logprobs, for the tokens from `start` on."""
-        columns = {name: column[start : start + len(logprobs)] for name, column in self._columns.items()}
-        with np.errstate(all="ignore"):  # what is not finite fails the job later
-            return self.loss.terms(logprobs.astype(np.float64), columns, self._config)
-
     def advance(self, sequences: int, outcome: Outcome) -> None:
         self.logprobs[self.offsets[self.done] : self.offsets[self.done + sequences]] = outcome.logprobs
         self.done, self.total = self.done + sequences, self.total + outcome.loss
-        self.gradient = add_into(self.gradient, outcome.gradient)
+        self.gradient = _add(self.gradient, outcome.gradient) if self.gradient else outcome.gradient
+        if self.finished:
+            self.gradient = jax.device_get(self.gradient)
+
+    def fail(self, error: Exception) -> None:
+        self.error, self.gradient = error, {}
 
 
 class Part(NamedTuple):
@@ -62,8 +64,6 @@ class Part(NamedTuple):
         return self.job.offsets[self.job.done : self.job.done + self.sequences + 1]
 
 
-def add_into(total: Tensors, more: Tensors) -> Tensors:
-    """Adds `more` into `total` in place, and returns `total`. It takes over the memory of both."""
-    for name, tensor in more.items():
-        total[name] = np.add(total[name], tensor, out=total[name]) if name in total else tensor
-    return total
+@functools.partial(jax.jit, donate_argnums=0)
+def _add(total: dict[str, Array], more: dict[str, Array]) -> dict[str, Array]:
+    return total | {name: total[name] + tensor if name in total else tensor for name, tensor in more.items()}

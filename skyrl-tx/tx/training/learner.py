@@ -5,9 +5,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from tx.error import TxError
+from tx.layers.linear import Lora
 from tx.models.decoder import Model, Places
 from tx.models.slots import Slots
 from tx.settings import ComputeSettings
@@ -46,39 +49,33 @@ class Learner:
     def _advance(self, parts: Sequence[Part]) -> None:
         try:
             outcomes = self._compute(parts)
-            for outcome in outcomes:
-                _check_finite(outcome)
         except Exception as error:
             if len(parts) == 1:
-                parts[0].job.error = error
-                return
-        else:
-            for (job, sequences), outcome in zip(parts, outcomes, strict=True):
-                job.advance(sequences, outcome)
-            return
-        for part in parts:  # a NaN spreads along its row, so only a part alone shows whose it is
-            self._advance([part])
+                return parts[0].job.fail(error)
+            outcomes = []
+        for at, part in enumerate(parts):
+            if not outcomes:  # a NaN spreads along its row, so only a part alone shows whose it is
+                self._advance([part])
+                continue
+            try:
+                part.job.advance(part.sequences, outcomes[at])
+            except Exception as error:  # as when the device has no room for the sum
+                part.job.fail(error)
 
     def _compute(self, parts: Sequence[Part]) -> list[Outcome]:
-        model = self._model
+        model, backward = self._model, parts[0].job.backward
         slots = Slots(model, [part.job.adapter for part in parts], head=False)
         tokens, places, cells = self._pack(parts, slots)
         recompute = self._settings.gradient_checkpointing or tokens.shape[1] > max(self._budget, LONG_ROW)
-        run = functools.partial(model.run, places=places, recompute=recompute)
-        inputs = (model.embed(tokens, split=True), slots.layers)
-        through_layers = parts[0].job.backward and any(slots.layers)
-        top, pull_back = jax.vjp(run, *inputs) if through_layers else (run(*inputs), None)
+        run = functools.partial(model.run, model.embed(tokens, split=True), places=places, recompute=recompute)
+        hidden, pull_back = jax.vjp(run, slots.layers) if backward and any(slots.layers) else (run(slots.layers), None)
 
-        hidden, outcomes = np.asarray(top), []
-        from_above = np.zeros_like(hidden)
-        for part, own in zip(parts, cells, strict=True):
-            outcome, from_above[own] = HeadPass(model, part, hidden[own]).run()
-            outcomes.append(outcome)
-        if pull_back is not None and from_above.any():
-            gradients = pull_back(jax.device_put(from_above, model.devices.by_rows))[1]
-            for part, outcome in zip(parts, outcomes, strict=True):
-                outcome.gradient.update(slots.gradient_of(part.job.adapter, gradients))
-        return outcomes
+        heads = [HeadPass(model, part, own, hidden) for part, own in zip(parts, cells, strict=True)]
+        below = jnp.zeros_like(hidden) if backward else None
+        for head in heads:
+            below = head.run(below)
+        gradients = pull_back(below)[0] if pull_back is not None and any(head.trains for head in heads) else []
+        return [_outcome(part, head, slots, gradients) for part, head in zip(parts, heads, strict=True)]
 
     def _pack(self, parts: Sequence[Part], slots: Slots) -> tuple[Any, Places, list[np.ndarray]]:
         """Packs a micro-batch into rows.
@@ -103,8 +100,21 @@ class Learner:
         )
 
 
-def _check_finite(outcome: Outcome) -> None:
-    if not np.isfinite(outcome.logprobs).all():
+def _outcome(part: Part, head: HeadPass, slots: Slots, gradients: Sequence[Lora]) -> Outcome:
+    """Waits for a part's logprobs and loss, and refuses them unless they and its gradient are finite."""
+    adapter = part.job.adapter
+    gradient = slots.gradient_of(adapter, gradients) | head.slots.gradient_of(adapter, [head.gradient])
+    chunks, losses, finite = jax.device_get((head.logprobs, head.losses, _finite(gradient)))
+    logprobs, loss = np.concatenate(chunks)[: np.ptp(part.offsets), : part.job.targets.shape[1]], sum(
+        map(float, losses)
+    )
+    if not np.isfinite(logprobs).all():
         raise TxError("the adapter gives logprobs that are not finite; its weights have diverged")
-    if not np.isfinite(outcome.loss) or not all(np.isfinite(each).all() for each in outcome.gradient.values()):
+    if not np.isfinite(loss) or not finite:
         raise TxError("the loss or its gradient is not finite, so this request added nothing; check its inputs")
+    return Outcome(logprobs, loss, gradient)
+
+
+@jax.jit
+def _finite(tensors: dict[str, Array]) -> Array:
+    return jnp.isfinite(sum((each * 0).sum() for each in tensors.values()))

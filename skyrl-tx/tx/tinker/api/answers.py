@@ -44,7 +44,23 @@ def sample_output(request: Answer) -> bytes:
         output.prompt_logprobs = tensors.get("prompt_logprobs", np.array([np.nan], np.float32)).tobytes()
     if params["topk_prompt_logprobs"]:
         output.topk_prompt_logprobs.CopyFrom(_top(tensors["prompt_topk_ids"], tensors["prompt_topk_logprobs"]))
+    if shape := request.arguments.get("target_shape"):
+        output.target_prompt_logprobs.CopyFrom(_target_logprobs(tensors, shape, request.arguments["sparse_targets"]))
     return output.SerializeToString()
+
+
+def _target_logprobs(tensors: dict[str, np.ndarray], shape: list[int], sparse: bool) -> proto.Tensor:
+    """Lays out the targets' logprobs as the request laid out their ids."""
+    rows, columns, _ = tensors["targets"].astype(np.int64).T
+    values, tensor = tensors["target_logprobs"], proto.Tensor(dtype=proto.DTYPE_FLOAT32, shape=shape)
+    if sparse:
+        tensor.sparse_csr.values, tensor.sparse_csr.col_indices = values.tobytes(), columns.tobytes()
+        tensor.sparse_csr.crow_indices = np.searchsorted(rows, np.arange(shape[0] + 1)).astype(np.int64).tobytes()
+    else:
+        dense = np.zeros(shape, np.float32)
+        dense[rows, columns] = values
+        tensor.dense = dense.tobytes()
+    return tensor
 
 
 def _top(ids: np.ndarray, logprobs: np.ndarray) -> proto.TopkLogprobs:

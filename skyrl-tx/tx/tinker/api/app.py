@@ -8,6 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from tx.error import NotFound, TxError
 from tx.tinker.api import checkpoint_routes, openai_routes, sampling_routes, session_routes, training_routes
 from tx.tinker.api.gate import Gate, refusal
+from tx.tinker.api.monitoring import RecordRequests
 from tx.tinker.api.service import Service
 
 
@@ -16,7 +17,9 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     for module in (session_routes, training_routes, sampling_routes, checkpoint_routes, openai_routes):
         app.include_router(module.router)
+    app.include_router(session_routes.unprefixed)
     app.add_middleware(Gate, service=service)
+    app.add_middleware(RecordRequests)
     app.add_exception_handler(TxError, _refused)
     app.add_exception_handler(RequestValidationError, _invalid)
     for status in (404, 405):

@@ -156,8 +156,19 @@ class Draw(Body):
     record_stability_info: bool | None = None
 
 
+class Targets(Body):
+    """A matrix of token ids, dense or in compressed sparse rows."""
+
+    data: list[Annotated[int, Field(ge=-(2**31), lt=2**31)]]
+    dtype: Literal["int64"]
+    shape: tuple[Count, Count]
+    sparse_crow_indices: list[Count] | None = None
+    sparse_col_indices: list[Count] | None = None
+
+
 class Sample(Draw):
     prompt: Prompt
+    target_prompt_logprobs: Targets | None = None
     sampling_session_id: Id | None = None
     seq_id: Count | None = None
     base_model: Text | None = None
@@ -165,13 +176,24 @@ class Sample(Draw):
     prompt_alt_tokens_k: Literal[0] = 0
 
 
-class Retrieve(Body):
+class AboutRequest(Body):
     request_id: Id
+
+
+class Retrieve(AboutRequest):
     allow_metadata_only: bool = False  # it allows, and does not ask
 
 
 class AboutPath(Body):
     tinker_path: Text
+
+
+class CopyWeights(Body):
+    source_path: Text
+    ttl_seconds: Ttl | None = None
+    destination_project_id: Text | None = None
+    session_id: Id | None = None
+    model_seq_id: Count | None = None
 
 
 class SetTtl(Body):

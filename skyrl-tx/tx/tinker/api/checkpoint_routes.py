@@ -1,4 +1,4 @@
-"""Routes that list runs and checkpoints, and that delete, expire, publish and download checkpoints."""
+"""Routes that list runs and checkpoints, and that copy, delete, expire, publish and download checkpoints."""
 
 import contextlib
 import datetime
@@ -14,10 +14,11 @@ from sqlmodel import Session, col, func, select
 
 from tx.error import NotFound, TxError, Unauthorized
 from tx.tinker.api import bodies
-from tx.tinker.api.service import Server, Service, Tenant, owned
+from tx.tinker.api.service import Server, Service, Tenant, check_unfinished, owned
 from tx.tinker.api.session_routes import IdInPath, Limit, Offset, as_strings
 from tx.tinker.store import checkpoints
-from tx.tinker.store.tables import Checkpoint, Run
+from tx.tinker.store.tables import Checkpoint, ClientSession, Run, new_id
+from tx.tinker.store.usage import check_quota
 
 router = APIRouter(prefix="/api/v1")
 
@@ -35,34 +36,69 @@ def list_runs(
         raise TxError("project_id is not offered")
     with server.database.read() as session:
         runs, cursor = _page(session, Run, [Run.tenant == tenant], limit, offset)
-        return {"training_runs": [_run(session, server, run) for run in runs], "cursor": cursor}
+        return {"training_runs": [_run(session, run) for run in runs], "cursor": cursor}
 
 
 @router.get("/training_runs/{run_id}")
 def get_run(run_id: IdInPath, server: Server, tenant: Tenant) -> dict[str, Any]:
     with server.database.read() as session:
-        return _run(session, server, owned(session, Run, run_id, tenant))
+        return _run(session, owned(session, Run, run_id, tenant))
 
 
 @router.get("/training_runs/{run_id}/checkpoints")
 def list_run_checkpoints(run_id: IdInPath, server: Server, tenant: Tenant) -> dict[str, Any]:
     with server.database.read() as session:
-        found = _of_run(session, owned(session, Run, run_id, tenant))
-    return {"checkpoints": [_checkpoint(server, each) for each in found]}
+        found = _of_run(session, run := owned(session, Run, run_id, tenant))
+        return {"checkpoints": [_checkpoint(run, each) for each in found]}
 
 
 @router.get("/checkpoints")
 def list_checkpoints(server: Server, tenant: Tenant, limit: Limit = 100, offset: Offset = 0) -> dict[str, Any]:
     with server.database.read() as session:
         found, cursor = _page(session, Checkpoint, [Checkpoint.tenant == tenant, *_listed()], limit, offset)
-    return {"checkpoints": [_checkpoint(server, each) for each in found], "cursor": cursor}
+        listed = [_checkpoint(session.get_one(Run, each.run_id), each) for each in found]
+    return {"checkpoints": listed, "cursor": cursor}
 
 
 @router.post("/weights_info")
 def weights_info(body: bodies.AboutPath, server: Server, tenant: Tenant) -> dict[str, Any]:
     with server.database.read() as session:
-        lora = dict(session.get_one(Run, checkpoints.at_path(session, tenant, body.tinker_path).run_id).lora)
-    return {"base_model": server.settings.base_model, "is_lora": True, "lora_rank": lora.pop("rank"), **lora}
+        run = session.get_one(Run, checkpoints.at_path(session, tenant, body.tinker_path).run_id)
+    lora = dict(run.lora)
+    return {"base_model": run.base_model, "is_lora": True, "lora_rank": lora.pop("rank"), **lora}
+
+
+@router.post("/copy_weights")
+def copy_weights(body: bodies.CopyWeights, http: Request, server: Server, tenant: Tenant) -> dict[str, str]:
+    """Gives the key a checkpoint of its own that shares the source's files, in a new run that cannot be trained."""
+    if (body.session_id is None) != (body.model_seq_id is None):
+        raise TxError("give both session_id and model_seq_id, or neither")
+    # The SDK resends with the same idempotency key, which then finds the copy that was made.
+    attempt = f"{tenant} {body.source_path} {http.headers.get('x-idempotency-key') or new_id()}"
+    session_id = body.session_id or hashlib.sha256(attempt.encode(errors="replace")).hexdigest()[:32]
+    run_id = f"{session_id}:train:{body.model_seq_id or 0}"
+    metadata = {"copied_from": body.source_path, "project_id": body.destination_project_id or ""}
+    with server.database.write() as session:
+        if body.session_id is not None:
+            check_unfinished(session, session_id, tenant)
+        if (run := session.get(Run, run_id)) is not None:
+            if not run.ended or run.user_metadata != metadata or not (made := _of_run(session, run)):
+                raise TxError(f"the run {run_id} exists")
+            return {"tinker_path": made[0].path}
+        source = checkpoints.at_path(session, tenant, body.source_path)
+        session.refresh(source, with_for_update=True)  # so that its files are not deleted meanwhile
+        size = 0 if source.tenant == tenant else sum(source.files.values())
+        check_quota(session, tenant, server.settings.max_disk_bytes, "the copy", size)
+        if body.session_id is None:
+            details = bodies.CreateSession().model_dump(exclude={"type"})
+            session.add(ClientSession(id=session_id, tenant=tenant, details=details, finished=True))
+        kept = session.get_one(Run, source.run_id).model_dump(include={"base_model", "lora", "seed"})
+        kept |= {"state_bytes": 0, "ended": True}
+        session.add(Run(id=run_id, tenant=tenant, session_id=session_id, user_metadata=metadata, **kept))
+        kept = source.model_dump(include={"kind", "name", "location", "files", "user_metadata"})
+        expires = body.ttl_seconds and time.time() + body.ttl_seconds
+        session.add(copy := Checkpoint(id=new_id(), tenant=tenant, run_id=run_id, expires=expires, **kept))
+    return {"tinker_path": copy.path}
 
 
 @router.delete(_ONE)
@@ -145,11 +181,11 @@ def _page(session: Session, table: Any, conditions: list[Any], limit: int, offse
     return session.exec(query).all(), {"offset": offset, "limit": limit, "total_count": total}
 
 
-def _run(session: Session, server: Service, run: Run) -> dict[str, Any]:
-    newest = {each.kind: _checkpoint(server, each) for each in reversed(_of_run(session, run))}
+def _run(session: Session, run: Run) -> dict[str, Any]:
+    newest = {each.kind: _checkpoint(run, each) for each in reversed(_of_run(session, run))}
     return {
         "training_run_id": run.id,
-        "base_model": server.settings.base_model,
+        "base_model": run.base_model,
         "model_owner": run.tenant,
         "is_lora": True,
         "lora_rank": run.lora["rank"],
@@ -161,7 +197,7 @@ def _run(session: Session, server: Service, run: Run) -> dict[str, Any]:
     }
 
 
-def _checkpoint(server: Service, checkpoint: Checkpoint) -> dict[str, Any]:
+def _checkpoint(run: Run, checkpoint: Checkpoint) -> dict[str, Any]:
     return {
         "checkpoint_id": f"{checkpoint.kind}/{checkpoint.name}",
         "checkpoint_type": "training" if checkpoint.kind == "weights" else checkpoint.kind.removesuffix("_weights"),
@@ -171,7 +207,7 @@ def _checkpoint(server: Service, checkpoint: Checkpoint) -> dict[str, Any]:
         "public": checkpoint.public,
         "user_metadata": as_strings(checkpoint.user_metadata),
         "expires_at": checkpoint.expires and _time(checkpoint.expires),
-        "base_model": server.settings.base_model,
+        "base_model": run.base_model,
     }
 
 

@@ -9,7 +9,7 @@ from tinker.proto import tinker_public_pb2 as proto
 from tx.buckets import pad
 from tx.error import TooLarge, TxError
 from tx.sampling.params import STABILITY_TOKENS
-from tx.tinker.api.service import Service
+from tx.tinker.api.base_models import ServedModel
 from tx.training.losses import LOSSES
 
 MAX_TARGETS = 1024
@@ -39,8 +39,8 @@ def loss_config(request: proto.ForwardBackwardRequest) -> dict[str, float]:
     return config
 
 
-def check_tokens(tokens: np.ndarray, service: Service, what: str) -> np.ndarray:
-    vocabulary = service.architecture.vocabulary
+def check_tokens(tokens: np.ndarray, model: ServedModel, what: str) -> np.ndarray:
+    vocabulary = model.architecture.vocabulary
     if tokens.dtype.kind != "i":
         raise TxError(f"{what} must be integers")
     if (wrong := tokens[(tokens < 0) | (tokens >= vocabulary)]).size:
@@ -48,11 +48,31 @@ def check_tokens(tokens: np.ndarray, service: Service, what: str) -> np.ndarray:
     return tokens.astype(np.int32)
 
 
+def payload_bytes(datum: proto.Datum) -> int:
+    """Returns a datum's size as the SDK counts it when it splits a call."""
+    size = sum(len(chunk.encoded_text.tokens) for chunk in datum.model_input)
+    for tensor in datum.loss_fn_inputs.values():
+        sparse = tensor.sparse_csr
+        size += sum(map(len, (tensor.dense, sparse.values, sparse.crow_indices, sparse.col_indices)))
+    return size
+
+
+def rows_of_csr(shape: tuple[int, ...], count: int, starts: np.ndarray, columns: np.ndarray, name: str) -> np.ndarray:
+    """Checks a matrix of `count` values in compressed sparse rows, and returns each value's row."""
+    whole = len(shape) == 2 and len(starts) == shape[0] + 1 and starts[0] == 0 and starts[-1] == count
+    whole = whole and len(columns) == count and (starts[1:] >= starts[:-1]).all()
+    if not whole or ((columns < 0) | (columns >= shape[1])).any():
+        raise TxError(f"{name} is not a valid CSR matrix")
+    return np.repeat(np.arange(shape[0]), np.diff(starts))
+
+
 class DatumReader:
-    def __init__(self, request: proto.ForwardBackwardRequest, service: Service, recorded: Recorded) -> None:
-        self._request, self._service, self._recorded = request, service, recorded
+    def __init__(
+        self, request: proto.ForwardBackwardRequest, model: ServedModel, room: int, recorded: Recorded
+    ) -> None:
+        self._request, self._model, self._recorded = request, model, recorded
         self._needed = ("target_tokens", *LOSSES[request.loss_fn].inputs)
-        self._room = service.settings.max_request_bytes  # in tokens × targets: sparse tensors grow when read
+        self._room = room  # in tokens × targets: sparse tensors grow when read
 
     def read(self) -> tuple[Arrays, list[int]]:
         """Validates the datums and joins them into arrays.
@@ -90,7 +110,7 @@ class DatumReader:
                 arrays[name] = np.zeros(arrays["target_tokens"].shape, np.float32)
             else:
                 raise TxError(f"{loss} needs the input {name!r}")
-        targets = check_tokens(arrays.pop("target_tokens"), self._service, "target_tokens")
+        targets = check_tokens(arrays.pop("target_tokens"), self._model, "target_tokens")
         if targets.ndim == 2 and loss != "cross_entropy":
             raise TxError(f"{loss} takes one target a token; only cross_entropy takes (N, K)")
         for name, array in arrays.items():
@@ -113,9 +133,9 @@ class DatumReader:
         )
         if not len(tokens):
             raise TxError("model_input is empty")
-        if len(tokens) > self._service.max_length:
-            raise TooLarge(f"model_input has {len(tokens)} tokens; max_sequence_length is {self._service.max_length}")
-        return check_tokens(tokens, self._service, "model_input")
+        if len(tokens) > self._model.max_length:
+            raise TooLarge(f"model_input has {len(tokens)} tokens; max_sequence_length is {self._model.max_length}")
+        return check_tokens(tokens, self._model, "model_input")
 
     def _tensor(self, tensor: proto.Tensor, name: str, length: int) -> np.ndarray:
         if tensor.dtype not in _DTYPES:
@@ -134,12 +154,8 @@ class DatumReader:
             return values.reshape(shape)
         starts = _from_bytes(tensor.sparse_csr.crow_indices, np.int64, name)
         columns = _from_bytes(tensor.sparse_csr.col_indices, np.int64, name)
-        whole = len(shape) == 2 and len(starts) == length + 1 and starts[0] == 0 and starts[-1] == len(values)
-        whole = whole and len(columns) == len(values) and (starts[1:] >= starts[:-1]).all()
-        if not whole or ((columns < 0) | (columns >= shape[1])).any():
-            raise TxError(f"{name} is not a valid CSR matrix")
         dense = np.zeros(shape, values.dtype)
-        dense[np.repeat(np.arange(length), np.diff(starts)), columns] = values
+        dense[rows_of_csr(shape, len(values), starts, columns, name), columns] = values
         return dense
 
     def _heads(self, datum: proto.Datum, targets: np.ndarray, advantages: np.ndarray) -> Arrays:
@@ -147,7 +163,7 @@ class DatumReader:
 
         Column 0 is the target's own.
         """
-        shape = (len(targets), 1 + min(STABILITY_TOKENS, self._service.architecture.vocabulary))
+        shape = (len(targets), 1 + min(STABILITY_TOKENS, self._model.architecture.vocabulary))
         ids, head, in_head = np.zeros(shape, np.int32), np.zeros(shape, np.float32), np.zeros(shape, np.float32)
         ids[:, 0], at = targets, 0
         for span in datum.loss_fn_input_spans:

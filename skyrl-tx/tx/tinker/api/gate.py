@@ -10,9 +10,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tx.error import TooLarge, TxError
 from tx.tinker.api.service import Service
-from tx.tinker.store.keys import tenant_of
+from tx.tinker.store.keys import PREFIX, tenant_of
 
 KEYLESS = ("/api/v1/healthz", "/openapi.json")
+METRICS = "/metrics"
 DOWNLOADS = "/api/v1/downloads/"  # a signature stands for the key
 
 
@@ -39,6 +40,8 @@ class Gate:
 
     def _authenticate(self, request: Request) -> str:
         key = request.headers.get("x-api-key") or request.headers.get("authorization", "").removeprefix("Bearer ")
+        if not key and request.scope["path"] == METRICS:  # on a server without keys, a scraper needs none
+            key = PREFIX
         # By the name that was asked for too: a web page can point its own name at this machine.
         host = request.headers.get("host", "").rsplit(":", 1)[0].strip("[]")
         with self._service.database.read() as session:

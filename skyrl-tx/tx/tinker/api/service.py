@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import time
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -12,14 +11,15 @@ from sqlmodel import Session
 from starlette.concurrency import run_in_threadpool
 
 from tx.checkpoints.storage import Storage
-from tx.error import Gone, NotFound, TxError
-from tx.models.architecture import Architecture
+from tx.error import Gone, NotFound
 from tx.settings import Settings
+from tx.tinker.api.base_models import BaseModels
+from tx.tinker.api.monitoring import record_answer
 from tx.tinker.api.supervisor import Supervisor
 from tx.tinker.store import queue
 from tx.tinker.store.database import Database
 from tx.tinker.store.queue import Answer
-from tx.tinker.store.tables import ClientSession, Run, SamplingSession
+from tx.tinker.store.tables import ClientSession, Request, Run, SamplingSession
 
 _NOUNS = {ClientSession: "session", Run: "run", SamplingSession: "sampling session"}
 
@@ -27,35 +27,30 @@ _NOUNS = {ClientSession: "session", Run: "run", SamplingSession: "sampling sessi
 @dataclass(frozen=True)
 class Service:
     settings: Settings
-    architecture: Architecture
+    models: BaseModels
     database: Database
     storage: Storage
     engine: Supervisor
     signing_key: bytes
 
     @property
-    def max_length(self) -> int:
-        return self.settings.max_sequence_length or self.architecture.context
+    def chunk_bytes(self) -> int:
+        """The payload above which the SDK is told to split a call into several requests."""
+        return self.settings.max_request_bytes // 2
 
-    @property
-    def max_sample_length(self) -> int:
-        return min(self.max_length, self.settings.sample_cache_tokens)
-
-    @functools.cached_property
-    def tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
-        return AutoTokenizer.from_pretrained(self.architecture.folder, trust_remote_code=False)
-
-    def check_base_model(self, name: str | None) -> None:
-        if name not in (None, self.settings.base_model):
-            raise TxError(f"this server runs '{self.settings.base_model}', not {name!r}")
+    def abandon(self, reason: str, *conditions: Any) -> None:
+        """Fails the unanswered samples that meet the conditions, and has the engine stop them."""
+        with self.database.write() as session:
+            dropped = queue.abandon(session, reason, Request.kind == "sample", *conditions)
+        for work in dropped:
+            record_answer(work.id, work.tenant, work.base_model, work.kind, work.created, "cancelled", {})
+        self.engine.wake([work.id for work in dropped])
 
     async def answer_to(self, tenant: str, request_id: str, seconds: float) -> Answer | None:
         """Waits up to `seconds` for a request's answer. Returns None if it is not answered in that time."""
         deadline = time.monotonic() + seconds
         with self.engine.watch(request_id) as news:
-            while (request := await run_in_threadpool(self._request, tenant, request_id)).answered is None:
+            while (request := await run_in_threadpool(self.request, tenant, request_id)).answered is None:
                 if time.monotonic() >= deadline:
                     return None
                 with contextlib.suppress(TimeoutError):
@@ -63,7 +58,7 @@ class Service:
                 news.clear()
         return request
 
-    def _request(self, tenant: str, request_id: str) -> Answer:
+    def request(self, tenant: str, request_id: str) -> Answer:
         with self.database.read() as session:
             found = queue.answer_to(session, tenant, request_id)
         if found is None:

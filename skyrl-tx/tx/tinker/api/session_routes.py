@@ -1,4 +1,4 @@
-"""Routes for the server's health and capabilities, for sessions, and for retrieving futures."""
+"""Routes for the server's health, metrics and capabilities, for sessions, and for retrieving futures."""
 
 import json
 import time
@@ -6,16 +6,20 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Query, Response
 from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from sqlmodel import col, select
 from starlette.concurrency import run_in_threadpool
 
-from tx.tinker.api import bodies
+from tx.error import TxError
+from tx.tinker.api import bodies, monitoring
 from tx.tinker.api.answers import pass_output, sample_output
 from tx.tinker.api.service import Server, Tenant, check_unfinished, owned
 from tx.tinker.store import queue
-from tx.tinker.store.tables import ClientSession, Run, SamplingSession
+from tx.tinker.store.tables import ClientSession, Request, Run, SamplingSession
+from tx.tinker.store.usage import usage_by_tenant
 
 router = APIRouter(prefix="/api/v1")
+unprefixed = APIRouter()
 
 LONG_POLL_SECONDS = 30  # the SDK gives up at 45
 _PROTOBUF = {"forward": pass_output, "forward_backward": pass_output, "sample": sample_output}
@@ -32,6 +36,17 @@ async def health(server: Server) -> Response:
     return JSONResponse({"detail": "the engine is starting again; requests are queued meanwhile"}, 503)
 
 
+@unprefixed.get("/metrics")
+def metrics(server: Server) -> Response:
+    with server.database.read() as session:
+        usage = usage_by_tenant(session).values()
+        monitoring.QUEUED.set(queue.count_waiting(session))
+    monitoring.RUNS.set(sum(each.runs for each in usage))
+    monitoring.DISK_BYTES.set(sum(each.total for each in usage))
+    monitoring.ENGINE_READY.set(server.engine.ready)
+    return Response(generate_latest(monitoring.REGISTRY), media_type=CONTENT_TYPE_LATEST)
+
+
 @router.post("/client/config")
 async def client_config(server: Server) -> dict[str, Any]:
     return {
@@ -39,13 +54,13 @@ async def client_config(server: Server) -> dict[str, Any]:
         "parallel_fwdbwd_chunks": False,
         "fwdbwd_max_chunk_len": 2**20,  # a call that is one request fails whole
         "proto_compress_fwdbwd": True,
-        "fwdbwd_max_chunk_bytes_count": min(5_000_000, server.settings.max_request_bytes // 4),
+        "fwdbwd_max_chunk_bytes_count": server.chunk_bytes,
     }
 
 
 @router.post("/client/dynamic_config")
 async def dynamic_config() -> dict[str, Any]:
-    return {"sample_cancel_enabled": False}
+    return {"sample_cancel_enabled": True}
 
 
 @router.post("/telemetry")
@@ -56,8 +71,12 @@ async def telemetry() -> dict[str, str]:
 
 @router.get("/get_server_capabilities")
 async def capabilities(server: Server) -> dict[str, Any]:
-    model = {"model_name": server.settings.base_model, "max_context_length": server.max_sample_length}
-    return {"supported_models": [model | {"trainable": True, "sampleable": True}]}
+    listed = [
+        {"model_name": name, "max_context_length": model.max_sample_length, "trainable": True, "sampleable": True}
+        for model in server.models
+        for name in model.names
+    ]
+    return {"supported_models": listed}
 
 
 @router.post("/create_session")
@@ -79,7 +98,8 @@ def heartbeat(body: bodies.Heartbeat, server: Server, tenant: Tenant) -> dict[st
 def finish_session(session_id: IdInPath, server: Server, tenant: Tenant) -> None:
     with server.database.write() as session:
         owned(session, ClientSession, session_id, tenant).finished = True
-        queue.abandon_samples(session, session_id)
+    samplers = select(SamplingSession.id).where(SamplingSession.session_id == session_id)
+    server.abandon("its session finished", col(Request.owner).in_(samplers))
 
 
 @router.get("/sessions")
@@ -112,6 +132,14 @@ async def retrieve_future(body: bodies.Retrieve, server: Server, tenant: Tenant)
     if "error" in request.result or request.kind not in _PROTOBUF:
         return JSONResponse(request.result)
     return Response(await run_in_threadpool(_PROTOBUF[request.kind], request), media_type="application/x-protobuf")
+
+
+@router.post("/cancel_future")
+def cancel_future(body: bodies.AboutRequest, server: Server, tenant: Tenant) -> None:
+    """Stops a sample. One that has been answered keeps its answer."""
+    if (kind := server.request(tenant, body.request_id).kind) != "sample":
+        raise TxError(f"only a sample can be cancelled, and this request is a {kind}")
+    server.abandon("the request was cancelled", Request.id == body.request_id)
 
 
 def as_strings(metadata: dict[str, Any] | None) -> dict[str, str] | None:

@@ -6,13 +6,14 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from sqlalchemy.exc import SQLAlchemyError
 
 from tx.error import TxError
 from tx.models.architecture import Architecture
 from tx.settings import Settings
+from tx.tinker.api.monitoring import ENGINE_RESTARTS, record_answer
 from tx.tinker.store import queue
 from tx.tinker.store.database import Database
 
@@ -29,8 +30,9 @@ ALLOCATOR = {
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, architecture: Architecture, database: Database) -> None:
-        orders = {"settings": settings.model_dump(mode="json"), "architecture": architecture.model_dump(mode="json")}
+    def __init__(self, settings: Settings, models: Mapping[str, Architecture], database: Database) -> None:
+        described = {name: architecture.model_dump(mode="json") for name, architecture in models.items()}
+        orders = {"settings": settings.model_dump(mode="json"), "models": described}
         self._orders, self._database = json.dumps(orders).encode() + b"\n", database
         self._process: asyncio.subprocess.Process | None = None
         self._watchers: dict[str, set[asyncio.Event]] = {}
@@ -59,6 +61,7 @@ class Supervisor:
         while True:
             running = await self._listen()
             logger.warning("the engine died; starting another")
+            ENGINE_RESTARTS.inc()
             with contextlib.suppress(SQLAlchemyError):  # without its database, the request was not the cause
                 await asyncio.to_thread(self._blame, running)
             pause = 1
@@ -69,18 +72,19 @@ class Supervisor:
                     logger.error("%s; trying again in %d s", error, pause)
                     await asyncio.sleep(pause)
                     pause = min(2 * pause, 60)
-            for events in self._watchers.values():  # it may have answered without living to say so
-                for event in events:
-                    event.set()
+            for request_id in self._watchers:  # it may have answered without living to say so
+                self._notify(request_id)
 
     async def stop(self) -> None:
         if self._process is not None and self._process.returncode is None:
             self._process.kill()
             await self._process.wait()
 
-    def wake(self) -> None:
-        """Tells the engine that there are new requests. It may be called from any thread."""
+    def wake(self, answered: Sequence[str] = ()) -> None:
+        """Tells the engine that the queue has changed, and the watchers of `answered` too. Any thread may call it."""
         self._loop.call_soon_threadsafe(self._wake)
+        for request_id in answered:
+            self._loop.call_soon_threadsafe(self._notify, request_id)
 
     @contextlib.contextmanager
     def watch(self, request_id: str) -> Iterator[asyncio.Event]:
@@ -98,6 +102,10 @@ class Supervisor:
         if self.ready and self._process is not None and (pipe := self._process.stdin) and not pipe.is_closing():
             pipe.write(b"!")
 
+    def _notify(self, request_id: str) -> None:
+        for event in self._watchers.get(request_id, ()):
+            event.set()
+
     async def _listen(self) -> list[str]:
         """Handles the engine's messages until it dies, and returns the ids of the requests that it was running."""
         assert self._process is not None and self._process.stdout is not None
@@ -105,8 +113,9 @@ class Supervisor:
         while (line := await self._process.stdout.readline()).endswith(b"\n"):
             message = json.loads(line)
             running = message.get("running", running)
-            for event in self._watchers.get(message.get("answered", ""), ()):
-                event.set()
+            if answered := message.get("answered"):
+                record_answer(**answered)
+                self._notify(answered["id"])
         self.ready = False
         await self._process.wait()
         return running

@@ -14,14 +14,19 @@ from tinker.proto import tinker_public_pb2 as proto
 
 from tx.checkpoints.peft_files import parse_recipients
 from tx.error import TxError
+from tx.models.adapter import LoraConfig, parameter_count
 from tx.tinker.api import bodies
 from tx.tinker.api.answers import samples_of
-from tx.tinker.api.datums import DatumReader, loss_config
+from tx.tinker.api.base_models import ServedModel
+from tx.tinker.api.datums import DatumReader, loss_config, payload_bytes
 from tx.tinker.api.service import Server, Service, Tenant, check_unfinished, owned
 from tx.tinker.store import checkpoints, queue
 from tx.tinker.store.tables import Request, Run
+from tx.tinker.store.usage import check_quota
 
 router = fastapi.APIRouter(prefix="/api/v1")
+
+STATE_BYTES = 12  # a parameter: its weight and two moments, in float32
 
 type Future = dict[str, str]
 
@@ -35,9 +40,11 @@ def create_model(body: bodies.CreateModel, server: Server, tenant: Tenant) -> Fu
     with server.database.write() as session:
         check_unfinished(session, body.session_id, tenant)
         if (request_id := queue.sent_before(session, run_id, 0, "create_model")) is None:
-            _add_run(session, server, tenant, body, lora.model_dump(exclude={"seed", "type"}), lora.seed)
-            request = Request(tenant=tenant, owner=run_id, seq_id=0, kind="create_model", arguments={}, open=False)
-            request.answered, request.result = time.time(), {"type": "create_model", "model_id": run_id}
+            model = server.models.get(body.base_model)
+            run = _add_run(session, server, tenant, body, model, _lora_for(server, model, lora), lora.seed)
+            request = _request(run, 0, "create_model", {})
+            request.open, request.answered = False, time.time()
+            request.result = {"type": "create_model", "model_id": run_id}
             session.add(request)
             request_id = request.id
     return {"request_id": request_id, "model_id": run_id}
@@ -54,9 +61,11 @@ def load_weights(body: bodies.LoadWeights, server: Server, tenant: Tenant) -> Fu
                 raise TxError(f"{body.path} is for downloading; load one from save_state or save_weights_for_sampler")
             if body.optimizer and found.kind != "weights":
                 raise TxError(f"{body.path} has no optimizer state; only save_state keeps it")
-            _add_run(session, server, tenant, body, session.get_one(Run, found.run_id).lora, 0)
+            source = session.get_one(Run, found.run_id)
+            model = server.models.behind(source.base_model, body.base_model, body.path)
+            run = _add_run(session, server, tenant, body, model, LoraConfig(**source.lora), 0)
             arguments = {"path": body.path, "location": found.location, "optimizer": body.optimizer}
-            request = Request(tenant=tenant, owner=run_id, seq_id=0, kind="load_weights", arguments=arguments)
+            request = _request(run, 0, "load_weights", arguments)
             request_id = queue.submit(session, request, server.settings.max_queue_depth)
     server.engine.wake()
     return {"request_id": request_id, "model_id": run_id}
@@ -65,8 +74,9 @@ def load_weights(body: bodies.LoadWeights, server: Server, tenant: Tenant) -> Fu
 @router.post("/get_info")
 def get_info(body: bodies.AboutRun, server: Server, tenant: Tenant) -> dict[str, Any]:
     with server.database.read() as session:
-        run, name = owned(session, Run, body.model_id, tenant), server.settings.base_model
-    data = {"arch": server.architecture.family, "model_name": name, "tokenizer_id": name}
+        run = owned(session, Run, body.model_id, tenant)
+    model, name = server.models.get(run.base_model), run.base_model
+    data = {"arch": model.architecture.family, "model_name": name, "tokenizer_id": model.tokenizer_id}
     return {"model_id": run.id, "model_name": name, "model_data": data, "is_lora": True, "lora_rank": run.lora["rank"]}
 
 
@@ -113,17 +123,51 @@ def _run_id(body: bodies.NewRun) -> str:
     return f"{body.session_id}:train:{body.model_seq_id}"
 
 
+def _lora_for(server: Service, model: ServedModel, asked: bodies.Lora) -> LoraConfig:
+    """Returns the config of a new adapter.
+
+    A tied unembedding gets no adapter by default, unless nothing else is trained. The cookbook cannot export one: it
+    would merge it into the embedding too, and names it in a way that peft does not load.
+    """
+    config = LoraConfig(**asked.model_dump(exclude={"seed", "type"}))
+    if model.architecture.tied and (asked.train_attn or asked.train_mlp) and not server.settings.adapt_tied_unembedding:
+        return config.model_copy(update={"train_unembed": False})
+    return config
+
+
 def _add_run(
-    session: Session, server: Service, tenant: str, body: bodies.NewRun, lora: dict[str, Any], seed: int | None
-) -> None:
-    server.check_base_model(body.base_model)
-    if lora["rank"] > server.settings.max_lora_rank:
-        raise TxError(f"the rank {lora['rank']} is over the server's max_lora_rank, {server.settings.max_lora_rank}")
+    session: Session,
+    server: Service,
+    tenant: str,
+    body: bodies.NewRun,
+    model: ServedModel,
+    lora: LoraConfig,
+    seed: int | None,
+) -> Run:
+    if lora.rank > server.settings.max_lora_rank:
+        raise TxError(f"the rank {lora.rank} is over the server's max_lora_rank, {server.settings.max_lora_rank}")
     if session.get(Run, _run_id(body)) is not None:
         raise TxError(f"the run {_run_id(body)} exists")
-    seed = secrets.randbits(63) if seed is None else seed % 2**63
-    given: dict[str, Any] = {"session_id": body.session_id, "user_metadata": body.user_metadata or {}}
-    session.add(Run(id=_run_id(body), tenant=tenant, lora=lora, seed=seed, **given))
+    # The room is set aside now, so that a quota never refuses a step.
+    size = STATE_BYTES * parameter_count(model.architecture, lora)
+    check_quota(session, tenant, server.settings.max_disk_bytes, "a run of this rank", size)
+    run = Run(
+        id=_run_id(body),
+        tenant=tenant,
+        session_id=body.session_id,
+        base_model=model.name,
+        lora=lora.model_dump(),
+        seed=secrets.randbits(63) if seed is None else seed % 2**63,
+        user_metadata=body.user_metadata or {},
+        state_bytes=size,
+    )
+    session.add(run)
+    return run
+
+
+def _request(run: Run, seq_id: int, kind: str, arguments: dict[str, Any], tensors: bytes | None = None) -> Request:
+    source: dict[str, Any] = {"tenant": run.tenant, "owner": run.id, "base_model": run.base_model}
+    return Request(seq_id=seq_id, kind=kind, arguments=arguments, tensors=tensors, **source)
 
 
 def _forward_backward(data: bytes, server: Service, tenant: str) -> Future:
@@ -133,7 +177,9 @@ def _forward_backward(data: bytes, server: Service, tenant: str) -> Future:
         raise TxError("the body is not a ForwardBackwardRequest in protobuf; tx needs SDK 0.43") from error
     if not re.fullmatch(bodies.ID_PATTERN, request.model_id) or request.seq_id < 1:
         raise TxError("the request needs a model_id, and a seq_id from 1 on")
-    config, samples = loss_config(request), functools.cache(functools.partial(_samples, server, tenant))
+    with server.database.read() as session:
+        run = owned(session, Run, request.model_id, tenant)
+    model, samples = server.models.get(run.base_model), functools.cache(functools.partial(_samples, server, tenant))
 
     def recorded(sequence_id: str) -> dict[str, Any]:
         parsed = re.fullmatch(r"([0-9a-f]{32}):([0-9]{1,4})", sequence_id)
@@ -142,10 +188,22 @@ def _forward_backward(data: bytes, server: Service, tenant: str) -> Future:
             raise TxError(f"this key sampled no sequence {sequence_id!r} with record_stability_info in the last day")
         return found[0]
 
-    tensors, widths = DatumReader(request, server, recorded).read()
     kind = "forward" if request.forward_only else "forward_backward"
-    arguments = {"loss": request.loss_fn, "config": config, "widths": widths}
-    return _enqueue(server, tenant, request.model_id, request.seq_id, kind, arguments, queue.pack(tensors))
+    sizes = [0] if request.forward_only else [*map(payload_bytes, request.data)] or [0]
+    # The SDK does not mark the parts of a call that it splits. It begins one where a datum would overfill the last.
+    follows = request.seq_id == run.last_seq_id + 1 and run.last_pass_bytes > 0 and sizes[0] > 0
+    arguments: dict[str, Any] = {"continues": follows and run.last_pass_bytes + sizes[0] > server.chunk_bytes}
+    enqueue = functools.partial(_enqueue, server, tenant, run.id, request.seq_id, kind, size=sum(sizes))
+    try:
+        config = loss_config(request)
+        tensors, widths = DatumReader(request, model, server.settings.max_request_bytes, recorded).read()
+    except TxError as error:
+        # The engine must know of it too: to drop the gradient of the call's earlier parts, and to fail its later ones.
+        future = enqueue(arguments | {"refusal": str(error).encode(errors="replace").decode()[:2000]})
+        if arguments["continues"]:
+            return future
+        raise
+    return enqueue(arguments | {"loss": request.loss_fn, "config": config, "widths": widths}, queue.pack(tensors))
 
 
 def _samples(server: Service, tenant: str, request_id: str) -> list[dict[str, Any]]:
@@ -161,18 +219,27 @@ def _save(server: Service, tenant: str, body: bodies.Save, kind: str, makes: str
 
 
 def _enqueue(
-    server: Service, tenant: str, run_id: str, seq_id: int, kind: str, arguments: Any, tensors: bytes | None = None
+    server: Service,
+    tenant: str,
+    run_id: str,
+    seq_id: int,
+    kind: str,
+    arguments: dict[str, Any],
+    tensors: bytes | None = None,
+    *,
+    size: int = 0,
 ) -> Future:
     with server.database.write() as session:
         run = owned(session, Run, run_id, tenant)
         if (request_id := queue.sent_before(session, run_id, seq_id, kind)) is None:
             check_unfinished(session, run.session_id, tenant)
+            if run.ended:
+                raise TxError(f"the run {run_id} only holds a copy; load its checkpoint to train from it")
+            server.models.get(run.base_model)
             if seq_id <= run.last_seq_id:
                 raise TxError(f"seq_id {seq_id} came after {run.last_seq_id}; a run's requests must be sent in order")
-            request = Request(
-                tenant=tenant, owner=run_id, seq_id=seq_id, kind=kind, arguments=arguments, tensors=tensors
-            )
+            request = _request(run, seq_id, kind, arguments, tensors)
             request_id = queue.submit(session, request, server.settings.max_queue_depth)
-            run.last_seq_id, run.last_request = seq_id, time.time()
+            run.last_seq_id, run.last_pass_bytes, run.last_request = seq_id, size, time.time()
     server.engine.wake()
     return {"request_id": request_id, "model_id": run_id}

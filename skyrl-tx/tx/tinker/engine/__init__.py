@@ -1,1 +1,1 @@
-"""The process that holds the model. It may be killed at any moment."""
+"""The process that holds the models. It may be killed at any moment."""

@@ -27,8 +27,8 @@ def main() -> None:
     try:
         with filelock.FileLock(home / "engine.lock", timeout=60):  # the last server's engine may still be exiting
             configure_jax(home / "compiled")
-            model = load_model(Architecture(**link.orders["architecture"]), settings)
-            engine = Engine(EngineContext(settings, Database(home), Storage(home), link), model)
+            models = {name: load_model(Architecture(**each), settings) for name, each in link.orders["models"].items()}
+            engine = Engine(EngineContext(settings, Database(home), Storage(home), link), models)
             link.send(ready=True)
             engine.run()
     except (TxError, filelock.Timeout) as error:

@@ -12,19 +12,21 @@ from sqlmodel import Session, col, update
 from tx.checkpoints.peft_files import encrypted, peft_files
 from tx.checkpoints.state_file import STATE_FILE, encode_state
 from tx.error import TxError
-from tx.models.architecture import Architecture
 from tx.tinker.engine.context import EngineContext
 from tx.tinker.engine.live_states import LiveStates
 from tx.tinker.store.checkpoints import IDLE_SAMPLER_SECONDS, named
 from tx.tinker.store.queue import Work
 from tx.tinker.store.tables import Checkpoint, Run, SamplingSession
+from tx.tinker.store.usage import check_quota
 from tx.training.optimizer import adamw_step
 from tx.training.state import AdamParams, TrainingState
 
+COOKBOOK_DOWNLOAD = "tinker_cookbook.weights.download"  # how it labels the run that it exports a checkpoint through
+
 
 class Barriers:
-    def __init__(self, context: EngineContext, states: LiveStates, architecture: Architecture) -> None:
-        self._context, self._states, self._architecture = context, states, architecture
+    def __init__(self, context: EngineContext, states: LiveStates) -> None:
+        self._context, self._states = context, states
 
     def run(self, work: Work) -> None:
         {"optim_step": self._step, "load_weights": self._load}.get(work.kind, self._save)(work)
@@ -36,8 +38,7 @@ class Barriers:
             try:
                 state, norm = adamw_step(state, AdamParams(**work.arguments), scale)
             except TxError as error:
-                cleared = dataclasses.replace(state, gradient={}, examples=0)
-                self._states.replace(work, cleared, {"error": str(error), "category": "user"})
+                self._states.drop_gradient(work, self._context.failure(work, error))
                 return
         self._states.replace(work, state, {"metrics": {"grad_norm:mean": norm, "examples:sum": examples}})
 
@@ -55,6 +56,9 @@ class Barriers:
             remedy = "pass overwrite=True" if kind == "weights" else "delete it first"
             raise TxError(f"{older.path} exists; choose another name, or {remedy}")
         files = self._files(work, kind)
+        with self._context.database.read() as session:
+            size, replaces = sum(map(len, files.values())), older.id if older else ""
+            check_quota(session, work.tenant, settings.max_disk_bytes, "this checkpoint", size, replaces=replaces)
         root = settings.checkpoint_dir if settings.checkpoint_dir and name is not None else "checkpoints"
         checkpoint = Checkpoint(
             id=work.id,  # so that a second try overwrites the files of the first
@@ -83,7 +87,10 @@ class Barriers:
             return {STATE_FILE: encode_state(dataclasses.replace(state, gradient={}, examples=0))}
         if kind == "sampler_weights":
             return {STATE_FILE: encode_state(TrainingState(state.adapter))}
-        files = peft_files(state.adapter, self._architecture, self._context.settings.base_model)
+        with self._context.database.read() as session:
+            for_cookbook = session.get_one(Run, work.owner).user_metadata.get("created_by") == COOKBOOK_DOWNLOAD
+        architecture = self._states.architectures[work.base_model]
+        files = peft_files(state.adapter, architecture, work.base_model, stacked=for_cookbook)
         return encrypted(files, keys) if (keys := work.arguments["recipients"]) else files
 
 
@@ -100,6 +107,7 @@ def _open_sampling_session(session: Session, work: Work) -> None:
             id=work.arguments["sampling_session_id"],
             tenant=work.tenant,
             session_id=session.get_one(Run, work.owner).session_id,
+            base_model=work.base_model,
             checkpoint_id=work.id,
             follows=follows,
         )

@@ -47,22 +47,39 @@ class EngineContext:
         """Answers a request in one transaction with the block's changes: both are committed, or neither is."""
         with self.database.write() as session:
             yield session
-            queue.answer(session, work, result, tensors or {}, close=close)
-        self.link.send(answered=work.id)
+            first = queue.answer(session, work, result, tensors or {}, close=close)
+        if first:
+            self._report(work, result, tensors or {})
 
     def answer(self, work: Work, result: dict[str, Any], tensors: Arrays | None = None, *, close: bool = True) -> None:
         with self.answering(work, result, tensors, close=close):
             pass
 
     def fail(self, work: Work, error: Exception) -> None:
+        result = self.failure(work, error)
+        with self.database.write() as session:
+            first = queue.fail(session, work, result)
+        if first:
+            self._report(work, result, {})
+
+    @staticmethod
+    def failure(work: Work, error: Exception) -> dict[str, Any]:
+        """Returns the answer that tells a client of `error`."""
         if isinstance(error, SQLAlchemyError):
             raise error  # whether it was committed is unknown; a new engine will read the truth
         if isinstance(error, TxError):
-            message, category = str(error), "user"
-        else:
-            logger.error("%s of %s failed", work.kind, work.owner, exc_info=error)
-            reason = error.strerror if isinstance(error, OSError) and error.strerror else str(error)[:300]
-            message, category = f"the server could not run {work.kind}: {type(error).__name__}: {reason}", "server"
-        with self.database.write() as session:
-            queue.fail(session, work, message, category)
-        self.link.send(answered=work.id)
+            return {"error": str(error), "category": "user"}
+        logger.error("%s of %s failed", work.kind, work.owner, exc_info=error)
+        reason = error.strerror if isinstance(error, OSError) and error.strerror else str(error)[:300]
+        return {
+            "error": f"the server could not run {work.kind}: {type(error).__name__}: {reason}",
+            "category": "server",
+        }
+
+    def _report(self, work: Work, result: dict[str, Any], tensors: Arrays) -> None:
+        """Tells the API process of an answer, for the client that waits and for the metrics."""
+        tokens = {work.kind: int(tensors["lengths"].sum())} if tensors else {}
+        tokens |= {"prompt": result["prompt_tokens"]} if "prompt_tokens" in result else {}
+        outcome = f"{result['category']}_error" if "error" in result else "ok"
+        facts = {name: getattr(work, name) for name in ("id", "tenant", "base_model", "kind", "created")}
+        self.link.send(answered=facts | {"outcome": outcome, "tokens": tokens})

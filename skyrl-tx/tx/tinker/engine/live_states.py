@@ -4,10 +4,13 @@ A state is written at each step. A gradient is written only when it must leave m
 open, and a new engine runs them again.
 """
 
+import dataclasses
 import logging
 from collections import OrderedDict
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from sqlmodel import Session, col, select
 
 from tx.checkpoints.state_file import STATE_FILE, encode_state
@@ -18,7 +21,7 @@ from tx.tinker.engine.context import EngineContext
 from tx.tinker.store import queue
 from tx.tinker.store.queue import Work
 from tx.tinker.store.tables import Run, new_id
-from tx.training.job import Job, add_into
+from tx.training.job import Job
 from tx.training.state import TrainingState
 
 logger = logging.getLogger(__name__)
@@ -27,8 +30,8 @@ FOLDER = "live"
 
 
 class LiveStates:
-    def __init__(self, context: EngineContext, architecture: Architecture) -> None:
-        self._context, self._architecture = context, architecture
+    def __init__(self, context: EngineContext, architectures: Mapping[str, Architecture]) -> None:
+        self._context, self.architectures = context, architectures
         self._held: OrderedDict[str, TrainingState] = OrderedDict()
         self._unwritten: dict[str, int] = {}  # the last seq_id in a gradient that is only in memory
         self._remove_strays()
@@ -40,20 +43,28 @@ class LiveStates:
         """
         with self._context.database.read() as session:
             run = session.get_one(Run, run_id)
+        if run.ended:
+            raise TxError(f"the run {run_id} has ended")
         if run.error is not None and not (to_save and run.state_location):
             raise TxError(f"the run {run_id} cannot go on: {run.error}")
         if run_id in self._held:
             state = self._held[run_id]
         elif run.state_location is None:
-            state = TrainingState(new_adapter(self._architecture, LoraConfig(**run.lora), run.seed))
+            state = TrainingState(new_adapter(self.architectures[run.base_model], LoraConfig(**run.lora), run.seed))
         else:
             state = self._context.read_state(run.state_location, f"the state of the run {run_id}")
         self._hold(run_id, state)
         return state
 
     def add_gradient(self, work: Work, job: Job) -> None:
+        """Adds a finished job's gradient to its run's: all of it or, if that fails, none."""
         state = self.get(work.owner)
-        state.gradient, state.examples = add_into(state.gradient, job.gradient), state.examples + len(job.lengths)
+        held = state.gradient
+        with np.errstate(over="ignore"):
+            sums = {name: held[name] + tensor if name in held else tensor for name, tensor in job.gradient.items()}
+        if not all(np.isfinite(tensor).all() for tensor in sums.values()):
+            raise TxError("the gradient overflows, so this request added nothing; check its inputs")
+        state.gradient, state.examples = held | sums, state.examples + len(job.lengths)
         self._unwritten[work.owner] = work.seq_id
 
     def replace(self, work: Work, state: TrainingState, result: dict[str, Any]) -> None:
@@ -64,9 +75,16 @@ class LiveStates:
         self._settle(work.owner, before)
         self._hold(work.owner, state)
 
-    def forget(self, run_id: str) -> None:
-        self._held.pop(run_id, None)
-        self._unwritten.pop(run_id, None)
+    def drop_gradient(self, work: Work, result: dict[str, Any]) -> None:
+        """Clears a run's gradient, and answers the request that is the cause in the same commit."""
+        self.replace(work, dataclasses.replace(self.get(work.owner), gradient={}, examples=0), result)
+
+    def forget_ended(self) -> None:
+        with self._context.database.read() as session:
+            ended = session.exec(select(Run.id).where(col(Run.id).in_(self._held), col(Run.ended))).all()
+        for run_id in ended:
+            del self._held[run_id]
+            self._unwritten.pop(run_id, None)
 
     def _hold(self, run_id: str, state: TrainingState) -> None:
         self._held[run_id] = state

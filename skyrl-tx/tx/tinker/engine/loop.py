@@ -1,6 +1,7 @@
 """The engine's loop: take new requests, train one micro-batch, and then sample for as long as that took."""
 
 import time
+from collections.abc import Mapping
 
 from tx.error import TxError
 from tx.models.decoder import Model
@@ -16,9 +17,10 @@ MAX_CRASHES = 3
 
 
 class Engine:
-    def __init__(self, context: EngineContext, model: Model) -> None:
-        self._context, states = context, LiveStates(context, model.architecture)
-        self._training, self._sampling = TrainingLane(context, model, states), SamplingLane(context, model)
+    def __init__(self, context: EngineContext, models: Mapping[str, Model]) -> None:
+        states = LiveStates(context, {name: model.architecture for name, model in models.items()})
+        self._context, self._training = context, TrainingLane(context, models, states)
+        self._sampling = {name: SamplingLane(context, model) for name, model in models.items()}
         self._sweeper = Sweeper(context, states)
         self._last_number = 0
 
@@ -29,20 +31,23 @@ class Engine:
             if self._context.link.wait_for_work(0 if self._busy else max(0, self._sweeper.due - time.time())):
                 for work in self._fetch():
                     self._add(work)
+                for lane in self._sampling.values():
+                    lane.stop_abandoned()
             if time.time() >= self._sweeper.due:
                 self._sweeper.sweep()
             self._turn()
 
     @property
     def _busy(self) -> bool:
-        return bool(self._training.turns) or self._sampling.busy
+        return bool(self._training.turns) or any(lane.busy for lane in self._sampling.values())
 
     def _turn(self) -> None:
         start = time.monotonic()
         self._training.turn()
         until = 2 * time.monotonic() - start
-        while self._sampling.busy:
-            self._sampling.turn()
+        while busy := [lane for lane in self._sampling.values() if lane.busy]:
+            for lane in busy:
+                lane.turn()
             if time.monotonic() > until:
                 break
         self._context.link.running([])
@@ -76,4 +81,4 @@ class Engine:
         return found
 
     def _add(self, work: Work) -> None:
-        (self._sampling if work.kind == "sample" else self._training).turns.add(work)
+        (self._sampling[work.base_model] if work.kind == "sample" else self._training).turns.add(work)

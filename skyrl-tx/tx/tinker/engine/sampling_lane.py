@@ -1,9 +1,10 @@
-"""Schedules sampling requests. Tenants take turns to fill the free rows of the batch, one sample each."""
+"""Schedules a base model's samples. Tenants take turns to fill the free rows of the batch, one sample each."""
 
 import functools
 
 from tokenizers import Tokenizer
 
+from tx.error import TxError
 from tx.models.adapter import Adapter
 from tx.models.decoder import Model
 from tx.sampling.group import Group
@@ -11,6 +12,7 @@ from tx.sampling.params import SampleParams
 from tx.sampling.sampler import Sampler
 from tx.tinker.engine.context import EngineContext
 from tx.tinker.engine.turns import Turns
+from tx.tinker.store import queue
 from tx.tinker.store.queue import Work
 
 
@@ -39,9 +41,17 @@ class SamplingLane:
             if group.finished and not self.turns.is_head(work):
                 del self._begun[work.id]
                 if group.error is None:
-                    self._context.answer(work, {}, group.tensors())
+                    self._context.answer(work, {"prompt_tokens": len(group.prompt)}, group.tensors())
                 else:
                     self._context.fail(work, group.error)
+
+    def stop_abandoned(self) -> None:
+        """Stops the samples that have begun and were then cancelled. They leave the batch at the next turn."""
+        if self._begun:
+            with self._context.database.read() as session:
+                wanted = queue.still_open(session, self._begun)
+            for request_id in self._begun.keys() - wanted:
+                self._begun[request_id][1].error = TxError("the request was cancelled")
 
     def _admit(self, work: Work) -> bool:
         self._context.link.running([work.id])
@@ -52,7 +62,7 @@ class SamplingLane:
             try:
                 adapter = self._adapter(work.arguments["location"]) if work.arguments["location"] else None
                 params = SampleParams(**work.arguments["params"])
-                self._begun[work.id] = work, Group(adapter, tensors["prompt"], params)
+                self._begun[work.id] = work, Group(adapter, tensors["prompt"], params, tensors.get("targets"))
             except Exception as error:
                 self._context.fail(work, error)
                 self.turns.remove(work)

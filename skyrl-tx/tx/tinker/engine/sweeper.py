@@ -3,13 +3,13 @@
 import logging
 import time
 
-from sqlmodel import col, delete, exists, select, update
+from sqlalchemy.exc import SQLAlchemyError
+from sqlmodel import col, delete, update
 
 from tx.tinker.engine.context import EngineContext
 from tx.tinker.engine.live_states import LiveStates
-from tx.tinker.store import queue
-from tx.tinker.store.checkpoints import remove
-from tx.tinker.store.tables import Checkpoint, ClientSession, Request, Run
+from tx.tinker.store.cleanup import free_files
+from tx.tinker.store.tables import ClientSession, Request
 
 logger = logging.getLogger(__name__)
 
@@ -34,32 +34,10 @@ class Sweeper:
             if now - self._started > ANSWER_LIFE / 24:
                 old = (col(Request.answered) < now - ANSWER_LIFE, ~col(Request.open))
                 session.connection().execute(delete(Request).where(*old))
-        locations = self._end_runs()
-        with database.read() as session:
-            expired = session.exec(select(Checkpoint).where(col(Checkpoint.expires) <= now)).all()
         try:
-            for location in locations:
-                self._context.storage.delete(location)
-            for checkpoint in expired:
-                remove(database, self._context.storage, checkpoint)
+            free_files(database, self._context.storage)
+        except SQLAlchemyError:
+            raise
         except Exception as error:  # each file system has its own, and none should stop training
             logger.warning("cannot remove expired files: %s", error)
-
-    def _end_runs(self) -> list[str]:
-        """Ends the runs of finished sessions, and returns the locations of their states, to be deleted.
-
-        A run ends only once all its requests are answered. Its named checkpoints stay.
-        """
-        waiting = exists().where(col(Request.owner) == Run.id, col(Request.answered).is_(None))
-        query = select(Run).join(ClientSession, col(ClientSession.id) == Run.session_id)
-        query = query.where(col(ClientSession.finished), ~col(Run.ended), ~waiting)
-        locations = []
-        with self._context.database.write() as session:
-            for run in session.exec(query).all():
-                locations += [run.state_location] if run.state_location else []
-                run.state_location, run.ended = None, True
-                unnamed = (col(Checkpoint.run_id) == run.id, col(Checkpoint.name).is_(None))
-                session.connection().execute(update(Checkpoint).where(*unnamed).values(expires=0))
-                queue.close_through(session, run.id, run.last_seq_id)
-                self._states.forget(run.id)
-        return locations
+        self._states.forget_ended()

@@ -36,7 +36,16 @@ def at_path(session: Session, tenant: str, path: str, *, own: bool = False) -> C
 
 
 def remove(database: Database, storage: Storage, checkpoint: Checkpoint) -> None:
-    """Deletes an expired checkpoint's files and row. The row goes last, so a removal cut short is finished later."""
-    storage.delete(checkpoint.location)
+    """Deletes an expired checkpoint's row, and its files unless a copy shares them.
+
+    The row goes last, so a removal cut short is finished later.
+    """
+    with database.write() as session:
+        session.get(Checkpoint, checkpoint.id, with_for_update=True)  # waits for a copy that is being made of it
+        shared = session.exec(
+            select(Checkpoint.id).where(Checkpoint.location == checkpoint.location, unexpired())
+        ).first()
+    if shared is None:
+        storage.delete(checkpoint.location)
     with database.write() as session:
         session.connection().execute(delete(Checkpoint).where(col(Checkpoint.id) == checkpoint.id))

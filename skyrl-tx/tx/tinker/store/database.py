@@ -18,7 +18,7 @@ URL_VARIABLE = "TX_DATABASE_URL"
 
 class Database:
     def __init__(self, state_dir: Path) -> None:
-        self._engine = _connect(_url(state_dir))
+        self._state_dir, self._engine = state_dir, _connect(_url(state_dir))
         self._writer = self._engine.execution_options(writes=True)
         self._writing = threading.Lock()
 
@@ -43,7 +43,7 @@ class Database:
         options.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
         try:
             with self._writer.begin() as connection:
-                options.attributes["connection"] = connection
+                options.attributes.update(connection=connection, state_dir=self._state_dir)
                 command.upgrade(options, "head")
         except util.CommandError as error:
             raise TxError(f"the database was written by a newer tx; upgrade this one ({error})") from error

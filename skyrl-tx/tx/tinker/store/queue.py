@@ -11,7 +11,7 @@ from sqlalchemy import bindparam
 from sqlmodel import Session, col, func, select, update
 
 from tx.error import Busy, TxError
-from tx.tinker.store.tables import Request, Run, SamplingSession
+from tx.tinker.store.tables import Request, Run
 
 type Arrays = Mapping[str, np.ndarray]
 
@@ -25,6 +25,8 @@ class Work(NamedTuple):
     owner: str
     seq_id: int
     kind: str
+    base_model: str
+    created: float
     arguments: dict[str, Any]
     crashes: int
     answered: float | None
@@ -50,6 +52,8 @@ _OPEN = _columns(Work).where(col(Request.open), col(Request.number) > bindparam(
 _ANSWER = _columns(Answer).where(_WITH_ID, _OF_TENANT)
 _TENSORS = select(Request.tensors).where(_WITH_ID)
 _UPDATE = update(Request).where(col(Request.id) == bindparam("key"))
+_FIRST_ANSWER = _UPDATE.where(col(Request.answered).is_(None))
+_STILL_OPEN = select(Request.id).where(col(Request.open), col(Request.id).in_(bindparam("ids", expanding=True)))
 
 
 def pack(arrays: Arrays) -> bytes:
@@ -79,22 +83,39 @@ def open_after(session: Session, number: int) -> list[Work]:
     return [Work(*row) for row in session.connection().execute(_OPEN, {"after": number})]
 
 
+def still_open(session: Session, ids: Collection[str]) -> set[str]:
+    return set(session.connection().execute(_STILL_OPEN, {"ids": list(ids)}).scalars())
+
+
+def succeeded(session: Session, owner: str, seq_id: int) -> bool:
+    result = session.exec(select(Request.result).where(Request.owner == owner, Request.seq_id == seq_id)).first()
+    return result is not None and "error" not in result
+
+
+def count_waiting(session: Session) -> int:
+    return session.exec(select(func.count()).where(col(Request.answered).is_(None))).one()
+
+
 def answer_to(session: Session, tenant: str, request_id: str) -> Answer | None:
     found = session.connection().execute(_ANSWER, {"key": request_id, "tenant": tenant}).first()
     return None if found is None else Answer(*found)
 
 
 def tensors_of(session: Session, work: Work) -> dict[str, np.ndarray]:
-    return unpack(session.connection().execute(_TENSORS, {"key": work.id}).scalar_one())
+    return unpack(session.connection().execute(_TENSORS, {"key": work.id}).scalar())
 
 
-def answer(session: Session, work: Work, result: dict[str, Any], tensors: Arrays, *, close: bool) -> None:
-    """Stores a request's answer, and with `close` closes the request. If it was answered before, that answer stands."""
-    values: dict[str, Any] = {"open": False, "tensors": None} if close else {}
-    if work.answered is None:
-        values |= {"answered": time.time(), "result": result, "result_tensors": pack(tensors) if tensors else None}
-    if values:
-        session.connection().execute(_UPDATE, {"key": work.id, **values})
+def answer(session: Session, work: Work, result: dict[str, Any], tensors: Arrays, *, close: bool) -> bool:
+    """Stores a request's answer, and with `close` closes the request.
+
+    If it was answered before, or cancelled meanwhile, that answer stands, and this returns False.
+    """
+    execute, closing = session.connection().execute, {"open": False, "tensors": None} if close else {}
+    values = {"answered": time.time(), "result": result, "result_tensors": pack(tensors) if tensors else None}
+    first = bool(execute(_FIRST_ANSWER, {"key": work.id, **values, **closing}).rowcount)
+    if close and not first:
+        execute(_UPDATE, {"key": work.id, **closing})
+    return first
 
 
 def close_through(session: Session, run_id: str, seq_id: int) -> None:
@@ -102,23 +123,26 @@ def close_through(session: Session, run_id: str, seq_id: int) -> None:
     session.connection().execute(update(Request).where(*settled).values(open=False, tensors=None))
 
 
-def fail(session: Session, work: Work, message: str, category: str) -> None:
-    answer(session, work, {"error": message, "category": category}, {}, close=True)
+def fail(session: Session, work: Work, result: dict[str, Any]) -> bool:
     if work.answered is not None or work.kind == "load_weights":
         # Its client was told that this had worked, or has no weights at all. Going on would train the wrong thing.
         run = session.get_one(Run, work.owner)
-        run.error = run.error or f"its {work.kind} with seq_id {work.seq_id} could not be carried out: {message}"
+        run.error = (
+            run.error or f"its {work.kind} with seq_id {work.seq_id} could not be carried out: {result['error']}"
+        )
+    return answer(session, work, result, {}, close=True)
 
 
-def abandon_samples(session: Session, session_id: str) -> None:
-    """Fails a finished session's unanswered sampling requests, since nobody waits for them.
+def abandon(session: Session, reason: str, *conditions: Any) -> list[Work]:
+    """Fails the unanswered requests that meet the conditions, since nobody waits for them, and returns them.
 
-    Their tensors are dropped, and the engine skips a request that has none.
+    Their tensors are dropped. The engine skips a sample that has none, and stops one that it has begun.
     """
-    samplers = select(SamplingSession.id).where(SamplingSession.session_id == session_id)
-    waiting = update(Request).where(col(Request.owner).in_(samplers), col(Request.answered).is_(None))
-    result = {"error": "its session finished", "category": "user"}
-    session.connection().execute(waiting.values(open=False, tensors=None, answered=time.time(), result=result))
+    waiting = update(Request).where(*conditions, col(Request.answered).is_(None))
+    result = {"error": reason, "category": "user"}
+    waiting = waiting.values(open=False, tensors=None, answered=time.time(), result=result)
+    rows = session.connection().execute(waiting.returning(*(getattr(Request, name) for name in Work._fields)))
+    return [Work(*row) for row in rows]
 
 
 def count_crash(session: Session, ids: Collection[str]) -> None:

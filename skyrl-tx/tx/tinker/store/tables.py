@@ -17,7 +17,7 @@ def _now() -> Any:
 
 
 class Fact(SQLModel, table=True):
-    """A named value that holds for the whole database, such as the base model and state folder that it belongs to."""
+    """A named value that holds for the whole database, such as the state folder that it belongs to."""
 
     name: str = Field(primary_key=True)
     value: str
@@ -45,13 +45,16 @@ class Run(SQLModel, table=True):
     id: str = Field(primary_key=True)
     tenant: str = Field(index=True)
     session_id: str = Field(index=True)
+    base_model: str
     lora: dict[str, Any] = Field(sa_type=JSON)
     seed: int = Field(sa_type=BigInteger)
     user_metadata: dict[str, Any] = Field(sa_type=JSON)
     state_location: str | None = None  # None: as the seed makes it
+    state_bytes: int = Field(sa_type=BigInteger)  # what its weights and moments take, once written
     error: str | None = None  # why it can take no more requests
     ended: bool = False  # with its session, so that its state is gone
     last_seq_id: int = Field(default=0, sa_type=BigInteger)
+    last_pass_bytes: int = Field(default=0, sa_type=BigInteger)  # of that request, if it was a forward_backward
     created: float = _now()
     last_request: float = _now()
 
@@ -62,7 +65,7 @@ class Checkpoint(SQLModel, table=True):
     run_id: str = Field(index=True)
     kind: str  # weights, sampler_weights or external_weights
     name: str | None  # None: only a sampling session refers to it
-    location: str
+    location: str = Field(index=True)  # copies share it
     files: dict[str, int] = Field(sa_type=JSON)  # their sizes in bytes
     user_metadata: dict[str, Any] = Field(sa_type=JSON)
     public: bool = False
@@ -78,6 +81,7 @@ class SamplingSession(SQLModel, table=True):
     id: str = Field(primary_key=True)
     tenant: str
     session_id: str = Field(index=True)
+    base_model: str
     checkpoint_id: str | None = None  # None: the base model
     path: str | None = None
     follows: str | None = Field(default=None, index=True)  # the run whose in-flight saves replace its checkpoint
@@ -104,6 +108,8 @@ class Request(SQLModel, table=True):
     owner: str  # a run or a sampling session
     seq_id: int = Field(sa_type=BigInteger)
     kind: str
+    base_model: str
+    created: float = _now()
     arguments: dict[str, Any] = Field(sa_type=JSON)
     tensors: bytes | None = Field(default=None, sa_type=LargeBinary)  # safetensors
     open: bool = Field(default=True, index=True)
