@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "skyrl-train"
-# On a real GPU the tests run side by side, and then each benchmark alone. Together these come to under eight minutes.
+# On a real GPU the tests run side by side, and then each benchmark alone. Together these come to under ten minutes.
 DEVICE_SECONDS, TEST_SECONDS, BENCHMARK_SECONDS = 30, 220, 100
 PRETEND_SECONDS = 900
 TAIL_LINES = 40
@@ -37,6 +37,7 @@ class Check:
     words: Sequence[str]  # for Python
     shows: str  # a pattern for what goes into the table; a check that prints none of it has failed
     seconds: float
+    for_tx: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,20 @@ def checks(pretend: bool) -> tuple[list[Check], list[Check]]:
     ]
 
 
+def tx_checks(pretend: bool) -> tuple[list[Check], list[Check]]:
+    """JAX has no pretend device, so there one check runs on the CPU. tx's own tests lower its programs for CUDA."""
+    script = str(PACKAGE.with_name("skyrl-tx") / "benchmarks" / "device.py")
+    cases = [("qwen3", "bfloat16")]
+    cases += [] if pretend else [("qwen3_5", "bfloat16"), ("qwen3_5_moe", "float32"), ("llama", "float32")]
+    where = ["--cpu"] if pretend else []
+    compared = [
+        Check(f"tx: {family} in {dtype}", [script, family, f"--dtype={dtype}", *where], "^gaps: .*", TEST_SECONDS, True)
+        for family, dtype in cases
+    ]
+    timed = Check("tx: speed", [script, "speed"], "^tokens a second: .*", BENCHMARK_SECONDS, True)
+    return compared, [] if pretend else [timed]
+
+
 _running: set[subprocess.Popen[bytes]] = set()
 
 
@@ -107,6 +122,9 @@ def stop(number: int, frame: object) -> None:
 def run(check: Check, pretend: bool) -> Result:
     words = [sys.executable, *(["-m", "pretend_cuda"] if pretend else []), *check.words]
     variables = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"}
+    if check.for_tx:
+        words = [os.environ["TX_PYTHON"], *check.words]
+        variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes most of the card from the other checks
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+", errors="replace") as log:
         variables["PYTEST_DEBUG_TEMPROOT"] = folder  # or one pytest would clear away another's folders
@@ -138,6 +156,7 @@ def main() -> None:
     options, for_mfu = parser.parse_known_args()
     together, alone = checks(options.pretend)
     alone[-1] = replace(alone[-1], words=[*alone[-1].words, *for_mfu])
+    together, alone = (ours + more for ours, more in zip((together, alone), tx_checks(options.pretend), strict=True))
     if options.pretend:
         compiler = ["--driver-only", "-m", "pretend_cuda.compile_kernels"]
         together.append(Check("our kernels compile", compiler, r"^binaries for sm_90.*", PRETEND_SECONDS))
