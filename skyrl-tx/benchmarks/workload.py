@@ -36,23 +36,37 @@ def seconds(call: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def main(url: str, model: str, repeats: str) -> None:
-    service, start = tinker.ServiceClient(base_url=url, api_key="tml-benchmark"), time.perf_counter()
-    trainer = settled(service.create_lora_training_client(model, rank=RANK))
-    times, calls = {"create": [time.perf_counter() - start]}, range(1 + int(repeats))
-    times["forward_backward"] = [
-        seconds(lambda: trainer.forward_backward(batch(), "cross_entropy").result()) for _ in calls
-    ]
-    times["optim_step"] = [seconds(lambda: trainer.optim_step(tinker.AdamParams(learning_rate=1e-6)).result())]
-    sampler = settled(trainer.create_sampling_client(trainer.save_weights_for_sampler("benchmark").result().path))
+def together(futures: list[Any]) -> list[Any]:
+    return [future.result() for future in futures]
+
+
+def main(url: str, model: str, tenants: str, repeats: str, *workloads: str) -> None:
+    """Each tenant has a key and an adapter of its own, and all send their request at once."""
+    services = [tinker.ServiceClient(base_url=url, api_key=f"tml-{at}") for at in range(int(tenants))]
+    start = time.perf_counter()
+    trainers = [settled(service.create_lora_training_client(model, rank=RANK)) for service in services]
+    times, calls, logprobs = {"create": [time.perf_counter() - start]}, range(1 + int(repeats)), []
+
+    def forward_backward() -> None:
+        outputs = together([trainer.forward_backward(batch(), "cross_entropy") for trainer in trainers])
+        logprobs.extend(outputs[0].loss_fn_outputs[0]["logprobs"].tolist())
 
     def sample() -> None:
-        prompt = tinker.ModelInput.from_ints(draw.choices(range(100, 40_000), k=PROMPT))  # new, so none is cached
-        reply = sampler.sample(prompt, SEQUENCES, tinker.SamplingParams(max_tokens=REPLY, seed=0, stop=[])).result()
-        assert [len(each.tokens) for each in reply.sequences] == [REPLY] * SEQUENCES
+        params = tinker.SamplingParams(max_tokens=REPLY, seed=0, stop=[])
+        # New prompts, so that none is cached.
+        prompts = [tinker.ModelInput.from_ints(draw.choices(range(100, 40_000), k=PROMPT)) for _ in samplers]
+        asked = [sampler.sample(prompt, SEQUENCES, params) for sampler, prompt in zip(samplers, prompts, strict=True)]
+        for reply in together(asked):
+            assert [len(each.tokens) for each in reply.sequences] == [REPLY] * SEQUENCES
 
-    times["sample"] = [seconds(sample) for _ in calls]
-    print(json.dumps(times))
+    if "forward_backward" in workloads:
+        times["forward_backward"] = [seconds(forward_backward) for _ in calls]
+        together([trainer.optim_step(tinker.AdamParams(learning_rate=1e-6)) for trainer in trainers])
+    if "sample" in workloads:
+        paths = [saved.path for saved in together([each.save_weights_for_sampler("benchmark") for each in trainers])]
+        samplers = [settled(each.create_sampling_client(path)) for each, path in zip(trainers, paths, strict=True)]
+        times["sample"] = [seconds(sample) for _ in calls]
+    print(json.dumps({"seconds": times, "logprobs": logprobs[:LENGTH]}))
 
 
 if __name__ == "__main__":
