@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import ctypes
 import platform
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 # Each thread that calls torch gets its own OpenMP team, and with more threads than cores every team sleeps between
 # operations instead of spinning. So the engine and the learner share one, and the event loop stays free for episodes.
@@ -23,6 +24,29 @@ async def compute[**Arguments, Result](
     global _jobs
     _jobs += 1
     return await asyncio.wrap_future(_THREAD.submit(function, *args, **kwargs))
+
+
+def in_thread[**Arguments, Result](
+    function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+) -> Future[Result]:
+    """Runs a function on a thread of its own. Unlike an executor's, one that is stuck does not hold up an exit."""
+    future = Future[Result]()
+
+    def run() -> None:
+        try:
+            future.set_result(function(*args, **kwargs))
+        except BaseException as error:
+            future.set_exception(error)
+
+    future.set_running_or_notify_cancel()
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def finished() -> Future[None]:
+    """The future of work that is done already."""
+    (future := Future[None]()).set_result(None)
+    return future
 
 
 async def until_idle(seconds: float) -> None:

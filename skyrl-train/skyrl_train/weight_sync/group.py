@@ -3,9 +3,12 @@
 Each engine has its own group: in a common one, an engine that died would leave all the others waiting.
 """
 
+import contextlib
+import os
 import socket
+import threading
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +19,8 @@ from torch import Tensor
 from skyrl_train.weight_sync.base import Message
 
 JOIN_SECONDS = 120.0
+_ON_ERROR, _CLEAN_UP_ONLY = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"
+_ENVIRONMENT = threading.Lock()
 
 
 class BroadcastGroup:
@@ -53,10 +58,12 @@ class BroadcastGroup:
         if card["backend"] == "nccl":
             options = kind.Options()
             options._timeout = self._timeout
+            with _outliving_errors():
+                self._backend = kind(store, self._rank, card["size"], options)
         else:
             options = kind._Options()
             options._timeout, options._devices = joining, [kind.create_device(hostname=self._address)]
-        self._backend = kind(store, self._rank, card["size"], options)
+            self._backend = kind(store, self._rank, card["size"], options)
 
     def start(self, tensors: Sequence[Tensor]) -> list[Any]:
         options = dist.BroadcastOptions()
@@ -71,6 +78,17 @@ class BroadcastGroup:
         if self._backend is not None:
             self._backend.abort()
         self._backend = self._store = None
+
+
+@contextlib.contextmanager
+def _outliving_errors() -> Iterator[None]:
+    """An NCCL group made in this block only aborts itself when its peer dies. By default it ends the process."""
+    with _ENVIRONMENT:
+        before, os.environ[_ON_ERROR] = os.environ.get(_ON_ERROR), _CLEAN_UP_ONLY
+        try:
+            yield
+        finally:
+            os.environ.pop(_ON_ERROR) if before is None else os.environ.update({_ON_ERROR: before})
 
 
 def address_toward(peer: str) -> tuple[socket.AddressFamily, str]:

@@ -7,6 +7,7 @@ bucket at a time.
 import asyncio
 import contextlib
 import json
+import math
 import shutil
 import time
 import uuid
@@ -21,6 +22,9 @@ from skyrl_train.compute import compute
 from skyrl_train.error import ConfigError, Error
 from skyrl_train.weight_sync.base import Files, Fleet, Message, Receiver, Send
 from skyrl_train.weight_sync.check import Digests, Held, SyncCheck, adapter_digests
+from skyrl_train.weight_sync.sender import ANSWER_SECONDS
+
+LAG_SECONDS, LAG_FACTOR = 20.0, 4  # an engine may take so much longer over a broadcast than the fastest
 
 
 @dataclass(frozen=True)
@@ -193,15 +197,34 @@ class BroadcastSync(_StreamSync):
     async def _on_both_sides(
         self, order: str, engines: list[Receiver], step: Callable[[Receiver], Awaitable[None]]
     ) -> None:
+        """Has the learner carry out an order while the engines take their step.
+
+        An engine whose machine is gone closes no socket. It is dropped once it is far behind the first that was done.
+        """
+        started, seconds = time.monotonic(), dict[Receiver, float]()
+
         async def engines_side(engine: Receiver) -> None:
             if engine in engines:
                 await step(engine)
+                seconds[engine] = time.monotonic() - started
 
         by_name = {self._groups[engine]["name"]: engine for engine in engines}
-        receiving = asyncio.ensure_future(self._fleet.each(engines_side))
+        receiving, pending = asyncio.ensure_future(self._fleet.each(engines_side)), [*by_name]
         try:
-            for name, why in (await self._route.order(order, groups=list(by_name)))["failed"].items():
-                self._fleet.drop(by_name[name], f"the learner's {order} failed: {why}")
+            while pending or not receiving.done():
+                if pending:
+                    answer, order = await self._route.order(order, groups=pending), "wait"
+                    for name, why in answer["failed"].items():
+                        self._fleet.drop(by_name[name], f"the learner could not reach it: {why}")
+                    pending = answer["pending"]
+                else:
+                    await asyncio.wait([receiving], timeout=ANSWER_SECONDS)
+                limit = LAG_SECONDS + LAG_FACTOR * min(seconds.values(), default=math.inf)
+                for engine in set(engines) - seconds.keys() if time.monotonic() - started > limit else ():
+                    self._fleet.drop(engine, f"it took over {limit:.0f} s for weights that other engines have")
+                if lost := [name for name in pending if by_name[name] not in self._fleet.receivers]:
+                    await self._route.order("leave", groups=[self._groups.pop(by_name[name])["name"] for name in lost])
+                    pending = [name for name in pending if name not in lost]
             await receiving
         finally:
             receiving.cancel()

@@ -3,13 +3,14 @@
 import functools
 import json
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from skyrl_train import storage
+from skyrl_train.compute import in_thread
 from skyrl_train.error import Error
 from skyrl_train.models.source import open_model
 from skyrl_train.models.stored_weights import StoredWeights
@@ -20,6 +21,10 @@ from skyrl_train.weight_sync.files import folder_size, write_bucket
 from skyrl_train.weight_sync.group import BroadcastGroup
 from skyrl_train.weight_sync.layout import Bucket, buckets, describe, size_of, stored_weights
 from skyrl_train.weight_sync.nccl import NcclGroup
+
+type Group = BroadcastGroup | NcclGroup
+
+ANSWER_SECONDS = 0.5  # after which an order that waits for engines answers, so that the run can give one up
 
 
 class Sender:
@@ -33,7 +38,8 @@ class Sender:
         self._stream: Iterator[Bucket] = iter(())
         self._bucket: Bucket = {}
         self._sent: Bucket = {}  # on the host: what the engines have, which the next delta is from
-        self._groups: dict[str, BroadcastGroup | NcclGroup] = {}
+        self._groups: dict[str, Group] = {}
+        self._transfers: dict[str, Future[object]] = {}  # each group's latest
 
     def __call__(self, order: Message) -> Message:
         orders: dict[str, Callable[..., Message]] = {
@@ -44,6 +50,7 @@ class Sender:
             "listen": self._listen,
             "connect": self._connect,
             "broadcast": self._broadcast,
+            "wait": self._wait,
             "leave": self._leave,
             "share": self._share,
             "digests": self._digests,
@@ -110,20 +117,25 @@ class Sender:
         return group.card
 
     def _connect(self, groups: list[str]) -> Message:
-        return {"failed": self._in_each(groups, lambda group: group.connect())}
+        return self._in_each(groups, lambda group: group.connect())
 
     def _broadcast(self, groups: list[str]) -> Message:
-        if not self._writes or not groups:
-            return {"failed": {}}
-        tensors = [tensor.to(self._groups[groups[0]].device) for tensor in self._bucket.values()]
-        started: dict[Any, list[Any]] = {}
-        failed = self._in_each(groups, lambda group: started.setdefault(group, group.start(tensors)))
-        waiting = [name for name in groups if name not in failed]
-        return {"failed": failed | self._in_each(waiting, lambda group: group.wait(started[group]))}
+        sends = self._writes and groups
+        tensors = [tensor.to(self._groups[groups[0]].device) for tensor in self._bucket.values()] if sends else []
+        return self._in_each(groups, lambda group: group.wait(group.start(tensors)))
+
+    def _wait(self, groups: list[str]) -> Message:
+        """Says in which groups the transfer has `failed` and why, and in which it is `pending`."""
+        transfers = {name: self._transfers[name] for name in groups if self._writes}
+        done = wait(transfers.values(), ANSWER_SECONDS).done
+        errors = {name: error for name, each in transfers.items() if each in done and (error := each.exception())}
+        failed = {name: str(error).partition("\n")[0] for name, error in errors.items()}
+        return {"failed": failed, "pending": [name for name, each in transfers.items() if each not in done]}
 
     def _leave(self, groups: list[str]) -> Message:
         for name in self._groups.keys() & groups:
-            self._groups.pop(name).close()
+            self._transfers.pop(name, None)
+            in_thread(self._groups.pop(name).close)  # gloo waits for a transfer that is stuck
         return {}
 
     def _share(self, folder: str, ranks: int) -> Message:
@@ -145,15 +157,25 @@ class Sender:
         _free_gpu_memory()
         return {"digests": digests}
 
-    def _in_each(self, groups: list[str], step: Callable[[BroadcastGroup | NcclGroup], object]) -> dict[str, str]:
-        """Runs a step in each group, and returns why it failed in some. A lost engine must not end the learner."""
-        failed = {}
+    def _in_each(self, groups: list[str], step: Callable[[Group], object]) -> Message:
+        """Starts a step in all groups at once, so that a lost engine holds up no other and cannot end the learner."""
         for name in groups if self._writes else ():
-            try:
-                step(self._groups[name])
-            except RuntimeError as error:
-                failed[name] = str(error).partition("\n")[0]
-        return failed
+            self._transfers[name] = _beside(self._groups[name], step)
+        return self._wait(groups)
+
+
+def _beside(group: Group, step: Callable[[Group], object]) -> Future[object]:
+    """Runs a step on a thread of its own, and on a GPU on a stream of its own, behind the work that is queued there."""
+    if group.device.type != "cuda":
+        return in_thread(step, group)
+    (stream := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
+
+    def on_stream() -> None:
+        torch.cuda.set_device(stream.device)
+        with torch.cuda.stream(stream):
+            step(group)
+
+    return in_thread(on_stream)
 
 
 @functools.lru_cache(maxsize=1)

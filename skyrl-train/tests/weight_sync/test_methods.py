@@ -3,17 +3,20 @@
 import asyncio
 import contextlib
 import functools
+import threading
 from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from servers import PROMPT, SyncedLearner, context_of, native_server, policy_on, until
+from servers import PATIENCE, PROMPT, SyncedLearner, context_of, native_server, policy_on, until
 
 from skyrl_gym.rollout import SamplingParams
 from skyrl_train.error import Error
 from skyrl_train.inference_engines.native.engine import NativeEngine
+from skyrl_train.inference_engines.server.weight_routes import WeightRoutes
 from skyrl_train.placement.launcher import LocalLauncher
+from skyrl_train.weight_sync import publisher
 
 SYNC, LORA = "generator.weight_sync_backend", "trainer.policy.model.lora"
 SMALL = "generator.weight_sync_bucket_mb=0.02"
@@ -126,6 +129,41 @@ async def test_an_engine_that_missed_a_sync_is_not_used_until_it_has_whole_weigh
                     await policy.publish(version)
                 assert (other.url in policy.router.urls) == (version >= back_at)
                 await asyncio.gather(policy.check(version), policy.check(version, PROMPT[1:]))
+
+
+@pytest.mark.parametrize("how", ["dies", "vanishes"])
+async def test_an_engine_lost_in_the_middle_of_a_broadcast_holds_up_no_other(
+    server, tiny_model, tmp_path, monkeypatch, how
+):
+    """One that vanishes with its machine closes no socket, and the sync's own deadline is past the test's."""
+    other, receive, thaw, buckets = native_server(tiny_model("llama")), WeightRoutes._receive, threading.Event(), []
+
+    def lost_at_the_second(routes, bucket):
+        buckets.extend([bucket] * (routes._group.card["name"] == group))
+        if buckets[1:] and buckets[1] is bucket:
+            thaw.wait(1000 if how == "vanishes" else 0)
+            routes._leave()
+        return receive(routes, bucket)
+
+    settings = [*METHODS["broadcast"], "generator.weight_sync_timeout=1000"]
+    with (
+        contextlib.closing(other),
+        policy_on([other, server("llama")], tiny_model("llama"), tmp_path, *settings) as policy,
+    ):
+        await policy.publish(1)
+        group = policy.sync._groups[policy.router.receivers[0]]["name"]
+        try:
+            with monkeypatch.context() as patch:
+                patch.setattr(WeightRoutes, "_receive", lost_at_the_second)
+                patch.setattr(publisher, "LAG_SECONDS", 3)
+                await asyncio.wait_for(policy.publish(2), PATIENCE)
+            assert policy.router.urls == [server("llama").url] and len(buckets) == 2
+            await policy.check(2)
+        finally:
+            thaw.set()
+        await policy.publish(3)
+        assert len(policy.router.urls) == 2
+        await asyncio.gather(policy.check(3), policy.check(3, PROMPT[1:]))
 
 
 async def test_a_delta_on_other_weights_is_refused(server, tiny_model, tmp_path):
