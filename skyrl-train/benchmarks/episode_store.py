@@ -22,6 +22,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
@@ -34,6 +35,7 @@ from skyrl_train.tracking.store import EpisodeStore, episode_files
 GROUPS, GROUP_SIZE, VOCABULARY = 4, 8, 30_000
 CHANCE = random.Random(0)
 WORDS = [" " + "".join(CHANCE.choices(string.ascii_lowercase, k=CHANCE.randint(1, 6))) for _ in range(VOCABULARY)]
+TEXTS = pa.array(WORDS)
 ZIPF = [*itertools.accumulate(1 / rank for rank in range(1, VOCABULARY + 1))]
 METRICS = ["eval/all/avg_score", "reward/avg_raw_reward", "rollout/reply_length", "timing/step", "timing/engine_idle"]
 METRICS += ["timing/learner_idle", "policy/loss", *(f"environment/figure{at}" for at in range(40))]
@@ -49,7 +51,7 @@ def made_up_step():
             texts = {"user": prompt, "assistant": ids}
             messages = [{"role": role, "content": "".join(WORDS[at] for at in texts[role])} for role in texts]
             learnt = {"advantages": [turn.reward - 0.5] * len(ids), "learner_logprobs": [x * 1.0001 for x in logprobs]}
-            episode = episode_of(Trajectory([turn], messages), WORDS.__getitem__, trained=True, **learnt)
+            episode = episode_of(Trajectory([turn], messages), TEXTS.take, trained=True, **learnt)
             yield episode | {
                 "phase": "train",
                 "group": group,
@@ -116,7 +118,7 @@ def time_page(folder):
 
 def time_keeping(folder, overrides):
     from skyrl_train import train
-    from skyrl_train.methods import policy_update, rl
+    from skyrl_train.methods import policy_update
 
     spent = []
 
@@ -132,7 +134,6 @@ def time_keeping(folder, overrides):
 
     update = policy_update.PolicyUpdate
     for owner, name in (
-        (rl, "episodes_of"),
         (EpisodeStore, "add"),
         (policy_update, "_learnt"),
         (update, "_note_logprobs"),

@@ -16,6 +16,7 @@ from skyrl_train import calling_thread
 logger = logging.getLogger(__name__)
 
 GRACE_SECONDS = 3.0  # for environments to close
+_ENDINGS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
 async def stop(tasks: Collection[asyncio.Future[Any]]) -> None:
@@ -55,11 +56,11 @@ def raise_terminated(*unused: object) -> NoReturn:
 
 @contextlib.contextmanager
 def on_sigterm(handler: Callable[..., object]) -> Iterator[None]:
-    """Handles SIGTERM within a block, and the SIGHUP of a terminal that closes.
+    """Handles SIGTERM within a block, the SIGHUP of a terminal that closes, and Slurm's notice of preemption, SIGUSR1.
 
     It leaves alone a signal that the program that we run in handles itself, or ignores as under `nohup`.
     """
-    signals = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    signals = _ENDINGS if threading.current_thread() is threading.main_thread() else ()
     ours = [each for each in signals if signal.getsignal(each) in (signal.SIG_DFL, raise_terminated)]
     before = {each: signal.signal(each, handler) for each in ours}
     try:

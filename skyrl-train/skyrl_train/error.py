@@ -29,6 +29,10 @@ class LearnerLost(TrainingError):
     """A learner's process is gone, and with it all since the last checkpoint."""
 
 
+class EnginesLost(Error):
+    """Too few engines are left to go on with."""
+
+
 def first_line(error: Exception) -> str:
     """The start of a library's error, to quote in one of ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,16 +1,18 @@
-"""Packs token sequences into prefix trees, and deals the trees to the replicas of a model."""
+"""Packs token sequences into prefix trees, and deals them to the replicas of a model."""
 
 import bisect
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from skyrl_gym.pictures import FIRST_PICTURE_ID, PictureToken, picture_spans
+from skyrl_train.sequences import as_array
 
 type Ints = NDArray[np.int64]
 
@@ -19,6 +21,7 @@ type Span = tuple[int, int]
 
 STEM_SAVES = 32  # tokens; a shared prefix that saves fewer is repeated, since a call of the model has a cost of its own
 PADDING = 128  # tokens that any batch of leaves may be padded by
+BUDGET_STEPS = 128  # in which a budget is lowered
 BATCH_CACHE = 8  # times its tree's size
 PIECE, PIECES = 1024, 8  # the fewest tokens in a piece of a long run, and the most pieces along a sequence
 
@@ -57,9 +60,17 @@ class TokenSequence:
     support: Support | None = None  # of each target; None: the whole vocabulary
     routes: Experts | None = None  # of each id but the last, if they are to be replayed
 
+    @functools.cached_property
+    def array(self) -> NDArray[np.signedinteger[Any]]:
+        """The ids, in 32 bits unless a picture's is among them."""
+        try:
+            return as_array(self.ids, "i")
+        except ValueError:
+            return as_array(self.ids, "q")
+
     @property
     def has_pictures(self) -> bool:
-        return max(self.ids, default=0) >= FIRST_PICTURE_ID
+        return self.array.dtype == np.int64 and bool(self.array.max() >= FIRST_PICTURE_ID)
 
 
 class Branch(NamedTuple):
@@ -257,60 +268,53 @@ def _batches(tree: Tree, leaves: list[Ints], room: int) -> Iterator[list[Ints]]:
     yield batch
 
 
-def pack(paths: Sequence[TokenSequence], budget: int) -> Iterator[Tree]:
-    """Yields trees of at most `budget` nodes that together hold every target once.
+def pack(paths: Sequence[TokenSequence], budget: int, first_target: int = 0) -> Iterator[Tree]:
+    """Yields trees of at most `budget` nodes that together hold every target once, numbered from `first_target`.
 
     A subtree that fits stays whole. One that does not is split, and only its shared prefix is repeated. A sequence
     that is longer than the budget runs alone, with the sequences that it contains.
     """
-    forest = Forest(paths)
-    return map(forest.tree, forest.spans(budget))
+    branches = sorted(_branches(paths, first_target), key=lambda branch: branch.inputs.tobytes())
+    shared = [0, *(common_length(a.inputs, b.inputs) for a, b in itertools.pairwise(branches))][: len(branches)]
+    for first, stop in Spans([len(branch.inputs) for branch in branches], shared).within(budget):
+        yield build_tree(branches[first:stop], [0, *shared[first + 1 : stop]])
 
 
-class Forest:
-    """Divides token sequences into trees.
+class Spans:
+    """Divides a row of token sequences into spans that each make a tree, before any tree is built."""
 
-    It holds them in lexical order, and a tree is a span of them, so a division can be weighed before any tree is built.
-    """
+    def __init__(self, lengths: Sequence[int] | Ints, shared: Sequence[int] | Ints) -> None:
+        """`shared` is how many nodes each has in common with the one before."""
+        self._shared, nodes = np.asarray(shared, np.int64), np.asarray(lengths, np.int64)
+        self._lengths, self._added = nodes.tolist(), np.cumsum(nodes - self._shared).tolist()
 
-    def __init__(self, paths: Sequence[TokenSequence]) -> None:
-        self._branches = branches = sorted(_branches(paths), key=lambda branch: branch.inputs.tobytes())
-        self._lengths = np.array([len(branch.inputs) for branch in branches])
-        self._shared = np.array([0, *(common_length(a.inputs, b.inputs) for a, b in itertools.pairwise(branches))])
-        self._added = np.cumsum(self._lengths - self._shared)
-
-    def spans(self, budget: int) -> Iterator[Span]:
+    def within(self, budget: int) -> Iterator[Span]:
         def fits(first: int, stop: int) -> bool:
             size = self.size((first, stop))
             return size <= budget or size == self._lengths[stop - 1]
 
-        if not self._branches:
+        if not self._lengths:
             return
-        first, subtrees = 0, [(0, len(self._branches))]
+        first, subtrees = 0, [(0, len(self._lengths))]
         while subtrees:
             start, stop = subtrees.pop()
             if not fits(start, stop):
                 inner = self._shared[start + 1 : stop]
-                forks = [start, *(start + 1 + np.flatnonzero(inner == inner.min())), stop]
+                forks = [start, *(start + 1 + np.flatnonzero(inner == inner.min())).tolist(), stop]
                 subtrees += reversed(list(itertools.pairwise(forks)))
             elif not fits(first, stop):
                 yield first, start
                 first = start
-        yield first, len(self._branches)
+        yield first, len(self._lengths)
 
     def size(self, span: Span) -> int:
         first, stop = span
-        return int(self._lengths[first] + self._added[stop - 1] - self._added[first])
-
-    def tree(self, span: Span) -> Tree:
-        first, stop = span
-        return build_tree(self._branches[first:stop], [0, *self._shared[first + 1 : stop]])
+        return self._lengths[first] + self._added[stop - 1] - self._added[first]
 
 
-def _branches(paths: Sequence[TokenSequence]) -> Iterator[Branch]:
-    first_target = 0
+def _branches(paths: Sequence[TokenSequence], first_target: int) -> Iterator[Branch]:
     for path in paths:
-        ids, targets = np.asarray(path.ids, dtype=np.int64), np.asarray(path.targets, dtype=np.int64)
+        ids, targets = path.array.astype(np.int64), np.asarray(path.targets, dtype=np.int64)
         if not len(targets):
             continue
         if targets[0] < 1 or targets[-1] >= len(ids) or (np.diff(targets) < 1).any():
@@ -323,48 +327,39 @@ def _branches(paths: Sequence[TokenSequence]) -> Iterator[Branch]:
         first_target += len(targets)
 
 
-def common_length(first: Ints, second: Ints) -> int:
+def common_length(first: NDArray[Any], second: NDArray[Any]) -> int:
     length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length
 
 
-def balance(
-    paths: Sequence[TokenSequence], budget: int, replicas: int, cost: Callable[[Tree], float]
-) -> list[list[Tree]]:
-    """Packs the sequences into trees, and returns each replica's.
+def deal(spans: Spans, budget: int, replicas: int, cost: Callable[[Span], float]) -> list[list[Span]]:
+    """Divides the sequences into micro-batches, and returns each replica's.
 
-    All have as many, since each pass through a sharded model is a collective.
-
-    A round takes as long as its dearest tree, so trees of like cost share one. Within it, the dearest goes to the
-    replica that has had the least. `FILLER` fills the last round.
+    Replicas run theirs in rounds, and a round takes as long as its dearest, so those of like cost share one. Within
+    it, the dearest goes to the replica that has had the least.
     """
-    forest = Forest(paths)
-    if replicas == 1:
-        return [[forest.tree(span) for span in forest.spans(budget)]]
-    trees = [forest.tree(span) for span in _even_spans(forest, budget, replicas)]
-    shares: list[list[Tree]] = [[] for _ in range(replicas)]
-    totals = [0.0] * replicas
-    for dealt in itertools.batched(sorted(trees, key=cost, reverse=True), replicas):
-        takers = sorted(range(replicas), key=totals.__getitem__)
-        for taker, tree in zip(takers, [*dealt, *[FILLER] * (replicas - len(dealt))], strict=True):
-            shares[taker].append(tree)
-            totals[taker] += cost(tree)
+    shares: list[list[Span]] = [[] for _ in range(replicas)]
+    totals, costs = [0.0] * replicas, {span: cost(span) for span in _even_spans(spans, budget, replicas)}
+    for dealt in itertools.batched(sorted(costs, key=costs.__getitem__, reverse=True), replicas):
+        for taker, span in zip(sorted(range(replicas), key=totals.__getitem__), dealt, strict=False):
+            shares[taker].append(span)
+            totals[taker] += costs[span]
     return shares
 
 
-def _even_spans(forest: Forest, budget: int, replicas: int) -> list[Span]:
-    """Divides the forest so that the last round is full.
+def _even_spans(spans: Spans, budget: int, replicas: int) -> list[Span]:
+    """Divides the sequences so that the last round is full.
 
     It takes the least budget that needs no more rounds, unless repeating the shared prefixes makes that slower.
     """
 
-    def rounds(spans: Sequence[Span]) -> int:
-        return math.ceil(len(spans) / replicas)
+    def rounds(division: Sequence[Span]) -> int:
+        return math.ceil(len(division) / replicas)
 
-    def duration(spans: Sequence[Span]) -> int:
-        return sum(sorted(map(forest.size, spans), reverse=True)[::replicas])
+    def duration(division: Sequence[Span]) -> int:
+        return sum(sorted(map(spans.size, division), reverse=True)[::replicas])
 
-    full = list(forest.spans(budget))
-    least = bisect.bisect_left(range(budget), True, key=lambda size: rounds([*forest.spans(size)]) <= rounds(full))
-    return min(full, list(forest.spans(least)), key=duration)
+    full, budgets = list(spans.within(budget)), [*range(0, budget, 1 + budget // BUDGET_STEPS), budget]
+    least = bisect.bisect_left(budgets, True, key=lambda size: rounds([*spans.within(size)]) <= rounds(full))
+    return min(full, list(spans.within(budgets[least])), key=duration)

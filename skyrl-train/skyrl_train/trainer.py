@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ from typing import Any
 from skyrl_train import storage
 from skyrl_train.cancellation import promptly_cancelled, uncancelled
 from skyrl_train.checkpoints.run_folder import RunFolder
-from skyrl_train.compute import compute
+from skyrl_train.checkpoints.store import Writes
+from skyrl_train.compute import compute, in_thread
 from skyrl_train.config.trainer import TrainerConfig
 from skyrl_train.dataset.order import Cursor
 from skyrl_train.error import LearnerLost, OutOfPrompts
@@ -36,12 +37,14 @@ class Trainer:
         rows: int,
         held_out: int,
         callbacks: Sequence[Callback] = (),
+        check: Callable[[], None] = lambda: None,
     ) -> None:
+        """`check` raises if the run has lost processes that it needs."""
         self._config, self._method, self._run, self._tracker = config, method, run, tracker
         self._evaluates, self._peak_memory = held_out > 0, peak_memory
-        self._callbacks, self._ends_early = callbacks, False
+        self._callbacks, self._check, self._ends_early = callbacks, check, False
         self._cursor = Cursor(rows, config.seed, run.state.epoch, run.state.offset)
-        self.step = self._saved_step = run.state.step
+        self.step = self._saved_step = self._whole_step = run.state.step  # the last save may not be whole yet
         self._mid_update = False  # if so, the weights belong to no step and must not be saved
         self._saving = False  # if so, a save was cut short or failed, and is not tried again
         self._working_folder = Path.cwd()  # an environment may change it, and an export reads the model's path
@@ -91,6 +94,7 @@ class Trainer:
                 raise
             logger.warning("the run ends, since %s", error)
             return False
+        self._check()  # episodes that failed with their engines are played again, not counted
         await uncancelled(self._learn(batch, started))
         await self._close_step()
         return not await run_callbacks(self._callbacks, self._tracker.record.last)
@@ -131,7 +135,9 @@ class Trainer:
         if due and (self.step > self._saved_step or not self._run.export_at(self.step).exists()):
             await self._export(self._run.export_at(self.step))
         if _every(self._config.ckpt_interval, self.step):
-            await uncancelled(self._save())
+            await uncancelled(self._save(background=self._config.ckpt_in_background and self.step < self.last_step))
+        elif not self._run.checkpoints.is_writing:
+            await uncancelled(self._finish_save())  # which may have failed
 
     def _evaluation_due(self) -> bool:
         if not self._evaluates or self._tracker.has_evaluation(self.step):
@@ -144,23 +150,37 @@ class Trainer:
         entry, self._entry = self._entry, Entry()
         self._tracker.log(self.step, self.last_step, entry)
 
-    async def _save(self, prune: bool = True) -> None:
+    async def _save(self, *, prune: bool = True, background: bool = False) -> None:
+        await self._finish_save()
         if self.step > self._saved_step:
             place = {"step": self.step, "epoch": self._cursor.epoch, "offset": self._cursor.offset}
             state, self._saving = self._run.state.model_copy(update=place), True
+
+            def write(folder: Path) -> Writes:  # a checkpoint counts only once its step's episodes are kept too
+                return [*self._method.save(folder, background=background), self._tracker.episodes_written]
+
             with self._doing("saving", lambda: f"the checkpoint in {self._run.path}"):
-                await compute(self._run.checkpoints.save, state, self._method.save, prune=prune)
+                await compute(self._run.checkpoints.save, state, write, prune=prune)
             self._saved_step, self._saving = self.step, False
+        if not background:
+            await self._finish_save()
+
+    async def _finish_save(self) -> None:
+        """Waits for a checkpoint that is being written in the background, and raises if that failed."""
+        if self._saved_step > self._whole_step:
+            step, self._saved_step = self._saved_step, self._whole_step
+            with self._doing("saving", lambda: f"the checkpoint in {self._run.path}"):
+                await asyncio.wrap_future(in_thread(self._run.checkpoints.wait))
+            self._saved_step = self._whole_step = step
 
     async def _save_after(self, stop: BaseException) -> None:
         lost = any(isinstance(cause, LearnerLost) for cause in (stop, *stop.args))  # raised, or given to `cancel`
-        if self._mid_update or self._saving or lost:
-            return
-        try:
-            self._log()
-            await self._save(prune=isinstance(stop, asyncio.CancelledError))  # after an error, older may be better
-        except Exception as error:  # it must not hide why the run stops
-            logger.error("step %d could not be saved: %s", self.step, error)
+        with _logging_failure(self._saved_step):
+            await self._finish_save()
+        if not (self._mid_update or self._saving or lost):
+            with _logging_failure(self.step):
+                self._log()
+                await self._save(prune=isinstance(stop, asyncio.CancelledError))  # after an error, older may be better
 
     async def _export(self, path: Path) -> None:
         def write() -> None:
@@ -175,6 +195,15 @@ class Trainer:
         return naming_stalls(
             self._config.stall_seconds, f"after step {self.step} the run has been {activity}", waits_for
         )
+
+
+@contextlib.contextmanager
+def _logging_failure(step: int) -> Iterator[None]:
+    """A failed save must not hide why the run stops."""
+    try:
+        yield
+    except Exception as error:
+        logger.error("step %d could not be saved: %s", step, error)
 
 
 def _every(interval: int, step: int) -> bool:

@@ -47,7 +47,10 @@ def step_and_resume(folder, device, dtype, output, **parallelism):
     first, second = (learner_of(folder, device, Execution(480, dtype), **parallelism) for _ in range(2))
     before = torch.cat(first.forward_backward(examples(), OBJECTIVE).scores)
     first.optim_step(1e-3)
-    first.save(output / "state")
+    writing = first.save(output / "state", background=True)
     first.export(output / "export")
+    writing.result(300)
+    if dist.is_initialized():
+        dist.all_reduce(torch.zeros(1))  # until every rank has written
     second.load(output / "state")
     return before, torch.cat(second.forward(examples(), 1.0).scores)

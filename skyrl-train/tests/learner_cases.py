@@ -1,8 +1,13 @@
 """What the tests of sharded learners do, on each rank and in one process alike."""
 
+import importlib
+import os
+import signal
 import tempfile
+import threading
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import numpy.ma
@@ -10,18 +15,24 @@ import peft.helpers  # noqa: F401
 import tiny
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
+from stored_shards import read_whole
 
 from skyrl_train import load_config
 from skyrl_train.algorithms import LossTerms, register_policy_loss
+from skyrl_train.checkpoints import shards, tensors
 from skyrl_train.config import AlgorithmConfig
+from skyrl_train.entrypoints import servers
 from skyrl_train.learners.base import Example, Objective
-from skyrl_train.models.loading import skeleton
+from skyrl_train.learners.torch_learner import TorchLearner
+from skyrl_train.models.loading import import_bitsandbytes, skeleton
 from skyrl_train.packing import Support, TokenSequence
 from skyrl_train.setup.context import open_context
 from skyrl_train.setup.learners import build_fsdp, build_learners, build_plain
 
-for architecture in tiny.ARCHITECTURES:  # likewise
+# Done before the ranks fork, or every case would spend seconds on these imports.
+import_bitsandbytes()
+importlib.import_module("skyrl_train.learners.fsdp.loading")
+for architecture in tiny.ARCHITECTURES:
     skeleton(tiny.config(architecture))
 
 ALGORITHM = AlgorithmConfig(clip_cov={"clip_ratio": 0.2, "clip_cov_lb": 0}, kl_cov={"kl_cov_frac": 0.2})
@@ -80,9 +91,12 @@ def make(folder, *settings, role="policy"):
 
 def saved(learner):
     """The checkpoint's tensors, on rank 0."""
-    with tempfile.TemporaryDirectory() as folder:
-        learner.save(Path(folder))
-        return {name: each.clone() for file in Path(folder).iterdir() for name, each in load_file(file).items()}
+    with tempfile.TemporaryDirectory() as own:
+        folders = [Path(own)]
+        if dist.is_initialized():
+            dist.broadcast_object_list(folders)
+        learner.save(folders[0])
+        return read_whole(folders[0]) if folders[0] == Path(own) else {}
 
 
 def update(learner, examples=None, objective=REGULAR, lr=0.0):
@@ -92,13 +106,13 @@ def update(learner, examples=None, objective=REGULAR, lr=0.0):
     return result, norm, {name[:-8]: each for name, each in saved(learner).items() if name.endswith(":exp_avg")}
 
 
-def gradients(folder, *settings, role="policy", objectives=(REGULAR,), examples=None, start=None):
-    """An `update` for each objective, from the same weights: the model's, or those of the checkpoint `start`."""
+def gradients(folder, *settings, role="policy", objectives=(REGULAR,), examples=None, start=None, lr=0.0):
+    """An `update` for each objective, from the model's weights or those of the checkpoint `start`."""
     plain = [f"trainer.{role}.optimizer_config.{key}" for key in ("adam_betas=[0,0.9]", "max_grad_norm=0")]
     learner = make(folder, *settings, *plain, role=role)
     if start is not None:
         learner.load(start)
-    return [update(learner, examples, objective) for objective in objectives]
+    return [update(learner, examples, objective, lr) for objective in objectives]
 
 
 def train(folder, *settings, role="policy", steps=1, load=None, save=None, export=None):
@@ -162,6 +176,48 @@ def after_a_failure(folder, action, target):
     except Exception as error:
         return error, update(learner)[1]
     return None, None
+
+
+def saved_in_the_background(folder, *settings, target):
+    """The state at a save, whose files are written only after another update."""
+    learner, go = make(folder, *settings), threading.Event()
+    update(learner, lr=0.01)
+    state, write = saved(learner), tensors.write_files
+    with mock.patch.object(tensors, "write_files", lambda *given: go.wait(200) and write(*given)):
+        writing = learner.save(target, background=True)
+        learner.forward_backward(batch(), REGULAR)
+        learner.optim_step(0.01)
+        assert not writing.done()
+        go.set()
+        writing.result(200)
+    return state
+
+
+def serve_until_killed(settings, port, victim, step, files):
+    """The `trainer` command. The `victim` is killed in that step's save, with so many of its files written."""
+    write = tensors.write_files
+
+    def dying(folder, rank, own):
+        if rank == victim and folder.parent.name == f".global_step_{step}.partial":
+            assert len(own) > 2
+            write(folder, rank, own[:files])
+            os.kill(os.getpid(), signal.SIGKILL)
+        write(folder, rank, own)
+
+    tensors.write_files, shards.LEAST_FILE_BYTES = dying, 2**14
+    _serve(settings, port)
+
+
+def serve_until_stuck(settings, port):
+    """The `trainer` command. Rank 1 never reaches the collective of an optimizer step."""
+    if dist.get_rank() == 1:
+        TorchLearner.optim_step = lambda *given: threading.Event().wait()
+    _serve(settings, port)
+
+
+def _serve(settings, port):
+    servers.join_ranks, os.environ["RANK"] = lambda *joined: None, str(dist.get_rank())
+    servers.run_trainer(load_config(settings), "127.0.0.1", port)
 
 
 def not_finite(folder):

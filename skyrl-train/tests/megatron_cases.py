@@ -7,10 +7,12 @@ import tiny
 import torch
 
 from skyrl_train import load_config
+from skyrl_train.models.loading import import_bitsandbytes
 from skyrl_train.models.stored_weights import StoredWeights
 from skyrl_train.setup.context import open_context
 from skyrl_train.setup.learners import build_learners, check_ranks
 
+import_bitsandbytes()
 PRELOAD = [  # or each case would import them again
     *("megatron_cases", "megatron.core.models.mimo.model.base", "peft.helpers"),
     *("megatron.core.models.gpt.experimental_attention_variant_module_specs", "numpy.ma"),
@@ -25,6 +27,10 @@ def on_megatron(settings, calls):
         importlib.import_module("megatron_on_cpu")
         torch.compiler.set_stance("force_eager")  # or each case would compile some of Megatron-Core's functions anew
     return _carry_out(context, torch.distributed.get_world_size(), calls)
+
+
+def on_fsdp(settings, calls):
+    return _carry_out(open_context(load_config(settings), ["ref", "critic"]), torch.distributed.get_world_size(), calls)
 
 
 def in_one_process(settings, calls):
@@ -49,6 +55,7 @@ def _carry_out(context, ranks, calls):
         role, _, method = name.rpartition(".")
         found = getattr(learners[role or "policy"], method)
         result = found(*arguments) if callable(found) else found
+        result = result.result() if method == "save" else result
         results.append(
             {name: weight.cpu().clone() for name, weight in result.items()} if method == "weights" else result
         )

@@ -26,8 +26,11 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 DEADLINE = 300  # seconds for a case
+
+get_checkpoint_conversion_mapping("llama")  # it compiles a thousand patterns, which each fork would do again
 
 
 class Ranks:

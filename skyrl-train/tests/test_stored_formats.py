@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from tx_server import serving
 
-from skyrl_train import evaluate, load_config, synthesize, train
+from skyrl_train import evaluate, load_config, sft, synthesize, train
 from skyrl_train.checkpoints.folders import folder_of
 from skyrl_train.entrypoints.export import export_checkpoint
 from skyrl_train.entrypoints.view import open_run
@@ -41,6 +41,18 @@ def test_a_run_goes_on_to_what_it_then_reached(stored):
     assert (
         str(folder_of(load_config(["@rl/config.toml", "trainer.output_dir=null"]), "rl")) == expected["default folder"]
     )
+
+
+def test_a_run_of_version_1_goes_on_in_version_2(stored):
+    train(load_config(["@rl/config.toml", "trainer.max_training_steps=2"]))
+    assert [read(f"rl/checkpoints/global_step_{step}/state.json")["format_version"] for step in (1, 2)] == [1, 2]
+
+
+def test_the_shards_of_two_ranks_go_on_to_what_they_then_reached(stored):
+    shutil.copytree(STORED / "v2", "v2")
+    settings = ["@v2/sft/config.toml", "trainer.placement.trainer_url=null", "trainer.max_training_steps=3"]
+    last, expected = sft(load_config(settings)).metrics[-1], read("v2/expected.json")["step 3"]
+    assert {key: last[key] for key in expected} == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_checkpoint_exports(stored):

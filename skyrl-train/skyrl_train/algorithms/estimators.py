@@ -58,7 +58,7 @@ class Estimator:
             advantages = [torch.as_tensor(each).double().expand(n) for each, n in zip(given, lengths, strict=True)]
         except (RuntimeError, TypeError, ValueError) as error:
             raise TrainingError(f"the estimator '{self.name}' must give a number an episode, or a token") from error
-        if not all(each.isfinite().all() for each in advantages):
+        if not torch.cat([each[:1] if each.stride() == (0,) else each for each in advantages]).isfinite().all():
             raise TrainingError(f"the estimator '{self.name}' is not finite on the rewards {episodes.rewards.tolist()}")
         return advantages
 

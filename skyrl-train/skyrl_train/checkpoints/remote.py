@@ -20,7 +20,7 @@ from skyrl_train.error import CheckpointError, ConfigError
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-CHUNK_BYTES = 2**20
+CHUNK_BYTES, FILES_AT_ONCE = 2**20, 8
 MANIFEST, RECORD = "manifest.json", "record"
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 
@@ -53,6 +53,7 @@ class RemoteCheckpoints:
         except (ImportError, ValueError) as error:
             mend = f"install skyrl-train's extra '{_EXTRAS[scheme]}'" if scheme in _EXTRAS else error
             raise ConfigError(f"trainer.remote_ckpt_path: cannot open {scheme}://; {mend}") from error
+        self._at_once = {"batch_size": FILES_AT_ONCE} if self._store.async_impl else {}
 
     def steps(self) -> list[int]:
         """The steps that have a whole copy, oldest first."""
@@ -72,10 +73,12 @@ class RemoteCheckpoints:
         """Copies a checkpoint, and of each open file in `record` as many bytes as it had at that step."""
         files = {path.relative_to(checkpoint).as_posix(): path for path in checkpoint.rglob("*") if path.is_file()}
         with self._reporting("write to"):
-            for name, path in files.items():
-                self._make_parent(copy := self._path(step, name))
-                self._store.put_file(str(path), copy)
-                if (size := self._store.size(copy)) != path.stat().st_size:
+            copies = [self._path(step, name) for name in files]
+            for copy in copies:
+                self._make_parent(copy)
+            self._store.put([*map(str, files.values())], copies, **self._at_once)
+            for (name, path), size in zip(files.items(), self._store.sizes(copies), strict=True):
+                if size != path.stat().st_size:
                     raise OSError(f"{name} has {size} bytes there, and {path.stat().st_size} here")
             for name, (file, length) in record.items():
                 self._make_parent(copy := self._path(step, RECORD, name))
@@ -96,10 +99,12 @@ class RemoteCheckpoints:
     def download(self, step: int, checkpoint: Path, run: Path) -> None:
         manifest = self._manifest(step)
         with storage.write_folder(checkpoint) as partial:
+            copies, paths = [self._path(step, n) for n in manifest.files], [partial / n for n in manifest.files]
+            for path in paths:
+                path.parent.mkdir(parents=True, exist_ok=True)
+            with self._reporting("download from"):
+                self._store.get(copies, [*map(str, paths)], **self._at_once)
             for name, digest in manifest.files.items():
-                (partial / name).parent.mkdir(parents=True, exist_ok=True)
-                with self._reporting("download from"):
-                    self._store.get_file(self._path(step, name), str(partial / name))
                 if _digest(partial / name) != digest:
                     raise self._damaged(step, name)
             for name in manifest.record:

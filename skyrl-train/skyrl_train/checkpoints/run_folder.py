@@ -6,7 +6,7 @@ import hashlib
 import logging
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,12 @@ class RunFolder:
 
     def export_at(self, step: int) -> Path:
         return self.exports / f"global_step_{step}" / "policy"
+
+    def at_last_checkpoint(self) -> "RunFolder":
+        """The folder as a run would find it that started now."""
+        if not (own := self.checkpoints.all()) or step_of(own[-1]) <= self.state.step:
+            return self
+        return replace(self, state=read_state(own[-1]), resumes=own[-1], changed_code="", changed_settings=False)
 
 
 @contextlib.contextmanager

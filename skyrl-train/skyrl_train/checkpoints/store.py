@@ -1,8 +1,10 @@
 """Writes, lists and finds checkpoints. Each is whole or absent."""
 
+import contextlib
 import datetime
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +12,7 @@ from pydantic import BaseModel, ConfigDict
 
 from skyrl_train import storage
 from skyrl_train.checkpoints.versioned import parse_versioned
+from skyrl_train.compute import in_thread
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.schema import from_mapping
 from skyrl_train.config.trees import merge, plain
@@ -18,9 +21,12 @@ from skyrl_train.error import CheckpointError
 if TYPE_CHECKING:
     from skyrl_train.checkpoints.remote import Uploads
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE_FILE = "state.json"
 TINKER_FILE = "tinker.json"  # in the place of a model's weights, when a server has them
+LEAST_SECONDS, LEAST_BYTES_A_SECOND = 3600.0, 2e6  # a write that is slower counts as stuck
+
+type Writes = Sequence[Future[None]]  # that may still be going on
 
 
 class RunState(BaseModel):
@@ -60,27 +66,52 @@ class Checkpoints:
     def __init__(self, folder: Path, keep: int = -1, size: int = 0, uploads: "Uploads | None" = None) -> None:
         """`size` is a checkpoint's, in bytes."""
         self.folder, self._keep, self._size, self.uploads = folder, keep, size, uploads
+        self._pending: Future[None] | None = None
 
     def all(self) -> list[Path]:
         """The checkpoints' folders, oldest first."""
         found = [path for path in self.folder.glob("global_step_*") if re.fullmatch(r"global_step_\d+", path.name)]
         return sorted(found, key=step_of)
 
-    def save(self, state: RunState, write_tensors: Callable[[Path], None], *, prune: bool = True) -> Path:
+    def save(self, state: RunState, write: Callable[[Path], Writes | None], *, prune: bool = True) -> None:
+        """Saves what `write` puts in a folder. If it leaves writes going on, so does this: see `wait`."""
+        self.wait()
         if self.uploads is not None:
             self.uploads.wait()
         storage.remove_leftovers(self.folder)
         self._make_room()
         checkpoint = self.folder / f"global_step_{state.step}"
-        with storage.write_folder(checkpoint) as partial:
-            write_tensors(partial)
+        with contextlib.ExitStack() as writing:
+            partial = writing.enter_context(storage.write_folder(checkpoint))
+            state = state.model_copy(update={"format_version": FORMAT_VERSION})  # it may have been read from an older
             (partial / STATE_FILE).write_text(state.model_dump_json(indent=2), encoding="utf-8")
+            writes = write(partial) or ()
+            self._pending = in_thread(self._commit, checkpoint, writing.pop_all(), writes, prune)
+        if all(each.done() for each in writes):
+            self.wait()
+
+    @property
+    def is_writing(self) -> bool:
+        return self._pending is not None and not self._pending.done()
+
+    def wait(self) -> None:
+        """Waits until the last checkpoint is whole. If it failed, this raises the cause, once."""
+        pending, self._pending, seconds = self._pending, None, LEAST_SECONDS + self._size / LEAST_BYTES_A_SECOND
+        if pending is not None:
+            if not wait([pending], seconds).done:
+                raise CheckpointError(f"a checkpoint in {self.folder} is not written after {seconds:.0f} s")
+            pending.result()
+
+    def _commit(self, checkpoint: Path, writing: contextlib.ExitStack, writes: Writes, prune: bool) -> None:
+        with writing:
+            wait(writes)  # for all, so that none writes in a folder that is being removed
+            for each in writes:
+                each.result()
         if prune and self._keep > 0:
             for old in self.all()[: -self._keep]:
                 storage.remove_folder(old)
         if self.uploads is not None:
-            self.uploads.start(state.step, checkpoint, prune=prune)
-        return checkpoint
+            self.uploads.start(step_of(checkpoint), checkpoint, prune=prune)
 
     def check_room(self) -> None:
         if (free := storage.free_bytes(self.folder)) < self._size:

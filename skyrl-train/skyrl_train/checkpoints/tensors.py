@@ -1,72 +1,40 @@
-"""A model's trained weights and its optimizer's state, as safetensors files with a key for each parameter.
+"""Saves and loads a model's trained weights and its optimizer's state. Each rank writes and reads only its own shards.
 
-The files hold whole tensors under their names in transformers, so they do not depend on how the model was sharded.
+Tensors are stored under their names in transformers, so any number of ranks and any strategy can load them.
 """
 
 import contextlib
 import hashlib
-import json
-import math
+import logging
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+import psutil
 import torch
-from safetensors import SafetensorError, safe_open
+from pydantic import BaseModel, NonNegativeInt
+from safetensors import SafetensorError
 from torch import Tensor
 
-from skyrl_train.checkpoints.versioned import MOVE_AWAY
+from skyrl_train.checkpoints.shards import File, Shard, StoredShards, into_files, on_host, open_file, write_files
+from skyrl_train.checkpoints.versioned import MOVE_AWAY, parse_versioned
+from skyrl_train.compute import finished, in_thread
 from skyrl_train.error import CheckpointError
 from skyrl_train.models.distributed import ALONE, Ranks
 
+logger = logging.getLogger(__name__)
+
 type Shapes = Mapping[str, Sequence[int]]
 
-WEIGHTS_FILE, OPTIMIZER_FILE = "model.safetensors", "optimizer.safetensors"
+FORMAT_VERSION = 2
+INDEX_FILE = "index.json"
+V1_WEIGHTS, V1_OPTIMIZER = "model.safetensors", "optimizer.safetensors"  # whole tensors, and no index
+COPY_ROOM = 1.5  # times a copy's size must be free on the host, or no copy is made
 
 type Part = Literal["weight", "exp_avg", "exp_avg_sq"]
 MOMENTS: tuple[Part, ...] = ("exp_avg", "exp_avg_sq")
-
-
-def write_tensors(
-    path: Path, shapes: Shapes, tensors: Iterable[Tensor], ranks: Ranks, metadata: Mapping[str, str] | None = None
-) -> None:
-    """Writes a safetensors file, one tensor at a time.
-
-    Rank 0 writes `tensors` as float32, in the order of `shapes`. Making each may be a collective.
-    """
-    remaining = iter(tensors)
-    with ranks.together(), _drained(remaining):
-        if ranks.rank == 0:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("wb") as file:
-                file.write(_header(shapes, metadata))
-                for (name, shape), tensor in zip(shapes.items(), remaining, strict=True):
-                    assert tensor.shape == tuple(shape), f"{name} is {tuple(tensor.shape)}, not {tuple(shape)}"
-                    file.write(tensor.detach().to("cpu", torch.float32).contiguous().view(-1).numpy().data)
-
-
-@contextlib.contextmanager
-def _drained(tensors: Iterator[Tensor]) -> Iterator[None]:
-    """Uses up the iterator when the block ends.
-
-    So a rank that does not write, or no longer can, still takes its part in making the tensors.
-    """
-    try:
-        yield
-    finally:
-        for _ in tensors:
-            pass
-
-
-def _header(shapes: Shapes, metadata: Mapping[str, str] | None) -> bytes:
-    entries: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
-    offset = 0
-    for name, shape in shapes.items():
-        end = offset + 4 * math.prod(shape)
-        entries[name], offset = {"dtype": "F32", "shape": list(shape), "data_offsets": [offset, end]}, end
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
 
 
 class TrainingState(Protocol):
@@ -84,26 +52,56 @@ class TrainingState(Protocol):
     def frozen(self) -> str:
         """The `frozen_digest` of the weights that are not trained. It may be a collective."""
 
-    def read(self, name: str, part: Part) -> Tensor:
-        """Reads a weight or a moment, which is whole at least on rank 0. It may be a collective."""
+    def read(self, name: str) -> Tensor:
+        """Reads a whole weight. It may be a collective."""
 
-    def write(self, name: str, part: Part, whole: Tensor) -> None:
-        """Copies this rank's share from a tensor that is mapped from the file. It must not be a collective."""
+    def shards(self, name: str, part: Part, *, once: bool) -> Sequence[Shard]:
+        """This rank's live shards of a weight or a moment. With `once`, no other rank gives the same numbers."""
 
     def restart_optimizer(self, steps: int) -> None:
         """Sets AdamW's count of steps, and zeroes the moments, which are written next unless it is 0."""
 
 
-def save_training_state(folder: Path, state: TrainingState, ranks: Ranks = ALONE) -> None:
-    weights = (state.read(name, "weight") for name in state.shapes)
-    write_tensors(folder / WEIGHTS_FILE, state.shapes, weights, ranks, {"frozen": state.frozen})
+class _Index(BaseModel):
+    """What a model's folder holds beside its shards."""
 
-    def moments() -> Iterator[Tensor]:
-        for name in state.shapes if state.steps else ():
-            yield from (state.read(name, part) for part in MOMENTS)
-            yield torch.tensor(state.steps)
+    format_version: int = FORMAT_VERSION
+    steps: NonNegativeInt
+    frozen: str | None
+    shapes: dict[str, tuple[int, ...]]
 
-    write_tensors(folder / OPTIMIZER_FILE, _moment_shapes(state.shapes) if state.steps else {}, moments(), ranks)
+
+def save_training_state(
+    folder: Path, state: TrainingState, ranks: Ranks = ALONE, *, background: bool = False
+) -> Future[None]:
+    """Writes this rank's shards. The future is done once they are on the disk.
+
+    In the `background` it copies them to host memory and returns, and the future tells of this rank's failure alone.
+    """
+    shapes = {name: tuple(shape) for name, shape in state.shapes.items()}
+    index = _Index(steps=state.steps, frozen=state.frozen, shapes=shapes)
+    keys = _keys(shapes, index.steps)
+    files = into_files({key: state.shards(*keys[key], once=True) for key in keys})
+
+    def write(files: list[File]) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        if ranks.rank == 0:
+            (folder / INDEX_FILE).write_text(index.model_dump_json(), encoding="utf-8")
+        write_files(folder, ranks.rank, files)
+
+    if background and not ranks.most(not _has_room_for(files))[0]:
+        return in_thread(write, [*map(on_host, files)])
+    with ranks.together():
+        write(files)
+    return finished()
+
+
+def _has_room_for(files: Sequence[File]) -> bool:
+    size = sum(shard.values.nbytes for file in files for shard in file.values())
+    size *= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if not (fits := COPY_ROOM * size <= psutil.virtual_memory().available):
+        logger.warning("the host has no room for a checkpoint's copy of %.3g GB, so training waits for it", size / 1e9)
+    return fits
 
 
 def load_training_state(
@@ -111,31 +109,52 @@ def load_training_state(
 ) -> None:
     """Loads a checkpoint's weights and optimizer state into `state`.
 
-    Both files are checked before anything changes. The learning rate and the other settings are not stored.
+    The files are checked before anything changes. The learning rate and the other settings are not stored.
 
     `base` is the path of the model, for errors.
     """
     frozen = state.frozen
-    with contextlib.ExitStack() as files:
-        with ranks.together():
-            weights = files.enter_context(_open(folder / WEIGHTS_FILE))
-            _check_shapes(folder, weights, state.shapes)
-            if (weights.metadata() or {}).get("frozen") != frozen:
-                raise CheckpointError(f"the adapter in {folder} was trained on other weights than {base} holds")
-            moments = files.enter_context(_open(folder / OPTIMIZER_FILE)) if optimizer else None
-            steps = 0 if moments is None else _steps(folder, moments, state.shapes)
-        with ranks.together(), torch.no_grad():
-            if optimizer:
-                state.restart_optimizer(steps)
-            for name in state.shapes:
-                state.write(name, "weight", weights.get_tensor(name))
-                for part in MOMENTS if steps else ():
-                    state.write(name, part, moments.get_tensor(f"{name}:{part}"))  # type: ignore[union-attr]
+    with ranks.together():
+        index = _index_of_v1(folder, optimizer) if (folder / V1_WEIGHTS).exists() else _read_index(folder)
+        if differing := index.shapes.items() ^ {(name, tuple(shape)) for name, shape in state.shapes.items()}:
+            raise CheckpointError(f"{folder} is of another model than the config's: they differ in {min(differing)[0]}")
+        if index.frozen != frozen:
+            raise CheckpointError(f"the adapter in {folder} was trained on other weights than {base} holds")
+        keys, stored = _keys(index.shapes, index.steps if optimizer else 0), StoredShards(folder)
+        stored.check_whole({key: index.shapes[name] for key, (name, _) in keys.items()})
+    with ranks.together(), torch.no_grad():
+        if optimizer:
+            state.restart_optimizer(index.steps)
+        stored.read_into({key: state.shards(*keys[key], once=False) for key in keys})
+
+
+def _keys(shapes: Shapes, steps: int) -> dict[str, tuple[str, Part]]:
+    """What is stored under each key."""
+    weights: dict[str, tuple[str, Part]] = {name: (name, "weight") for name in shapes}
+    return weights | {f"{name}:{part}": (name, part) for name in shapes for part in MOMENTS if steps}
+
+
+def _read_index(folder: Path) -> _Index:
+    try:
+        return parse_versioned(_Index, (folder / INDEX_FILE).read_bytes(), str(folder / INDEX_FILE))
+    except OSError as error:
+        raise CheckpointError(f"cannot read {folder / INDEX_FILE}: {error.strerror}. {MOVE_AWAY}") from error
+
+
+def _index_of_v1(folder: Path, optimizer: bool) -> _Index:
+    with open_file(folder / V1_WEIGHTS) as weights:
+        shapes = {name: tuple(weights.get_slice(name).get_shape()) for name in weights.offset_keys()}
+        index = _Index(format_version=1, steps=0, frozen=(weights.metadata() or {}).get("frozen"), shapes=shapes)
+    if optimizer:
+        with open_file(folder / V1_OPTIMIZER) as moments:
+            counts = (int(moments.get_tensor(key)) for key in moments.offset_keys() if key.endswith(":step"))
+            index.steps = next(counts, 0)
+    return index
 
 
 def export_adapter(folder: Path, adapter: Any, state: TrainingState, ranks: Ranks) -> None:
     """Writes the LoRA adapter alone, in peft's format. `adapter` is peft's wrapper, which may be around a skeleton."""
-    weights = {f"base_model.model.{name}": state.read(name, "weight").cpu() for name in state.shapes}
+    weights = {f"base_model.model.{name}": state.read(name).cpu() for name in state.shapes}
     with ranks.together(), as_os_error():
         if ranks.rank == 0:
             adapter.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
@@ -159,28 +178,3 @@ def as_os_error() -> Iterator[None]:
         yield
     except SafetensorError as error:
         raise OSError(str(error)) from error
-
-
-def _moment_shapes(shapes: Shapes) -> Shapes:
-    parts = (*MOMENTS, "step")
-    return {f"{name}:{part}": () if part == "step" else shape for name, shape in shapes.items() for part in parts}
-
-
-def _steps(folder: Path, moments: Any, shapes: Shapes) -> int:
-    if not moments.offset_keys():
-        return 0
-    _check_shapes(folder, moments, _moment_shapes(shapes))
-    return int(moments.get_tensor(f"{next(iter(shapes))}:step"))
-
-
-def _check_shapes(folder: Path, file: Any, shapes: Shapes) -> None:
-    stored = {(name, tuple(file.get_slice(name).get_shape())) for name in file.offset_keys()}
-    if differing := stored ^ {(name, tuple(shape)) for name, shape in shapes.items()}:
-        raise CheckpointError(f"{folder} is of another model than the config's: they differ in {min(differing)[0]}")
-
-
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, "pt")
-    except (OSError, SafetensorError) as error:
-        raise CheckpointError(f"cannot read {path}: {error}. {MOVE_AWAY}") from error

@@ -10,14 +10,14 @@ MOVE_AWAY = "Move this checkpoint out of its folder to go on from an earlier one
 
 
 def parse_versioned[Stored: BaseModel](kind: type[Stored], data: bytes, name: str, mend: str = MOVE_AWAY) -> Stored:
-    """Parses a stored JSON file, and refuses another version of its format.
+    """Parses a stored JSON file, and refuses a version of its format that we do not know.
 
-    The default of `kind.format_version` is the version that we read. `mend` is the advice for a damaged file.
+    The default of `kind.format_version` is the newest that we read. `mend` is the advice for a damaged file.
     """
     known = kind.model_fields["format_version"].default
     try:
         stored = json.loads(data)
-        if (version := stored["format_version"]) != known:
+        if (version := stored["format_version"]) not in range(1, known + 1):
             raise CheckpointError(
                 f"{name} has format version {version}, and this skyrl-train reads {known}; upgrade it"
             )

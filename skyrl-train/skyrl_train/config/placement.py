@@ -54,6 +54,8 @@ class PlacementConfig(Section):
     """What each rank, engine and environment worker asks of Ray."""
     ray_address: Annotated[Text | None, TRAINING] = None
     """A running cluster, as `host:port` or `auto`. Unset: `RAY_ADDRESS`, or a new one on this machine."""
+    max_restarts: Annotated[Whole, TRAINING] = 3
+    """How often the run starts its processes again after losing some, without reaching a newer checkpoint."""
     trainer_url: Annotated[Annotated[str, Field(pattern=r"^https?://[^/\s]+")] | None, TRAINING] = None
     """Without Ray: where `skyrl-train trainer` serves the learners."""
     start_timeout: Annotated[Positive, EVERY_RUN] = 1800.0

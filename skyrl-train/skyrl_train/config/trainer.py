@@ -279,6 +279,8 @@ class TrainerConfig(AsyncKeys):
     """For `eval`: a run folder, to score each of its checkpoints, or one checkpoint."""
     ckpt_interval: Annotated[Integer, TRAINING] = 10
     """Steps between checkpoints. 0 or less: none but those after the last step and on Ctrl-C."""
+    ckpt_in_background: Annotated[bool, TRAINING] = True
+    """Training goes on while a checkpoint is written, from a copy of each rank's share in host memory."""
     max_ckpts_to_keep: Annotated[Integer, TRAINING] = 2
     """Older checkpoints are removed once a newer one is whole. -1 keeps all."""
     resume_mode: Annotated[Literal["latest", "none", "from_path"], TRAINING] = "latest"

@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import signal
 import socket
 import sys
 from typing import Any
@@ -38,6 +39,7 @@ def run_inference(config: SkyRLConfig, host: str, port: int) -> None:
     if config.generator.backend != "native":
         raise ConfigError(f"inference serves the native engine, and generator.backend is {config.generator.backend}")
     key = serving.api_key()
+    _outlast_a_notice()
     allow_many_connections()
     with serving.listen(host, port, key) as listener:
         run_blocking(_serve(open_context(config), listener, key))
@@ -69,6 +71,7 @@ def run_trainer(config: SkyRLConfig, host: str, port: int) -> None:
     if trainer.strategy == "tinker":
         raise ConfigError("with trainer.strategy=tinker the Tinker server is the trainer; run `skyrl-train rl`")
     listening = listen(host, port, api_key()) if first else None
+    _outlast_a_notice()
     prepare_process(config)
     for plugin in trainer.plugins:
         load_module(plugin)
@@ -86,6 +89,11 @@ def run_trainer(config: SkyRLConfig, host: str, port: int) -> None:
     except LearnerLost as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
         os._exit(1)  # a clean exit would wait on collectives that can never end
+
+
+def _outlast_a_notice() -> None:
+    """Slurm may send its notice of preemption to all of a job's tasks, and the run needs its servers to save."""
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
 
 
 def _build(context: RunContext, roles: list[Any]) -> dict[Any, Any]:

@@ -61,7 +61,7 @@ class Evaluator:
         write_dumps(self.run_folder / "dumped_evals" / f"global_step_{step}_evals", groups, metrics, self.source.chat)
         if self.alone:
             metrics = metrics | environment_metrics(groups, self.source.prompts.envs)
-        return Entry(metrics, pick_samples(groups, "eval"), episodes_of(groups, "eval", self.source.chat))
+        return Entry(metrics, pick_samples(groups, "eval"), [episodes_of(groups, "eval", self.source.chat)])
 
 
 def write_dumps(folder: Path, groups: Sequence[Group], metrics: Mapping[str, float], chat: ChatFormat) -> None:

@@ -80,7 +80,8 @@ class Synthesizer:
             written = self._append(records, progress.size)
             metrics |= rollout_metrics(groups, self.source.prompts.envs) | {"synthesize/kept": len(records)}
             episodes = episodes_of(groups, "train", self.source.chat)
-            tracker.log(step, last_step, Entry(metrics, pick_samples(groups, "train"), episodes))
+            tracker.log(step, last_step, Entry(metrics, pick_samples(groups, "train"), [episodes]))
+            tracker.wait_for_episodes()
             progress = progress.model_copy(update={"step": step, "rows": indices.stop, "size": written})
             storage.write_file(self.folder / PROGRESS_FILE, progress.model_dump_json())
 

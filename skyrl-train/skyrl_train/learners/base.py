@@ -1,6 +1,7 @@
 """Defines the `Learner` interface, and what goes in and out of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Protocol
@@ -45,6 +46,27 @@ class Example:
         ]
 
 
+class Share(list[Example]):
+    """One replica's part of a mini-batch, with what it cannot work out without the rest."""
+
+    def __init__(
+        self,
+        examples: Iterable[Example],
+        *,
+        micro_batches: Sequence[int] = (),
+        budget: int | None = None,
+        weights: Float[Tensor, " examples"] | None = None,
+        figures: Float[Tensor, "targets ..."] | None = None,
+        wants_entropies: bool = False,
+    ) -> None:
+        super().__init__(examples)
+        self.micro_batches = micro_batches  # how many examples in a row each has. Without any, the replica decides.
+        self.budget = budget  # nodes in a tree
+        self.weights = weights  # of one token of each example in the mini-batch's loss, if the pass has one
+        self.figures = figures  # the loss's, if they depend on other shares
+        self.wants_entropies = wants_entropies
+
+
 @dataclass(frozen=True)
 class Objective:
     loss: str
@@ -70,6 +92,7 @@ class ForwardOutput:
     clipped: int = 0  # targets
     metrics: dict[str, float] = field(default_factory=dict)  # the loss's own, as means over the targets that were run
     teacher_kl: float | None = None  # likewise
+    entropies: list[PerTarget | None] | None = None  # like the scores, if a `Share` wants them
 
 
 @dataclass(frozen=True)
@@ -114,7 +137,7 @@ class Scorer(Protocol):
 class Trainable(Scorer, Protocol):
     """A model that can be trained, saved and loaded.
 
-    It takes whole mini-batches. Packing and micro-batches are its own business, and never change the result.
+    It takes a whole mini-batch or, on a rank, its replica's `Share`. Packing and micro-batches never change the result.
     """
 
     updates: int  # optimizer steps, since it was made
@@ -130,8 +153,11 @@ class Trainable(Scorer, Protocol):
         """
         ...
 
-    def save(self, folder: Path) -> None:
-        """Writes the trained weights and the optimizer's state."""
+    def save(self, folder: Path, *, background: bool = False) -> Future[None]:
+        """Writes the trained weights and the optimizer's state, as they are now.
+
+        In the `background` it may return before they are on the disk, which the future then tells.
+        """
         ...
 
     def load(self, folder: Path) -> None: ...

@@ -9,7 +9,7 @@ from skyrl_train.algorithms.kl import kl_estimate
 from skyrl_train.algorithms.losses import clipped_value_loss
 from skyrl_train.algorithms.policy_loss import POLICY_LOSSES, LossInputs, LossTerms, token_weights
 from skyrl_train.error import TrainingError
-from skyrl_train.learners.base import Example, Objective
+from skyrl_train.learners.base import Example, Objective, Share
 from skyrl_train.models.head import ChunkLoss
 from skyrl_train.models.router_loss import RouterLoss
 
@@ -19,32 +19,46 @@ TEACHER_KL = ""  # among the metrics, where no loss would put one of its own
 type MetricTotals = dict[str, tuple[float, int]]  # by name, a sum and the number of tokens in it
 
 
-class MiniBatchLoss:
-    """A mini-batch's loss as a weighted sum over targets, any part of which can be taken alone."""
+def gives_gradient(examples: Sequence[Example], objective: Objective, *, may_skip: bool = True) -> list[bool]:
+    """Whether each example must be run. Under most losses, one without an advantage need not."""
+    loss = POLICY_LOSSES[objective.loss]
+    may_skip &= loss.zero_without_advantage and (loss.figures is None or loss.scope == "sequence")
+    may_skip &= not (objective.kl_coef or objective.entropy_coef or objective.teacher_coef)
+    return [not may_skip or _any(example.advantages) for example in examples]
 
-    def __init__(self, examples: Sequence[Example], objective: Objective, *, may_skip: bool = True) -> None:
-        self._loss, self._objective = POLICY_LOSSES[objective.loss], objective
-        self.needs_figures = self._loss.figures is not None
+
+def _any(values: Tensor) -> bool:
+    return bool(len(values) and (values[0] or values.any()))  # the first one mostly tells
+
+
+def weights_of(examples: Sequence[Example], objective: Objective) -> Tensor:
+    """The weight of one token of each example of a whole mini-batch."""
+    return token_weights(_lengths(examples), objective.reduction, objective.algorithm.max_seq_len)
+
+
+def _lengths(examples: Sequence[Example]) -> Tensor:
+    return torch.tensor([len(example) for example in examples], dtype=torch.int64)
+
+
+class MiniBatchLoss:
+    """A share's part of a mini-batch's loss, as a weighted sum over targets, any part of which can be taken alone."""
+
+    def __init__(self, share: Share, objective: Objective) -> None:
+        assert share.weights is not None
+        self._loss, self._objective, self._figures = POLICY_LOSSES[objective.loss], objective, share.figures
+        self.needs_figures = self._loss.figures is not None and share.figures is None
         self.figures_need_entropy = self.needs_figures and self._loss.needs_entropy
-        may_skip &= self._loss.zero_without_advantage and not (objective.kl_coef or objective.entropy_coef)
-        may_skip &= not objective.teacher_coef
-        may_skip &= not self.needs_figures or self._loss.scope == "sequence"
-        self.needed = [not may_skip or bool(example.advantages.any()) for example in examples]
-        self.examples = [example for example, needed in zip(examples, self.needed, strict=True) if needed]
         self.clipped = 0
         self.metric_totals: MetricTotals = {}
-        lengths = torch.tensor([len(example) for example in examples], dtype=torch.int64)
-        needed = torch.tensor(self.needed, dtype=torch.bool)
-        weights = token_weights(lengths, objective.reduction, objective.algorithm.max_seq_len)  # needed or not
-        self.lengths = lengths[needed]
-        self._weights = weights[needed].repeat_interleave(self.lengths)
-        self._columns = {name: join(self.examples, name) for name in _COLUMNS}
+        self.lengths = _lengths(share)
+        self._weights = share.weights.repeat_interleave(self.lengths)
+        self._columns = {name: join(share, name) for name in _COLUMNS}
         self.needs_teacher = bool(objective.teacher_coef) and self._columns["teacher_logprobs"] is None
 
     def scopes(self) -> Tensor:
         """A number for each example. Those with the same one share their figures."""
-        size = {"sequence": 1, "pair": 2, "batch": len(self.examples)}[self._loss.scope]
-        return torch.arange(len(self.examples)) // max(size, 1)
+        size = {"sequence": 1, "pair": 2, "batch": len(self.lengths)}[self._loss.scope]
+        return torch.arange(len(self.lengths)) // max(size, 1)
 
     def figures(self, logprobs: Tensor, entropies: Tensor | None = None) -> Tensor:
         """Computes the loss's figures from every target's logprob. A row is right if the logprobs of its scope are."""
@@ -56,7 +70,7 @@ class MiniBatchLoss:
         return figures.float()
 
     def over(self, targets: Tensor, figures: Tensor | None, *, has_entropy: bool = True) -> ChunkLoss:
-        objective = self._objective
+        objective, figures = self._objective, self._figures if figures is None else figures
 
         def loss(logprobs: Tensor, entropies: Tensor, edges: slice) -> Tensor:
             picked = targets[edges]
@@ -122,11 +136,12 @@ def metric_means(parts: Iterable[MetricTotals]) -> tuple[dict[str, float], float
 class ValueLoss:
     """The critic's loss over a mini-batch, as a weighted sum of which any part can be taken alone."""
 
-    def __init__(self, examples: Sequence[Example], objective: Objective) -> None:
-        algorithm, lengths = objective.algorithm, torch.tensor([len(example) for example in examples])
-        weights = token_weights(lengths, objective.reduction, algorithm.max_seq_len).repeat_interleave(lengths)
-        columns = (torch.cat([getattr(each, name) for each in examples]) for name in ("old_values", "value_targets"))
-        self._columns, self._clip = (weights, *columns), algorithm.value_clip
+    def __init__(self, share: Share, objective: Objective) -> None:
+        assert share.weights is not None
+        names = ("old_values", "value_targets")
+        columns = (torch.cat([torch.empty(0), *(getattr(each, name) for each in share)]) for name in names)
+        self._columns = (share.weights.repeat_interleave(_lengths(share)), *columns)
+        self._clip = objective.algorithm.value_clip
 
     def over(self, targets: Tensor) -> Callable[[Tensor], Tensor]:
         def loss(values: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from skyrl_gym.pictures import FIRST_PICTURE_ID
+from skyrl_train.checkpoints.shards import Shard
 from skyrl_train.learners.passes import Replicas
-from skyrl_train.models.anatomy import shape_of
 from skyrl_train.models.sight import Shown
 from skyrl_train.models.tree_attention import Kernel, TreeLayout
 from skyrl_train.packing import Ints, Support, Tree
@@ -22,34 +22,33 @@ from skyrl_train.packing import Ints, Support, Tree
 class MicroBatch:
     """One call's part of a tree, as tensors for the model.
 
-    A rank embeds and scores its `own` nodes. Its attention and MLPs get `seen`, more under tensor parallelism.
+    A rank embeds and scores its `own` nodes. Its attention gets `seen`, which are more under tensor parallelism.
     """
 
     layout: Any  # a `TreeLayout`, or None if `ids` and `positions` are a batch of plain rows
     targets: Int64[Tensor, " edges"]  # in host memory
     ids: Int64[Tensor, " own"]
     positions: Int64[Tensor, " seen"]
-    uses: Int64[Tensor, " seen"]  # 0 for another rank's node
+    uses: Int64[Tensor, " own"]
     predictors: Int64[Tensor, " rows"]  # the own nodes that an edge leaves
     rows: Int64[Tensor, " edges"]
     labels: Int64[Tensor, " edges"]
     support: Support | None = None  # of each edge
-    routes: Int64[Tensor, "seen layers top_k"] | None = None
+    routes: Int64[Tensor, "own layers top_k"] | None = None
     shown: Shown | None = None  # takes the place of `ids`, if those hold a picture
 
     @classmethod
     def of(cls, tree: Tree, layout: TreeLayout, own: slice, seen: slice) -> "MicroBatch":
         edges = slice(*np.searchsorted(tree.edge_nodes, [own.start, own.stop]))
         predictors, rows = np.unique(tree.edge_nodes[edges] - own.start, return_inverse=True)
-        uses = np.pad(tree.uses[own], (own.start - seen.start, seen.stop - own.stop))
-        arrays = (tree.ids[own], tree.positions[seen], uses, predictors, rows, tree.edge_labels[edges])
+        arrays = (tree.ids[own], tree.positions[seen], tree.uses[own], predictors, rows, tree.edge_labels[edges])
         tensors: list[Any] = [torch.from_numpy(array).to(layout.device) for array in arrays]
         batch = cls(layout, torch.from_numpy(tree.edge_targets[edges]), *tensors)
         if tree.pictures:  # no model that sees divides a tree among ranks
             ends = [run.end for run in tree.runs for _ in range(run.start, run.stop)]
             shown = Shown([tree.tokens(np.arange(len(tree)))], torch.from_numpy(tree.positions)[None], ends=ends)
             batch = replace(batch, shown=shown)
-        return batch._with_traces(tree, np.arange(edges.start, edges.stop), np.arange(seen.start, seen.stop))
+        return batch._with_traces(tree, np.arange(edges.start, edges.stop), np.arange(own.start, own.stop))
 
     @classmethod
     def of_rows(
@@ -105,16 +104,13 @@ class Sharding:
         """This rank's share of a parameter or its gradient, in the same memory."""
         return tensor.detach()
 
-    def shape(self, name: str, parameter: Tensor) -> torch.Size:
-        """The shape of the whole parameter."""
-        return shape_of(parameter)
-
     def whole(self, name: str, local: Tensor) -> Tensor:
         """Joins the shares of a tensor that is divided like this parameter."""
         return local
 
-    def share(self, name: str, whole: Tensor) -> Tensor:
-        return whole
+    def shard(self, name: str, local: Tensor, *, once: bool = False) -> Shard:
+        """Says where such a share lies in the whole. With `once`, ranks that have the same share divide it."""
+        return Shard((0,) * local.dim(), local)
 
     def finish_gradients(self, gradients: Mapping[str, Tensor]) -> Tensor:
         """Completes this rank's shares of the gradients, and returns the norm of the whole."""

@@ -1,11 +1,13 @@
 """A learner whose adapter is on a Tinker server. The loss is computed here, so every one of ours works there."""
 
+import itertools
 import json
 import logging
 import shutil
 import tempfile
 import uuid
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +18,11 @@ from torch import Tensor
 
 from skyrl_train.checkpoints.store import TINKER_FILE
 from skyrl_train.checkpoints.tensors import as_os_error
+from skyrl_train.compute import finished
 from skyrl_train.config.trainer import OptimizerConfig
 from skyrl_train.error import CheckpointError, ModelError
-from skyrl_train.learners.base import Example, ForwardOutput, Objective
-from skyrl_train.learners.losses import MiniBatchLoss, metric_means
+from skyrl_train.learners.base import Example, ForwardOutput, Objective, Share
+from skyrl_train.learners.losses import MiniBatchLoss, gives_gradient, metric_means, weights_of
 from skyrl_train.models.anatomy import text_weights
 from skyrl_train.models.cost import Cost
 from skyrl_train.models.distributed import ALONE
@@ -61,8 +64,9 @@ class TinkerLearner:
 
         The server's loss is linear in the logprobs. With our loss's derivative as weights, it has our gradient.
         """
-        loss = MiniBatchLoss(examples, objective)
-        paths, zeros = _paths(loss.examples), torch.zeros(sum(map(len, loss.examples)))
+        needed = gives_gradient(examples, objective)
+        share = Share(itertools.compress(examples, needed), weights=weights_of(examples, objective)[needed])
+        loss, paths, zeros = MiniBatchLoss(share, objective), _paths(share), torch.zeros(sum(map(len, share)))
         if not paths:
             return ForwardOutput([None] * len(examples), 0, 0, entropy=None)
         logprobs = self._run(self.client.forward, paths, zeros).requires_grad_()
@@ -70,7 +74,7 @@ class TinkerLearner:
         total = loss.over(torch.arange(len(logprobs)), figures, has_entropy=False)(logprobs, zeros, slice(None))
         self._run(self.client.forward_backward, paths, -torch.autograd.grad(total, logprobs)[0])
         self._has_gradient, scored = True, iter(logprobs.detach().split(loss.lengths.tolist()))
-        scores = [next(scored) if needed else None for needed in loss.needed]
+        scores = [next(scored) if each else None for each in needed]
         work, metrics = self._work(paths * 2, passes=1.5), metric_means([loss.metric_totals])
         return ForwardOutput(scores, *work, None, total.item(), loss.clipped, *metrics)
 
@@ -95,11 +99,12 @@ class TinkerLearner:
         """Gives no weights, since none are here. The engine has the server copy them."""
         return {}
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, *, background: bool = False) -> Future[None]:
         with self._service.asking("save a checkpoint"):
             path = self.client.save_state(uuid.uuid4().hex).result(self._service.timeout).path
         folder.mkdir(parents=True, exist_ok=True)
         (folder / TINKER_FILE).write_text(json.dumps({"format_version": FORMAT_VERSION, "path": path}))
+        return finished()
 
     def load(self, folder: Path) -> None:
         try:

@@ -8,6 +8,7 @@ import functools
 import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from skyrl_train.checkpoints.shards import Shard
 from skyrl_train.checkpoints.tensors import (
     MOMENTS,
     Part,
@@ -28,12 +30,13 @@ from skyrl_train.config.trainer import OptimizerConfig
 from skyrl_train.error import ConfigError
 from skyrl_train.learners.base import Example, Execution, ForwardOutput, Objective
 from skyrl_train.learners.losses import TEACHER_KL, PolicyLosses, ValueLoss
-from skyrl_train.learners.passes import Passes, RankOutputs
+from skyrl_train.learners.passes import Passes, RankOutputs, Replicas
+from skyrl_train.learners.remote import wire
 from skyrl_train.learners.sharding import MicroBatch, Sharding
 from skyrl_train.learners.way_probe import check_against_stock, choose_way
 from skyrl_train.learners.ways import Finish, TreeRunner, Way
 from skyrl_train.models import head
-from skyrl_train.models.anatomy import attention_heads, trains_tower
+from skyrl_train.models.anatomy import attention_heads, shape_of, trains_tower
 from skyrl_train.models.cost import Cost
 from skyrl_train.models.loading import quantization_of, read_config
 from skyrl_train.models.lora import MergedWeights, adapter_off, base_name
@@ -71,8 +74,8 @@ class TorchLearner:
         self.way = way or choose_way(model.config, execution.prefix_sharing)
         self._sharding = sharding = sharding or Sharding(model.device)
         self._ranks, self._execution, self._trains = sharding.replicas.ranks, execution, optimizer is not None
-        self._state = TorchState(model, optimizer, sharding)
-        self.cost = Cost.of(model, sharding.shape)
+        self.replicas, self._state = sharding.replicas, TorchState(model, optimizer, sharding)
+        self.cost = Cost.of(model)
         sizes = {heads.size for heads in attention_heads(model.config) if self.way.name == "flat"}
         self.kernel = execution.attention or choose_kernel(sharding.device, execution.dtype, *sizes)
         self._sight = Sight(execution.vision, model, sharding.device, execution.dtype)
@@ -98,9 +101,11 @@ class TorchLearner:
         self._passes = replace(self._passes, replicas=replicas, size=way.size)
 
     def _take_way_for(self, examples: Sequence[Example]) -> None:
-        """Not every model's pictures can run flat. Each rank has the whole mini-batch, so all choose alike."""
+        """Not every model's pictures can run flat. Every rank must take the same way."""
         way = self._way_for_text
-        has_pictures = any(path.has_pictures for example in examples for path in example.paths)
+        [has_pictures] = self._ranks.most(any(path.has_pictures for example in examples for path in example.paths))
+        if has_pictures and not self._sharding.replicas.whole_trees:
+            raise ConfigError("a mini-batch has a picture, which cannot have tensor parallelism; leave that size out")
         if has_pictures and way.name == "flat" and not pictures_are_causal(self.model.config):
             way = replace(choose_way(self.model.config, "forked"), layers=way.layers)
             _say_once(f"a mini-batch with a picture runs {way.name}, since its tokens see each other")
@@ -110,7 +115,7 @@ class TorchLearner:
     def forward_backward(self, examples: Sequence[Example], objective: Objective) -> ForwardOutput:
         """Adds the gradient of the mini-batch's loss.
 
-        `Passes` packs the examples into trees, and gives this rank's share of them to `_train`.
+        `Passes` packs this replica's share of the examples into trees, and gives them to `_train`.
         """
         for learner in filter(None, (self, self.teacher)):
             learner._take_way_for(examples)
@@ -144,17 +149,20 @@ class TorchLearner:
         self._sharding.end_pass()
 
     def _check(self, examples: Sequence[Example], result: ForwardOutput, temperature: float) -> None:
-        for example, scores in zip(examples, result.scores, strict=True):
-            if scores is not None and len(scores):
-                path = [path for path in example.paths if len(path.targets)][-1]
-                if path.has_pictures not in self._unchecked:
-                    continue
-                ours, dtype = scores[-len(path.targets) :], self._execution.dtype
-                if path.support is not None or path.routes is not None:  # which the stock pass cannot replay
-                    path = TokenSequence(path.ids, path.targets)
-                    ours = self._passes.scores([Example([path], ours)], temperature)
-                check_against_stock(self.model, self.way, self._sharding, dtype, path, ours, temperature, self._sight)
-                self._unchecked.remove(path.has_pictures)
+        for has_pictures in sorted(self._unchecked):  # a stock pass is a collective, so all ranks check one sequence
+            own = next(
+                (each for each in _last_sequences(examples, result) if each.paths[0].has_pictures == has_pictures), None
+            )
+            if (found := self._ranks.first(wire.encode({}, wire.pack_examples([own])) if own else b"")) is None:
+                continue
+            [example] = wire.unpack_examples(wire.decode(found[1]).tensors)
+            path, ours, dtype = example.paths[0], example.old_logprobs, self._execution.dtype
+            if path.support is not None or path.routes is not None:  # which the stock pass cannot replay
+                path = TokenSequence(path.ids, path.targets)
+                [ours] = self._passes.forward([Example([path], example.advantages)], temperature).scores
+            assert ours is not None
+            check_against_stock(self.model, self.way, self._sharding, dtype, path, ours, temperature, self._sight)
+            self._unchecked.remove(has_pictures)
 
     def optim_step(self, lr: float) -> float:
         norm = self._state.step(lr)
@@ -185,8 +193,8 @@ class TorchLearner:
         """Under LoRA, the adapter's factors alone, by their names in `model`."""
         return {name: self._state.read(name) for name in self._state.shapes}
 
-    def save(self, folder: Path) -> None:
-        save_training_state(folder, self._state, self._ranks)
+    def save(self, folder: Path, *, background: bool = False) -> Future[None]:
+        return save_training_state(folder, self._state, self._ranks, background=background)
 
     def load(self, folder: Path) -> None:
         load_training_state(folder, self._state, self.model.name_or_path, self._ranks, optimizer=self._trains)
@@ -284,6 +292,17 @@ class WithoutAdapter:
         with adapter_off(self.learner.model):
             return self.learner.forward(examples, temperature)
 
+    @property
+    def replicas(self) -> Replicas:
+        return self.learner.replicas
+
+
+def _last_sequences(examples: Sequence[Example], result: ForwardOutput) -> Iterator[Example]:
+    """The last sequence of each example that was run, with its scores as the old logprobs."""
+    for example, scores in zip(examples, result.scores, strict=True):
+        if scores is not None and len(scores):
+            yield [each for each in replace(example, old_logprobs=scores).by_path() if len(each)][-1]
+
 
 @functools.cache
 def _say_once(message: str) -> None:
@@ -313,7 +332,7 @@ class TorchState:
         self._rounded = any(self._parameters[name].dtype != torch.float32 for name in self._frozen)
         self._trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         self._shares = {name: sharding.local(parameter) for name, parameter in self._trained.items()}
-        self.shapes = {name: sharding.shape(name, parameter) for name, parameter in self._trained.items()}
+        self.shapes = {name: shape_of(parameter) for name, parameter in self._trained.items()}
         if config is not None:
             self._optimizer = torch.optim.AdamW(
                 self._shares.values(), betas=config.adam_betas, weight_decay=config.weight_decay, fused=True
@@ -369,13 +388,13 @@ class TorchState:
     def _files(self) -> StoredWeights:
         return StoredWeights(self._model.name_or_path, read_config(self._model.name_or_path))
 
-    def read(self, name: str, part: Part = "weight") -> Tensor:
+    def read(self, name: str) -> Tensor:
         if name not in self._parameters:  # every rank has the whole of a buffer
             return self._model.get_buffer(name)
-        return self._sharding.whole(name, self._local(name, part))
+        return self._sharding.whole(name, self._local(name, "weight"))
 
-    def write(self, name: str, part: Part, whole: Tensor) -> None:
-        self._local(name, part).copy_(self._sharding.share(name, whole))
+    def shards(self, name: str, part: Part, *, once: bool) -> list[Shard]:
+        return [self._sharding.shard(name, self._local(name, part), once=once)]
 
     def restart_optimizer(self, steps: int) -> None:
         self._optimizer.state.clear()

@@ -3,12 +3,16 @@
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Protocol
 
+import torch
+from torch import Tensor
+
+from skyrl_train.checkpoints.store import Writes
 from skyrl_train.dataset.order import Cursor
 from skyrl_train.error import TrainingError
 from skyrl_train.learners.base import ForwardOutput, Trainable
@@ -17,6 +21,7 @@ from skyrl_train.tracking.record import Entry
 logger = logging.getLogger(__name__)
 
 MAX_SKIPPED = 5  # in a row
+CHUNK_TOKENS = 2**17
 
 
 @dataclass(frozen=True)
@@ -59,11 +64,23 @@ class Method[Item](Protocol):
         """Ends all work in flight, within seconds. Saving and exporting still work after it."""
         ...
 
-    def save(self, folder: Path) -> None: ...
+    def save(self, folder: Path, *, background: bool = False) -> Writes:
+        """Writes the present state. In the `background`, training may go on before the writes are done."""
+        ...
 
     def load(self, folder: Path) -> None: ...
 
     def export(self, folder: Path) -> None: ...
+
+
+def in_chunks(*columns: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Joins the like parts of some columns a few at a time. Arithmetic on a whole large batch would miss the cache."""
+    first, tokens = 0, 0
+    for at, part in enumerate(columns[0], 1):
+        tokens += len(part)
+        if tokens >= CHUNK_TOKENS or tokens and at == len(columns[0]):
+            yield [torch.cat([*column[first:at]]) for column in columns]
+            first, tokens = at, 0
 
 
 class StepMetrics:

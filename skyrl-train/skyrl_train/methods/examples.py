@@ -1,11 +1,11 @@
 """Turns trajectories and written conversations into the examples that a learner takes."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from skyrl_gym.rollout import ChatFormat, Sample, Trajectory, Transcript
@@ -16,6 +16,7 @@ from skyrl_train.inference_engines.traces import TracedSample
 from skyrl_train.learners.base import Example
 from skyrl_train.packing import Experts, Support, TokenSequence
 from skyrl_train.rollout.groups import is_cut_off
+from skyrl_train.sequences import Packed, Runs, as_array, joined
 
 
 @dataclass(frozen=True)
@@ -35,20 +36,25 @@ def paths_of(trajectory: Trajectory, *, step_wise: bool = False) -> list[TokenSe
 
     A turn that appends to the last one extends its sequence.
     """
-    paths: list[tuple[list[int], list[int], list[int]]] = []  # ids, targets, and the turns that those are of
+    paths: list[tuple[list[Sequence[int]], list[range], list[int]]] = []  # ids, targets, and the targets' turns
+    length = 0
     for index, turn in enumerate(trajectory.turns):
-        if paths and not step_wise and turn.context.parent == index - 1 and turn.context.kept == len(paths[-1][0]):
-            paths[-1][0].extend(turn.context.new_ids)
+        context = turn.context
+        if paths and not step_wise and context.parent == index - 1 and context.kept == length:
+            paths[-1][0].append(context.new_ids)
         else:
-            paths.append((trajectory.context_ids(index), [], []))
-        ids, targets, turns = paths[-1]
-        targets.extend(range(len(ids), len(ids) + len(turn.reply.ids)))
-        ids.extend(turn.reply.ids)
+            paths.append(([trajectory.context_ids(index) if context.kept else context.new_ids], [], []))
+        pieces, targets, turns = paths[-1]
+        start = sum(map(len, pieces))
+        targets.append(range(start, length := start + len(turn.reply.ids)))
+        pieces.append(turn.reply.ids)
         turns += [index] if turn.reply.ids else []
     return [
-        TokenSequence(ids, targets, _support(trajectory, turns), _routes(trajectory, turns[-1]))
-        for ids, targets, turns in paths
-        if targets
+        TokenSequence(
+            Packed.of(pieces, "i"), Runs(targets), _support(trajectory, turns), _routes(trajectory, turns[-1])
+        )
+        for pieces, targets, turns in paths
+        if turns
     ]
 
 
@@ -73,12 +79,14 @@ def _routes(trajectory: Trajectory, index: int) -> Experts | None:
 
 def example_of(trajectory: Trajectory, *, step_wise: bool = False) -> Example:
     """A trajectory's example, with advantages of zero."""
-    logprobs = torch.tensor([logprob for turn in trajectory.turns for logprob in turn.reply.logprobs])
-    return Example(paths_of(trajectory, step_wise=step_wise), torch.zeros_like(logprobs), logprobs)
+    logprobs = torch.from_numpy(joined((turn.reply.logprobs for turn in trajectory.turns), "f"))
+    return Example(paths_of(trajectory, step_wise=step_wise), torch.zeros(()).expand(len(logprobs)), logprobs)
 
 
 def for_another_model(examples: Sequence[Example]) -> list[Example]:
     """The examples without the policy's routes, which mean nothing to a reference, a critic or a teacher."""
+    if all(path.routes is None for each in examples for path in each.paths):
+        return [*examples]
     return [replace(each, paths=[replace(path, routes=None) for path in each.paths]) for each in examples]
 
 
@@ -96,7 +104,7 @@ def to_scored_episode(trajectory: Trajectory, config: SkyRLConfig, started: int 
     """Prepares a trajectory for a learner at `version`. The episode began when the engine had version `started`."""
     generator, cut_off = config.generator, is_cut_off(trajectory)
     check_traces(example := example_of(trajectory, step_wise=generator.step_wise_trajectories), config)
-    token_rewards, reward, sampled = torch.zeros(len(example), dtype=torch.float64), 0.0, 0
+    token_rewards, reward, sampled = np.zeros(len(example)), 0.0, 0
     for turn in trajectory.turns:
         earned = 0.0 if cut_off and generator.zero_reward_on_non_stop else turn.reward
         earned -= length_penalty(len(turn.reply.ids), config)
@@ -106,23 +114,22 @@ def to_scored_episode(trajectory: Trajectory, config: SkyRLConfig, started: int 
     masked = trajectory.masked or trajectory.ended_by == "max_sequence_length"
     masked |= cut_off and generator.apply_overlong_filtering
     ages = [ages_of(turn.reply, started, version) for turn in trajectory.turns]
-    fresh = torch.tensor([not any(reply) for reply in ages], dtype=torch.bool)
-    return ScoredEpisode(
-        example,
-        reward,
-        token_rewards,
-        trained=sampled > 0 and not masked,
-        ages=torch.tensor([*itertools.chain(*ages)]),
-        fresh=fresh.repeat_interleave(torch.tensor([*map(len, ages)], dtype=torch.int64)),
-    )
+    if any(reply.any() for reply in ages):
+        fresh = np.repeat([not reply.any() for reply in ages], [*map(len, ages)])
+        by_token = torch.from_numpy(np.concatenate(ages)), torch.from_numpy(fresh)
+    else:
+        by_token = torch.tensor(0, dtype=torch.int32).expand(sampled), torch.tensor(True).expand(sampled)
+    return ScoredEpisode(example, reward, torch.from_numpy(token_rewards), sampled > 0 and not masked, *by_token)
 
 
-def ages_of(reply: Sample, started: int, version: int) -> list[int]:
+def ages_of(reply: Sample, started: int, version: int) -> NDArray[np.int32]:
     """How many versions old each token of a reply is.
 
     A generator that records no versions gives zeros, and its tokens count from when their episode began.
     """
-    return [version - min(max(drawn, started), version) for drawn in reply.versions]
+    if started >= version:
+        return np.zeros(len(reply.versions), np.int32)
+    return version - as_array(reply.versions, "i").clip(started, version)
 
 
 def length_penalty(length: int, config: SkyRLConfig) -> float:

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,7 +15,7 @@ from skyrl_train.cancellation import stop
 from skyrl_train.config.trainer import LogprobGapConfig
 from skyrl_train.error import TrainingError
 from skyrl_train.learners.base import Example, Scorer
-from skyrl_train.methods.base import StepMetrics
+from skyrl_train.methods.base import StepMetrics, in_chunks
 from skyrl_train.methods.examples import ScoredEpisode, ages_of, paths_of
 from skyrl_train.rollout.groups import GroupSource
 from skyrl_train.rollout.staleness import Staleness
@@ -49,9 +50,11 @@ class LogprobGapCheck:
             logger.warning("the generator gives no rollout_logprobs, so the sampler cannot be checked")
         self._warned = True
 
-    def check(self, sampler_logprobs: Tensor, learner_logprobs: Tensor) -> dict[str, float]:
-        gaps = (sampler_logprobs - learner_logprobs).abs()
-        mean, largest = gaps.mean().item(), gaps.max().item()
+    def check(self, sampler_logprobs: Sequence[Tensor], learner_logprobs: Sequence[Tensor]) -> dict[str, float]:
+        """Both are in like parts, which together have at least one token."""
+        gaps = (ours.sub_(theirs).abs_() for ours, theirs in in_chunks(sampler_logprobs, learner_logprobs))
+        sums, maxima = torch.tensor([(each.sum().item(), each.max().item()) for each in gaps], dtype=torch.float64).T
+        mean, largest = sums.sum().item() / sum(map(len, sampler_logprobs)), maxima.max().item()
         found = f"the sampler's and the learner's logprobs differ by {mean:.2g} on average (at most {largest:.2g})"
         if not mean <= self._stop:  # NaN too
             raise TrainingError(
@@ -79,29 +82,44 @@ class SamplerCheck:
     spare: Example | None  # tokens of the current version, to run if too few were among those scored
 
     def __call__(
-        self, episodes: Sequence[ScoredEpisode], scores: Tensor, scored: Tensor | slice, step_metrics: StepMetrics
+        self, episodes: Sequence[ScoredEpisode], scores: Sequence[Tensor | None], step_metrics: StepMetrics
     ) -> None:
         """Checks one batch.
 
-        `scores` are the learner's logprobs of those of the episodes' tokens that `scored` picks.
+        `scores` are the learner's logprobs of each episode or, if there are more, of each of their sequences. One that
+        was not run has None.
         """
-        sampled = torch.cat([_sampler_logprobs(episode.example) for episode in episodes])[scored]
-        fresh = torch.cat([episode.fresh for episode in episodes])[scored]
-        if unknown := bool(sampled.isnan().any()):
+        columns = [(_sampler_logprobs(episode.example), episode.fresh) for episode in episodes]
+        if len(scores) > len(episodes):
+            columns = [pair for episode in episodes for pair in _by_sequence(episode)]
+        ran = [(*column, own) for column, own in zip(columns, scores, strict=True) if own is not None]
+        sampled, fresh, learnt = ([*each] for each in zip(*ran, strict=True))
+        if unknown := has_nan(sampled):
             self.gap_check.cannot_check()
         if self.asynchronous:
-            ages = torch.cat([episode.ages for episode in episodes])
-            step_metrics.update(Staleness.of(scores if unknown else sampled, scores, ages).metrics())
+            ages, current = torch.cat([episode.ages for episode in episodes]), torch.cat(learnt)
+            step_metrics.update(Staleness.of(current if unknown else torch.cat(sampled), current, ages).metrics())
             step_metrics.note("staleness/max_version_gap", int(ages.max()))
         if unknown:
             return
-        sampled, scores = sampled[fresh], scores[fresh]
-        if len(scores) < ENOUGH and self.spare is not None:
-            [more] = step_metrics.count(self.learner.forward([self.spare], self.temperature)).scores
-            assert more is not None
-            sampled, scores = torch.cat([sampled, _sampler_logprobs(self.spare)]), torch.cat([scores, more])
-        if len(scores):
-            step_metrics.update(self.gap_check.check(sampled, scores))
+        for at, mask in enumerate(fresh):
+            if not mask.numpy().all():
+                sampled[at], learnt[at] = sampled[at][mask], learnt[at][mask]
+        if sum(map(len, learnt)) < ENOUGH and self.spare is not None:
+            learnt += step_metrics.count(self.learner.forward([self.spare], self.temperature)).scores
+            sampled.append(_sampler_logprobs(self.spare))
+        if any(map(len, learnt)):
+            step_metrics.update(self.gap_check.check(sampled, learnt))
+
+
+def _by_sequence(episode: ScoredEpisode) -> Iterable[tuple[Tensor, Tensor]]:
+    """The sampler's logprobs of each of an episode's sequences, and which of those are fresh."""
+    sizes = [len(path.targets) for path in episode.example.paths]
+    return zip(_sampler_logprobs(episode.example).split(sizes), episode.fresh.split(sizes), strict=True)
+
+
+def has_nan(parts: Iterable[Tensor]) -> bool:
+    return any(len(part) and math.isnan(part.numpy().max()) for part in parts)
 
 
 def _sampler_logprobs(example: Example) -> Tensor:
@@ -165,7 +183,7 @@ class Probe:
             replies = await asyncio.gather(*(self._engine.sample(*request) for request in seeded))
         except Exception as error:
             return error
-        if any(any(ages_of(reply, version, self._version)) for reply in replies):
+        if any(ages_of(reply, version, self._version).any() for reply in replies):
             return await self._sample()
         return list(zip(contexts, replies, strict=True))
 
@@ -176,7 +194,7 @@ def _fresh_reply(groups: Sequence[TrainingGroup], version: int) -> Example | Non
     for group in groups:
         for trajectory in group.scored:
             for at, turn in enumerate(trajectory.turns):
-                if turn.reply.ids and not any(ages_of(turn.reply, group.version, version)):
+                if turn.reply.ids and not ages_of(turn.reply, group.version, version).any():
                     replies.append((trajectory, at))
                     if (tokens := tokens + len(turn.reply.ids)) >= ENOUGH:
                         return _of_turns(replies)

@@ -1,12 +1,12 @@
 """Turns one batch's rewards into advantages, and updates the policy and its critic."""
 
+import functools
 import itertools
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -18,15 +18,16 @@ from skyrl_train.algorithms.estimators import ESTIMATORS, Episodes, value_target
 from skyrl_train.algorithms.kl import adapt_coefficient, kl_estimate
 from skyrl_train.algorithms.policy_loss import POLICY_LOSSES
 from skyrl_train.algorithms.schedules import learning_rate
+from skyrl_train.checkpoints.store import Writes
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.algorithm import CorrectionConfig
 from skyrl_train.config.trainer import TrainerConfig
 from skyrl_train.error import CheckpointError, ConfigError, TrainingError
 from skyrl_train.learners.base import Example, Learner, Objective, Scorer, Trainable
-from skyrl_train.methods.base import OptimizerStep, StepMetrics
+from skyrl_train.methods.base import OptimizerStep, StepMetrics, in_chunks
 from skyrl_train.methods.distillation import REVERSE_KL, Teachers
 from skyrl_train.methods.examples import ScoredEpisode, for_another_model
-from skyrl_train.methods.logprob_check import LogprobGapCheck, SamplerCheck
+from skyrl_train.methods.logprob_check import LogprobGapCheck, SamplerCheck, has_nan
 from skyrl_train.packing import Support, TokenSequence, pack
 
 logger = logging.getLogger(__name__)
@@ -78,7 +79,7 @@ class PolicyUpdate:
         check = SamplerCheck(self.gap_check, self.learner, self._temperature, self._asynchronous, spare)
         examples = self._score([episode.example for episode in episodes], step_metrics, several=len(groups) > size)
         if examples[0].old_logprobs is not None:
-            check(episodes, _joined(examples, "old_logprobs"), slice(None), step_metrics)
+            check(episodes, _column(examples, "old_logprobs"), step_metrics)
         examples = self._with_advantages(examples, groups, step_metrics)
         if self.teachers is not None and not self._algorithm.opd.exact_kl:
             rows = [row for row, group in zip(rows, groups, strict=True) for _ in group]
@@ -95,10 +96,10 @@ class PolicyUpdate:
             if trained:
                 mini_batches.append([sequence for example in trained for sequence in self._sequences(example)])
         for mini_batch in mini_batches * trainer.update_epochs_per_batch:
-            scores, scored = self._backward(mini_batch, step_metrics)
+            scores = self._backward(mini_batch, step_metrics)
             if mini_batch[0].old_logprobs is None:
-                check([episode for episode in episodes if episode.trained], scores, scored, step_metrics)
-                self._note_logprobs(scores, scored)
+                check([episode for episode in episodes if episode.trained], scores, step_metrics)
+                self._note_logprobs(mini_batch, scores)
             step_metrics.note("policy/lr", lr := learning_rate(trainer.policy.optimizer_config, step, last_step))
             self._policy_step.step(self.learner, lr, step_metrics)
             if self.critic is not None:
@@ -111,21 +112,20 @@ class PolicyUpdate:
                 lr = learning_rate(trainer.critic.optimizer_config, step, last_step)
                 self._critic_step.step(self.critic, lr, step_metrics)
         for each, example in zip(self.learnt, examples, strict=True):
-            if example.teacher_logprobs is not None and each["learner_logprobs"]:  # as the loss has worked them out
-                kl = torch.tensor(each["learner_logprobs"]) - example.teacher_logprobs
-                each["advantages"] = (example.advantages - self._teacher_coef * kl).tolist()
+            if example.teacher_logprobs is not None and len(each["learner_logprobs"]):  # as the loss worked them out
+                kl = each["learner_logprobs"] - example.teacher_logprobs
+                each["advantages"] = example.advantages - self._teacher_coef * kl
         if self.reference is not None:
             step_metrics.note("policy/kl_coef", self._kl_coef)
             ref_kl = step_metrics.totals()["policy/ref_kl"]
             self._kl_coef = adapt_coefficient(self._kl_coef, ref_kl, len(episodes), self._algorithm.kl_ctrl)
         return step_metrics.totals()
 
-    def save(self, folder: Path) -> None:
-        self.learner.save(folder / "policy")
-        if self.critic is not None:
-            self.critic.save(folder / "critic")
+    def save(self, folder: Path, *, background: bool = False) -> Writes:
         if self._algorithm.kl_ctrl.type == "adaptive":
             (folder / "kl.json").write_text(json.dumps({"coefficient": self._kl_coef}))
+        trained = {"policy": self.learner, "critic": self.critic}
+        return [each.save(folder / role, background=background) for role, each in trained.items() if each is not None]
 
     def load(self, folder: Path) -> None:
         self.learner.load(folder / "policy")
@@ -144,7 +144,7 @@ class PolicyUpdate:
 
         With one update a batch, its own pass gives the old logprobs, so they need none of their own.
         """
-        unknown = bool(_joined(examples, "sampler_logprobs").isnan().any())
+        unknown = has_nan(_column(examples, "sampler_logprobs"))
         if unknown and (
             corrects(self._correction) or POLICY_LOSSES[self._algorithm.policy_loss_type].holds_sampler_ratio
         ):
@@ -194,7 +194,7 @@ class PolicyUpdate:
         values = [example.old_values.double() for example in examples if example.old_values is not None]
         batch = Episodes(rewards, token_rewards, values)
         advantages = ESTIMATORS[algorithm.advantage_estimator](batch, [*map(len, groups)], algorithm)
-        examples = _with(examples, advantages=[part.float() for part in advantages])
+        examples = _with(examples, advantages=[*map(_float32, advantages)])
         if values:
             examples = _with(examples, value_targets=[part.float() for part in value_targets(batch, algorithm)])
         return examples
@@ -204,39 +204,43 @@ class PolicyUpdate:
         sequences = example.by_path() if self.config.generator.step_wise_trajectories else [example]
         if self._corrects_in_loss or not corrects(correction := self._correction):
             return sequences
-        pairs = [(_joined([each], "old_logprobs"), _joined([each], "sampler_logprobs")) for each in sequences]
+        pairs = zip(_column(sequences, "old_logprobs"), _column(sequences, "sampler_logprobs"), strict=True)
         return _with(sequences, corrections=[correction_weights(*pair, correction) for pair in pairs])
 
-    def _backward(self, examples: list[Example], step_metrics: StepMetrics) -> tuple[Tensor, Tensor]:
-        """Adds a mini-batch's gradient. Returns the logprobs of the tokens that were run, and which those were."""
+    def _backward(self, examples: list[Example], step_metrics: StepMetrics) -> list[Tensor | None]:
+        """Adds a mini-batch's gradient. Returns the logprobs of each example, or None for one that was not run."""
         result = step_metrics.count(self.learner.forward_backward(examples, self._objective()))
         step_metrics.note("policy/loss", result.loss)
         step_metrics.update({f"loss/{name}": value for name, value in result.metrics.items()})
         step_metrics.note(REVERSE_KL, result.teacher_kl)
         step_metrics.note("policy/clip_fraction", result.clipped / sum(map(len, examples)))
         if examples[0].corrections is not None:
-            step_metrics.note("policy/correction_weight", fmean(_joined(examples, "corrections").tolist()))
+            step_metrics.note("policy/correction_weight", _mean(torch.clone, _column(examples, "corrections")))
         if not result.computed:  # no advantage anywhere, and the sampler must still be checked
             result = step_metrics.count(self.learner.forward(examples[:1], self._temperature))
-        was_run = [scores is not None for scores in result.scores] + [False] * (len(examples) - len(result.scores))
-        ran = [*itertools.compress(examples, was_run)]
-        sampled, current = _joined(ran, "sampler_logprobs"), torch.cat([s for s in result.scores if s is not None])
+        scores = result.scores + [None] * (len(examples) - len(result.scores))
+        ran = [example for example, own in zip(examples, scores, strict=True) if own is not None]
+        sampled, current = _column(ran, "sampler_logprobs"), [own for own in scores if own is not None]
         if self._corrects_in_loss and corrects(self._correction):
-            old = current if ran[0].old_logprobs is None else _joined(ran, "old_logprobs")
-            step_metrics.note(
-                "policy/correction_weight", token_corrections(old, sampled, self._correction).mean().item()
-            )
-        surprise = -current.sum().item()  # estimates the entropy
-        step_metrics.note("policy/entropy", (surprise if result.entropy is None else result.entropy) / len(current))
-        step_metrics.note("policy/kl", kl_estimate(sampled, current, "k3").mean().item())
-        return current, torch.tensor(was_run).repeat_interleave(torch.tensor([*map(len, examples)]))
+            old = current if ran[0].old_logprobs is None else _column(ran, "old_logprobs")
+            weight = _mean(functools.partial(token_corrections, config=self._correction), old, sampled)
+            step_metrics.note("policy/correction_weight", weight)
+        if result.entropy is None:  # the surprise estimates it
+            step_metrics.note("policy/entropy", _mean(torch.neg, current))
+        else:
+            step_metrics.note("policy/entropy", result.entropy / sum(map(len, current)))
+        step_metrics.note("policy/kl", _mean(functools.partial(kl_estimate, form="k3"), sampled, current))
+        return scores
 
-    def _note_logprobs(self, scores: Tensor, scored: Tensor) -> None:
-        """`scores` are of those of the trained tokens that `scored` picks. The others were not run."""
-        trained = [each for each in self.learnt if each["trained"]]
-        logprobs = scores.new_full(scored.shape, torch.nan).masked_scatter(scored, scores)
-        for each, part in zip(trained, logprobs.split([len(each["advantages"]) for each in trained]), strict=True):
-            each["learner_logprobs"] = part.tolist()
+    def _note_logprobs(self, sequences: Sequence[Example], scores: Sequence[Tensor | None]) -> None:
+        """`sequences` are those of all the trained episodes, in order."""
+        unknown = torch.tensor(torch.nan)
+        parts = (unknown.expand(len(each)) if own is None else own for each, own in zip(sequences, scores, strict=True))
+        for each in (each for each in self.learnt if each["trained"]):
+            own = [next(parts)]
+            while sum(map(len, own)) < len(each["advantages"]):
+                own.append(next(parts))
+            each["learner_logprobs"] = torch.cat(own) if own[1:] else own[0]
 
     def _kl(self, example: Example) -> Tensor:
         logprobs = example.sampler_logprobs if example.old_logprobs is None else example.old_logprobs
@@ -268,8 +272,8 @@ def _note_traces(paths: Sequence[TokenSequence], step_metrics: StepMetrics) -> N
 
 
 def _learnt(episode: ScoredEpisode, example: Example) -> dict[str, Any]:
-    logprobs = [] if example.old_logprobs is None else example.old_logprobs.tolist()
-    return {"trained": episode.trained, "advantages": example.advantages.tolist(), "learner_logprobs": logprobs}
+    logprobs = () if example.old_logprobs is None else example.old_logprobs
+    return {"trained": episode.trained, "advantages": example.advantages, "learner_logprobs": logprobs}
 
 
 def _with(examples: Sequence[Example], **columns: Sequence[Any]) -> list[Example]:
@@ -277,7 +281,21 @@ def _with(examples: Sequence[Example], **columns: Sequence[Any]) -> list[Example
 
 
 def _joined(examples: Sequence[Example], column: str) -> Tensor:
-    return torch.cat([getattr(example, column) for example in examples])
+    return torch.cat(_column(examples, column))
+
+
+def _column(examples: Sequence[Example], name: str) -> list[Tensor]:
+    return [getattr(example, name) for example in examples]
+
+
+def _mean(function: Callable[..., Tensor], *columns: Sequence[Tensor]) -> float:
+    """The mean over all tokens of a function of each token's entries in the columns."""
+    return sum(function(*chunk).sum().item() for chunk in in_chunks(*columns)) / max(sum(map(len, columns[0])), 1)
+
+
+def _float32(values: Tensor) -> Tensor:
+    """An advantage that is the same for all of an episode's tokens stays one number."""
+    return values[:1].float().expand(len(values)) if values.stride() == (0,) else values.float()
 
 
 def correction_of(config: TrainerConfig) -> CorrectionConfig:

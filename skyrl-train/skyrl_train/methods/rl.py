@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from skyrl_train.checkpoints.store import Writes
 from skyrl_train.compute import until_idle
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.dataset.order import Cursor
@@ -93,7 +94,7 @@ class Reinforcement:
         metrics = self.policy_update(groups, step, last_step, batch.spare, [group.row for group in batch.items])
         scored = [id(trajectory) for group in batch.items for trajectory in group.scored]
         learnt = dict(zip(scored, self.policy_update.learnt, strict=False))
-        batch.entry.episodes.extend(episodes_of(batch.ended, "train", self.source.chat, learnt))
+        batch.entry.episodes.append(episodes_of(batch.ended, "train", self.source.chat, learnt))
         metrics |= idle_metrics(groups, batch.ended, self.config)
         self._scheduler.commit(batch.data_state, batch.ended, metrics.get("staleness/score"))
         self._update_seconds = time.perf_counter() - started
@@ -123,9 +124,9 @@ class Reinforcement:
     async def close(self) -> None:
         await asyncio.gather(self._scheduler.close(), self._probe.close())
 
-    def save(self, folder: Path) -> None:
-        self.policy_update.save(folder)
+    def save(self, folder: Path, *, background: bool = False) -> Writes:
         self._scheduler.save(folder)
+        return self.policy_update.save(folder, background=background)
 
     def load(self, folder: Path) -> None:
         self._scheduler.load(folder)

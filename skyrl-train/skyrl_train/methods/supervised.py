@@ -13,6 +13,7 @@ from skyrl_gym.error import DataError
 from skyrl_gym.rollout import ChatFormat
 from skyrl_train.algorithms.losses import preference_margins
 from skyrl_train.algorithms.schedules import learning_rate
+from skyrl_train.checkpoints.store import Writes
 from skyrl_train.compute import compute
 from skyrl_train.config.trainer import TrainerConfig
 from skyrl_train.dataset.conversations import Conversations
@@ -85,8 +86,8 @@ class Supervised:
         accuracy = (scores > 0).float().mean().item()
         return Entry({"eval/all/loss": -F.logsigmoid(scores).mean().item(), "eval/all/accuracy": accuracy})
 
-    def save(self, folder: Path) -> None:
-        self.learner.save(folder / "policy")
+    def save(self, folder: Path, *, background: bool = False) -> Writes:
+        return [self.learner.save(folder / "policy", background=background)]
 
     def load(self, folder: Path) -> None:
         self.learner.load(folder / "policy")

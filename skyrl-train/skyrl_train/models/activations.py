@@ -28,6 +28,7 @@ class Activations:
     lora_rank: int
     recomputes: bool
     autocast: bool  # whether the weights are float32 and cast as they are used; frozen and sharded ones are not
+    split: bool = False  # by tensor parallelism, under which an MLP keeps all of its wide activations
 
     def saved(self) -> float:
         """What autograd holds when the forward pass ends."""
@@ -69,7 +70,7 @@ class Activations:
             token += (4 if self.autocast else size) * chosen * (2 * hidden + 4 * width)
         linear = {name: each.weight for name, each in modules.items() if isinstance(each, nn.Linear | Conv1D)}
         in_mlp = sum(weight.numel() for name, weight in linear.items() if _is_dense_mlp(name))
-        token += (4 if lora else 2) * size * in_mlp // (3 * hidden)
+        token += (4 if lora or self.split else 2) * size * in_mlp // (3 * hidden)
         return self.tokens * token + self._copied(sum(weight.numel() for weight in linear.values()))
 
     def _head(self) -> float:

@@ -2,12 +2,10 @@
 
 import resource
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from skyrl_train.models.anatomy import attention_heads, blocks, expert_counts, shape_of
 
@@ -24,13 +22,12 @@ class Cost:
     attention: int = 0  # multiplications for each key that a query sees
 
     @classmethod
-    def of(cls, model: Any, shape: Callable[[str, Tensor], Any] = lambda name, weight: shape_of(weight)) -> "Cost":
-        """Measures `model`. `shape` gives the shape of the whole weight, if the model holds only a part."""
+    def of(cls, model: Any) -> "Cost":
         experts, chosen = expert_counts(model.config)
         body = 0
         for prefix, block in blocks(model).items():
             for name, weight in block.named_parameters(prefix):
-                size = shape(name, weight).numel() if weight.dim() > 1 else 0
+                size = shape_of(weight).numel() if weight.dim() > 1 else 0
                 body += size * chosen // experts if experts and ".experts." in name else size
         attention = sum(2 * heads.queries * heads.size for heads in attention_heads(model.config))
         head = model.get_output_embeddings()

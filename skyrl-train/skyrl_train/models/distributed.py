@@ -1,9 +1,9 @@
-"""Lets the ranks that hold one model work together: agreeing on failures, collectives with gradients, and Ulysses."""
+"""Lets the ranks that hold one model work together: small collectives, agreeing on failures, and Ulysses."""
 
 import contextlib
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +17,6 @@ from skyrl_train.models.tree_attention import Kernel, TreeLayout
 from skyrl_train.packing import Segment
 
 _RELAYED = (CheckpointError, ConfigError, ModelError, TrainingError, OSError, RuntimeError)
-
-type _Collective = Callable[[Tensor, dist.ProcessGroup], Tensor]
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Ranks:
 
     def most(self, *counts: int) -> list[int]:
         """The greatest of each count over the ranks."""
-        greatest = torch.tensor(counts)
+        greatest = torch.tensor(counts, dtype=torch.int64)
         if self.count > 1:
             dist.all_reduce(greatest, dist.ReduceOp.MAX)
         return greatest.tolist()
@@ -55,6 +53,17 @@ class Ranks:
         texts = torch.zeros(self.count, longest, dtype=torch.uint8)
         texts[self.rank] = torch.tensor(list((text or b"{}").ljust(longest)), dtype=torch.uint8)
         return [json.loads(row.numpy().tobytes()) for row in self.sum(texts)]
+
+    def first(self, data: bytes) -> tuple[int, bytes] | None:
+        """The first rank that has any bytes, and those."""
+        if not (from_the_end := self.most(self.count - self.rank if data else 0)[0]):
+            return None
+        first = self.count - from_the_end
+        [size] = self.most(len(data) if self.rank == first else 0)
+        sent = torch.frombuffer(bytearray(data if self.rank == first else size), dtype=torch.uint8)
+        if self.count > 1:
+            dist.broadcast(sent, first)
+        return first, sent.numpy().tobytes()
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -73,59 +82,25 @@ class Ranks:
     def _first_failure(self, error: Exception | None) -> Exception | None:
         kind = next((at for at, kind in enumerate(_RELAYED) if isinstance(error, kind)), -1)
         report = b"" if error is None else json.dumps([kind, str(error)]).encode()
-        sizes = torch.zeros(self.count, dtype=torch.int64)
-        sizes[self.rank] = len(report)
-        if self.count == 1 or not self.sum(sizes).any():
+        if self.count == 1 or (found := self.first(report)) is None:
             return None
-        first = int(sizes.nonzero()[0])
-        sent = torch.tensor(list(report) if self.rank == first else [0] * int(sizes[first]), dtype=torch.uint8)
-        dist.broadcast(sent, first)
-        kind, message = json.loads(sent.numpy().tobytes())
-        return _RELAYED[kind](f"{message} (on rank {first})")
+        kind, message = json.loads(found[1])
+        return _RELAYED[kind](f"{message} (on rank {found[0]})")
 
 
 ALONE = Ranks()
 
 
-def all_gather(part: Tensor, group: dist.ProcessGroup) -> Tensor:
-    return _Exchange.apply(part, group, _all_gather, _reduce_scatter)
-
-
-def reduce_scatter(whole: Tensor, group: dist.ProcessGroup) -> Tensor:
-    return _Exchange.apply(whole, group, _reduce_scatter, _all_gather)
-
-
-def all_to_all(parts: Tensor, group: dist.ProcessGroup) -> Tensor:
-    return _Exchange.apply(parts, group, _all_to_all, _all_to_all)
-
-
-def _all_gather(part: Tensor, group: dist.ProcessGroup) -> Tensor:
-    whole = part.new_empty(len(part) * group.size(), *part.shape[1:])
-    dist.all_gather_into_tensor(whole, part, group)
-    return whole
-
-
-def _reduce_scatter(whole: Tensor, group: dist.ProcessGroup) -> Tensor:
-    part = whole.new_empty(len(whole) // group.size(), *whole.shape[1:])
-    dist.reduce_scatter_tensor(part, whole, group=group)
-    return part
-
-
-def _all_to_all(parts: Tensor, group: dist.ProcessGroup) -> Tensor:
-    received = torch.empty_like(parts)
-    dist.all_to_all_single(received, parts, group=group)
-    return received
-
-
-class _Exchange(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup, there: _Collective, back: _Collective) -> Tensor:
-        ctx.group, ctx.back = group, back
-        return there(tensor.contiguous(), group)
+    def forward(ctx: Any, parts: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group, received = group, torch.empty_like(parts := parts.contiguous())
+        dist.all_to_all_single(received, parts, group=group)
+        return received
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.back(grad.contiguous(), ctx.group), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _AllToAll.apply(grad, ctx.group), None
 
 
 class UlyssesLayout(TreeLayout):
@@ -145,9 +120,9 @@ class UlyssesLayout(TreeLayout):
         if (copies := ranks // math.gcd(ranks, key.shape[1])) > 1:  # too few key heads to divide
             key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
         out = super().attend(self._by_heads(query), self._by_heads(key), self._by_heads(value), scale)
-        received = all_to_all(out[0].transpose(0, 1), self._group).view(ranks, nodes, heads // ranks, dim)
+        received = _AllToAll.apply(out[0].transpose(0, 1), self._group).view(ranks, nodes, heads // ranks, dim)
         return received.transpose(0, 1).reshape(1, nodes, heads, dim).transpose(1, 2)
 
     def _by_heads(self, part: Tensor) -> Tensor:
         sent = part[0].unflatten(0, (self._group.size(), -1)).transpose(1, 2)  # [ranks, nodes, heads, dim]
-        return all_to_all(sent, self._group).flatten(0, 1).transpose(0, 1)[None]
+        return _AllToAll.apply(sent, self._group).flatten(0, 1).transpose(0, 1)[None]

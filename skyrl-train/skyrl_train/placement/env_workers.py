@@ -22,13 +22,14 @@ from ray.exceptions import RayError, RayTaskError
 from skyrl_gym import registry
 from skyrl_gym.envs import load_module
 from skyrl_gym.isolation import Workers
-from skyrl_gym.rollout import Sample, SamplingParams
+from skyrl_gym.rollout import Sample, SamplingParams, Trajectory, Turn
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.error import Error, TrainingError
 from skyrl_train.generators.base import GeneratorInput, GeneratorInterface
 from skyrl_train.inference_engines.remote.router import Router
 from skyrl_train.placement.ray_launcher import RayLauncher
 from skyrl_train.placement.user_code import UserCode
+from skyrl_train.sequences import Code, Packed
 
 type BuildGenerator = Callable[[SkyRLConfig], tuple[GeneratorInterface, RouterClient]]
 
@@ -102,7 +103,21 @@ class _Worker:
         self._sampler.follow(urls, version)
         names = [self._code.locate(name) for name in batch["env_classes"]]
         with self._workers.in_use() if self._workers else contextlib.nullcontext():
-            return await self._generator.generate({**batch, "env_classes": names}), self._sampler.take_computed()
+            output = await self._generator.generate({**batch, "env_classes": names})
+        if batch["batch_metadata"].training_phase == "train" and isinstance(output, Sequence):
+            output = [packed(each) if isinstance(each, Trajectory) else each for each in output]
+        return output, self._sampler.take_computed()
+
+
+def packed(trajectory: Trajectory) -> Trajectory:
+    """The trajectory with its tokens in arrays, so that the loop's process makes no Python object for each."""
+
+    def turn_of(turn: Turn) -> Turn:
+        columns: dict[str, Code] = {"ids": "i", "logprobs": "f", "versions": "i"}
+        reply = replace(turn.reply, **{name: Packed.of([getattr(turn.reply, name)], columns[name]) for name in columns})
+        return replace(turn, context=replace(turn.context, new_ids=Packed.of([turn.context.new_ids], "i")), reply=reply)
+
+    return replace(trajectory, turns=[*map(turn_of, trajectory.turns)])
 
 
 class EnvWorkers(GeneratorInterface):
@@ -123,7 +138,7 @@ class EnvWorkers(GeneratorInterface):
         self._router, self._load = router, [0] * len(bundles)
         options = {"max_restarts": -1, "max_task_retries": RETRIES, "max_concurrency": 2**16}
         arguments = launcher.code, config, _portable_specs(), cloudpickle.dumps(make), processes
-        self._workers = [launcher.actor(_Worker, bundle, **options).remote(*arguments) for bundle in bundles]
+        self._workers = [launcher.actor(_Worker, bundle, *arguments, **options) for bundle in bundles]
         launcher.wait([worker.__ray_ready__.remote() for worker in self._workers])
 
     async def generate(self, input_batch: GeneratorInput) -> Any:

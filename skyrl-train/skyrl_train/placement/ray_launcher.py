@@ -1,6 +1,7 @@
 """Reserving a run's bundles on Ray, and starting its programs on them."""
 
 import contextlib
+import logging
 import os
 import secrets
 import shutil
@@ -15,10 +16,12 @@ from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from skyrl_train.config.trainer import TrainerConfig
-from skyrl_train.error import ConfigError, TrainingError
+from skyrl_train.error import ConfigError, LearnerLost, TrainingError
 from skyrl_train.placement.launcher import Child, Command, free_port
 from skyrl_train.placement.layout import ClusterLayout, Node, RankGroup
 from skyrl_train.placement.user_code import Installed, UserCode
+
+logger = logging.getLogger(__name__)
 
 RESERVE_SECONDS, WATCH_SECONDS, STOP_SECONDS = 20.0, 1.0, 20.0
 
@@ -82,23 +85,25 @@ class RayLauncher:
         layout.check_fits(nodes, gpus=self.gpus)
         self._resources = layout.resources(gpus=self.gpus)
         self._reserved = held.enter_context(self._reserve())
-        self._node_actors = {
-            bundle: self.actor(NodeActor, bundle).remote(self.code, logs.absolute())
-            for bundle in range(len(layout.bundles))
-            if bundle not in layout.env_workers
-        }
-        self._names: dict[int, list[str]] = {bundle: [] for bundle in self._node_actors}
-        self._endings: dict[str, tuple[int, str]] = {}  # in the order in which they were seen
-        self._closing = threading.Event()
-        self._watcher = threading.Thread(target=self._watch, daemon=True)
-        self._watcher.start()
+        self._logs = logs.absolute()
+        self._start_node_actors()
         held.callback(self._stop)
 
-    def actor(self, kind: type, bundle: int, **options: Any) -> Any:
+    def restart(self) -> None:
+        """Ends all that was started, and waits until every bundle has a node again.
+
+        The reservation stays, and Ray moves the bundles of a lost node to any that has room or joins the cluster.
+        """
+        try:
+            self._replace_actors()
+        except LearnerLost:  # Ray takes seconds to find a node dead, and until then it places actors there
+            self._replace_actors()
+
+    def actor(self, kind: type, bundle: int, *arguments: Any, **options: Any) -> Any:
         asked, where = self._resources[bundle], PlacementGroupSchedulingStrategy(self._reserved, bundle)
-        return ray.remote(kind).options(
-            num_cpus=asked["CPU"], num_gpus=asked.get("GPU", 0), scheduling_strategy=where, **options
-        )
+        options |= {"num_cpus": asked["CPU"], "num_gpus": asked.get("GPU", 0), "scheduling_strategy": where}
+        self._actors.append(ray.remote(kind).options(**options).remote(*arguments))
+        return self._actors[-1]
 
     def gpu_bytes(self) -> int | None:
         """The memory of the smallest of the run's GPUs. It refuses one that torch cannot use."""
@@ -133,7 +138,7 @@ class RayLauncher:
         except GetTimeoutError:
             raise TrainingError("Ray's workers did not start within trainer.placement.start_timeout") from None
         except RayError as error:
-            raise TrainingError(f"a Ray worker could not start: {error}") from error
+            raise LearnerLost(f"a Ray worker could not start: {error}") from error
 
     @contextlib.contextmanager
     def _reserve(self) -> Iterator[Any]:
@@ -148,6 +153,31 @@ class RayLauncher:
             yield reserved
         finally:
             ray.util.remove_placement_group(reserved)  # which ends its actors
+
+    def _replace_actors(self) -> None:
+        self._stop()
+        for actor in self._actors:
+            ray.kill(actor)
+        self._start_node_actors()
+        ready = [node_actor.describe.remote() for node_actor in self._node_actors.values()]
+        if waiting := ray.wait(ready, num_returns=len(ready), timeout=RESERVE_SECONDS)[1]:
+            bundles = dict(zip(ready, self._node_actors, strict=True))
+            names = (self._layout.bundles[bundles[each]].name for each in waiting)
+            logger.warning("waiting for a node with room for %s", ", ".join(names))
+        self.wait(ready)
+
+    def _start_node_actors(self) -> None:
+        self._actors: list[Any] = []
+        self._node_actors = {
+            bundle: self.actor(NodeActor, bundle, self.code, self._logs)
+            for bundle in range(len(self._layout.bundles))
+            if bundle not in self._layout.env_workers
+        }
+        self._names: dict[int, list[str]] = {bundle: [] for bundle in self._node_actors}
+        self._endings: dict[str, tuple[int, str]] = {}  # in the order in which they were seen
+        self._closing = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        self._watcher.start()
 
     def _start(self, bundle: int, name: str, command: Command, devices: range) -> str:
         self._names[bundle].append(name)

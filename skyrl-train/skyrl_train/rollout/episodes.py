@@ -2,8 +2,12 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
 from skyrl_gym.data import Row
 from skyrl_gym.envs.base_text_env import ground_truth
@@ -14,20 +18,18 @@ from skyrl_train.rollout.groups import Group, first_reply
 from skyrl_train.rollout.metrics import outcome_of
 from skyrl_train.tracking.episodes import Episode, episode_of, text_of
 
+MAX_ID = 2**24  # far above any vocabulary
+
 
 def episodes_of(
     groups: Sequence[Group], phase: str, chat: ChatFormat, learnt: Mapping[int, Mapping[str, Any]] | None = None
-) -> list[Episode]:
+) -> Iterator[Episode]:
     """`learnt` has what the update made of a trajectory, by its `id`, as keywords of `episode_of`."""
-    episodes, token_text = [], _token_text(chat)
     for number, group in enumerate(groups):
         shared = {"phase": phase, "group": number, "env": short_name(group.env_class), **_prompt_columns(group.row)}
         for trajectory in group.trajectories:
-            episode = episode_of(trajectory, token_text, **(learnt or {}).get(id(trajectory), {}))
-            episodes.append(
-                shared | episode | {"outcome": outcome_of(trajectory), "prompt_messages": first_reply(trajectory)}
-            )
-    return episodes
+            episode = episode_of(trajectory, _token_texts(chat), **(learnt or {}).get(id(trajectory), {}))
+            yield shared | episode | {"outcome": outcome_of(trajectory), "prompt_messages": first_reply(trajectory)}
 
 
 def _prompt_columns(row: Row) -> Episode:
@@ -39,9 +41,23 @@ def _prompt_columns(row: Row) -> Episode:
     return {"prompt_id": digest.hexdigest(), "origin": text_of(row.origin), "ground_truth": truth}
 
 
-@functools.lru_cache(maxsize=1)
-def _token_text(chat: ChatFormat) -> Callable[[int], str]:
-    """Gives a token's text. It is decoded after another token, as some tokenizers drop the space that opens a text."""
-    before = chat.encode("a")[-1:]
-    skipped = len(chat.decode(before))
-    return functools.cache(lambda token: text_of(chat.decode([*before, token])[skipped:]))
+class TokenTexts:
+    """Gives tokens' texts. Each is decoded after another token, as some tokenizers drop the space that opens a text."""
+
+    def __init__(self, chat: ChatFormat) -> None:
+        self._chat, self._before = chat, chat.encode("a")[-1:]
+        self._skipped = len(chat.decode(self._before))
+        self._texts = pa.array([""], pa.string())
+        self._places = np.zeros(MAX_ID + 1, np.int32)  # in `_texts`, by id; 0 until it is decoded
+
+    def __call__(self, ids: NDArray[np.int32]) -> pa.Array:
+        if len(ids) and not 0 <= ids.min() <= ids.max() <= MAX_ID:
+            raise ValueError(f"a token id is outside 0 to {MAX_ID}")
+        if len(new := np.unique(ids[self._places[ids] == 0])):
+            texts = [text_of(self._chat.decode([*self._before, token])[self._skipped :]) for token in new.tolist()]
+            places = len(self._texts) + np.arange(len(new))
+            self._texts, self._places[new] = pa.concat_arrays([self._texts, pa.array(texts, pa.string())]), places
+        return self._texts.take(self._places[ids])
+
+
+_token_texts = functools.lru_cache(maxsize=1)(TokenTexts)

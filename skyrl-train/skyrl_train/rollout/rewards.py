@@ -109,7 +109,9 @@ class _Batch:
 
     def _inputs_of(self, row: Row, trajectory: Trajectory) -> dict[str, Any]:
         """One episode's entry in each list that a function gets. A prompt that was text gets text back, as in TRL."""
-        replies = [self._chat.tokenizer.decode(turn.reply.ids, skip_special_tokens=True) for turn in trajectory.turns]
+        replies = [
+            self._chat.tokenizer.decode([*turn.reply.ids], skip_special_tokens=True) for turn in trajectory.turns
+        ]
         return {
             **{name: row.extras.get(name) for name in self._rewards.columns},
             "prompts": text_alone(row.prompt[-1]["content"], "") if row.is_text else row.prompt,

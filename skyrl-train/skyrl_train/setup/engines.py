@@ -18,7 +18,7 @@ from skyrl_train.cancellation import run_blocking
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.generator import EngineKeys, SyncMethod
 from skyrl_train.config.schema import in_process
-from skyrl_train.error import ConfigError, Error
+from skyrl_train.error import ConfigError, EnginesLost, Error
 from skyrl_train.inference_engines.native.engine import NativeEngine
 from skyrl_train.inference_engines.remote.client import Client, EngineFault, Refusal, Terms, allow_many_connections
 from skyrl_train.inference_engines.remote.native import NativeClient
@@ -294,6 +294,14 @@ class Engines:
         self._sync = self._publisher(route), folder
         return self._sync[0]
 
+    def check(self) -> None:
+        """Raises `EnginesLost` if none answers any more, or over half have ended."""
+        endings = [ending for _, ended in self._servers if (ending := ended())]
+        if 2 * len(endings) > len(self._servers):
+            raise EnginesLost(f"{len(endings)} of {len(self._servers)} engines are gone. {endings[0]}")
+        if not self.engine().receivers:
+            raise EnginesLost("no engine is left")
+
     def close(self) -> None:
         if self._sync is not None:
             (publisher, folder), self._sync = self._sync, None
@@ -322,7 +330,7 @@ class Engines:
         waiting, remind_at = list(replicas), time.monotonic() + ASK_SECONDS
         while waiting:
             if ended := next(filter(None, (replica.ended() for replica in replicas)), None):
-                raise Error(f"an engine did not start: {ended}")
+                raise EnginesLost(f"an engine did not start: {ended}")
             if (problem := await _not_ready(client := waiting[0].client)) is None:
                 waiting.pop(0)
                 continue

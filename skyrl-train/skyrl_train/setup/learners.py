@@ -31,6 +31,7 @@ _READ_BY_RANKS = (
     *("dtype", "max_tokens_per_micro_batch", "gradient_checkpointing", "prefix_sharing"),
 )
 _SPLIT_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe")
+_UNSPLIT = "use trainer.strategy=fsdp2, without parallel sizes"
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,7 @@ def build_plain(context: RunContext, role: Role, *, trains: bool = True) -> Torc
 
 
 def check_fsdp(config: SkyRLConfig, models: Models, role: Role, ranks: int) -> None:
-    from skyrl_train.learners.fsdp.tensor_parallel import check_divisible
+    from skyrl_train.learners.fsdp.tensor_parallel import check_plan
 
     keys, prefix = config.trainer.keys_of(role), f"trainer.{kind_of(role)}"
     tensor, sequence = keys.tensor_parallel_size, keys.sequence_parallel_size
@@ -133,9 +134,17 @@ def check_fsdp(config: SkyRLConfig, models: Models, role: Role, ranks: int) -> N
             f"{prefix}.tensor_parallel_size ({tensor}) times {prefix}.sequence_parallel_size ({sequence}) "
             f"must divide its number of ranks ({ranks})"
         )
-    if tensor * sequence > 1:
-        _check_like_llama(config, models[role], "tensor and sequence parallelism")
-        check_divisible(models[role].config, tensor, sequence, prefix)
+    model = models[role]
+    if tensor > 1:
+        _check_flat(config, model, "tensor parallelism")
+        check_plan(skeleton(model.config), model.path, tensor, f"{prefix}.tensor_parallel_size")
+    if sequence > 1:
+        _check_like_llama(config, model, "sequence parallelism")
+        if (heads := model.config.num_attention_heads // tensor) % sequence:
+            raise ConfigError(
+                f"{prefix}.sequence_parallel_size ({sequence}) must divide the model's attention heads "
+                f"({heads}{' on each tensor-parallel rank' if tensor > 1 else ''})"
+            )
 
 
 def _check_like_llama(config: SkyRLConfig, model: ModelSource, what: str) -> None:
@@ -145,8 +154,17 @@ def _check_like_llama(config: SkyRLConfig, model: ModelSource, what: str) -> Non
         reason = f"is a '{kind}' model, and only {', '.join(_SPLIT_FAMILIES)} can have {what}"
     elif set(layers) != {"full_attention"} if layers else kind != "llama" and model.config.sliding_window:
         reason = f"has a sliding window, which cannot have {what}"
-    elif (way := choose_way(model.config, config.trainer.prefix_sharing)).name != "flat":
+    else:
+        return _check_flat(config, model, what)
+    raise ConfigError(f"'{model.path}' {reason}; {_UNSPLIT}")
+
+
+def _check_flat(config: SkyRLConfig, model: ModelSource, what: str) -> None:
+    """Refuses a model whose trees cannot be divided among ranks."""
+    if (way := choose_way(model.config, config.trainer.prefix_sharing)).name != "flat":
         reason = f"must run flat to have {what}, and it runs {way}"
+    elif trains_tower(model.config):
+        reason = f"cannot have {what} with trainer.vision.train_tower"
     elif EXPERTS in (
         *config.trainer.policy.model.lora.target_modules,
         *config.trainer.critic.model.lora.target_modules,
@@ -154,7 +172,7 @@ def _check_like_llama(config: SkyRLConfig, model: ModelSource, what: str) -> Non
         reason = f"cannot have {what} with an adapter on its experts"
     else:
         return
-    raise ConfigError(f"'{model.path}' {reason}; use trainer.strategy=fsdp2, without parallel sizes")
+    raise ConfigError(f"'{model.path}' {reason}; {_UNSPLIT}")
 
 
 def build_fsdp(context: RunContext, role: Role) -> TorchLearner:

@@ -158,7 +158,8 @@ def _largest_pass(work: Workload, role: Role, ranks: int) -> Sizes:
 
     def sizes(nodes: int) -> Sizes:
         recomputes, tokens = execution.recomputes(work.device, nodes), -(-nodes // splitters)
-        one = Activations(model, tokens, work.device, work.dtype, lora.rank, recomputes, autocast=plain and not frozen)
+        options = {"autocast": plain and not frozen, "split": keys.tensor_parallel_size > 1}
+        one = Activations(model, tokens, work.device, work.dtype, lora.rank, recomputes, **options)
         saved = {} if is_frozen(role) else {"activations saved for the backward pass": one.saved()}
         return saved | {"the head's or a layer's work": one.transient()}
 
@@ -168,9 +169,14 @@ def _largest_pass(work: Workload, role: Role, ranks: int) -> Sizes:
     if not plain and trainer.strategy != "megatron":
         layers = [sum(each.numel() for each in block.parameters()) for block in blocks(model).values()]
         outer = parameters(source, LoraConfig())[0] - sum(layers)
-        gathered = outer + 2 * max(layers, default=0) / keys.tensor_parallel_size
+        experts = max(map(_expert_parameters, blocks(model).values()), default=0)  # which no plan splits
+        gathered = outer + 2 * (experts + (max(layers, default=0) - experts) / keys.tensor_parallel_size)
         largest["layers that FSDP2 has gathered"] = gathered * (work.dtype.itemsize + (0 if frozen else 4))
     return largest
+
+
+def _expert_parameters(block: nn.Module) -> int:
+    return sum(each.numel() for name, each in block.named_parameters() if ".experts." in name)
 
 
 def _add_native(work: Workload, plan: MemoryPlan, device: DeviceMemory) -> None:

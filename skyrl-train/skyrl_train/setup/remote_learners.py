@@ -1,20 +1,22 @@
 """Reaches learners that are not in this process: ranks on Ray or at a URL, or a Tinker server."""
 
 import contextlib
+import functools
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from threading import Thread
 from typing import TYPE_CHECKING, Any
 
 from skyrl_train.algorithms.estimators import ESTIMATORS
 from skyrl_train.algorithms.policy_loss import POLICY_LOSSES
+from skyrl_train.compute import in_thread
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.files import to_toml
 from skyrl_train.config.placement import Role
 from skyrl_train.config.trainer import OptimizerConfig
 from skyrl_train.error import ConfigError
+from skyrl_train.learners.dealer import Dealer
 from skyrl_train.learners.remote.client import Connection, RemoteLearner
 from skyrl_train.learners.tinker_learner import TinkerLearner
 from skyrl_train.models.cost import Cost
@@ -46,19 +48,23 @@ def load_on_ranks(
 
     It returns at once, so that other ranks and the engines load meanwhile. Each step of the loading has a deadline.
     """
-    loaded, cost = Future[dict[Role, Any]](), Cost.of(skeleton(context.model.config))
+    config, cost = context.config, Cost.of(skeleton(context.model.config))
 
-    def load() -> None:
-        try:
-            connection.wait_until_up(context.config.trainer.placement.start_timeout)
-            with tempfile.NamedTemporaryFile(prefix=".seen-", dir=folder.absolute()) as marker:
-                connection.call("open", roles=[*roles], settings=learner_settings(context.config), marker=marker.name)
-            loaded.set_result({role: RemoteLearner(connection, role, cost) for role in roles})
-        except Exception as error:
-            loaded.set_exception(error)
+    def load() -> dict[Role, Any]:
+        connection.wait_until_up(config.trainer.placement.start_timeout)
+        with tempfile.NamedTemporaryFile(prefix=".seen-", dir=folder.absolute()) as marker:
+            asked = {"roles": [*roles], "settings": learner_settings(config), "timeout": connection.timeout}
+            replicas = connection.call("open", marker=marker.name, **asked).fields["replicas"]
+        return {
+            role: RemoteLearner(connection, role, dealer_of(context, replicas[role], cost), folder) for role in roles
+        }
 
-    Thread(target=load, daemon=True).start()
-    return loaded
+    return in_thread(load)
+
+
+def dealer_of(context: RunContext, replicas: int, cost: Cost) -> Dealer:
+    budget = functools.partial(context.execution.budget, context.device)
+    return Dealer(replicas, budget, cost, may_skip=not context.config.trainer.policy.moe_aux_loss_coef)
 
 
 def build_on_tinker(context: RunContext, service: TinkerService) -> dict[Role, Any]:

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import logging
 import os
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -30,6 +31,7 @@ from skyrl_train.inference_engines.remote.router import Router
 from skyrl_train.inference_engines.tinker_engine import TinkerEngine
 from skyrl_train.learners.remote.client import Connection, RemoteLearner
 from skyrl_train.learners.remote.ranks import join_ranks
+from skyrl_train.learners.remote.share_files import SHARES_FOLDER
 from skyrl_train.learners.way_probe import choose_way
 from skyrl_train.methods.policy_update import correction_of
 from skyrl_train.models.cost import peak_memory_gb
@@ -94,6 +96,7 @@ class Sampling:
     engine: InferenceEngine
     weight_sync: WeightSync
     generator: GeneratorInterface
+    check: Callable[[], None] = lambda: None  # raises `EnginesLost` if it is time to start them again
 
 
 def check_run(plan: Plan[Any]) -> tuple[Models, ClusterLayout | None]:
@@ -188,6 +191,8 @@ def start_learners(
             join_ranks(device, config.trainer.placement.call_timeout)
             held.callback(dist.destroy_process_group)
         return lambda: Learners(build_learners(context, roles), device)
+    shutil.rmtree(folder / SHARES_FOLDER, ignore_errors=True)  # what a killed run left
+    held.callback(shutil.rmtree, folder / SHARES_FOLDER, ignore_errors=True)
     loading = [load_on_ranks(context, connection, theirs, folder) for connection, theirs in groups.items()]
     return lambda: Learners(dict(pair for ranks in loading for pair in ranks.result().items()), device, [*groups])
 
@@ -216,7 +221,7 @@ def start_sampling(
         if generator.backend != "native" and engines.method != "adapter" and not generator.remote_inference_engine_urls:
             run_blocking(sync.verify(0))  # both hold the model's own weights, so a resumed run's first sync must show
         limited = replace(context, engine_limit=engines.limit)
-        return Sampling(router, sync, _build_generator(plan, limited, resources, router))
+        return Sampling(router, sync, _build_generator(plan, limited, resources, router), engines.check)
 
     return wait
 

@@ -1,16 +1,20 @@
 """An episode as a row of a table. docs/formats.md describes the columns."""
 
 import contextlib
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from skyrl_gym.error import Error
 from skyrl_gym.pictures import has_pictures, model_ids, read_picture, split_pictures
 from skyrl_gym.rollout import Trajectory
+from skyrl_train.sequences import Packed, as_array, joined
 
 type Episode = dict[str, Any]  # by column; one that is left out is null
 
@@ -56,56 +60,77 @@ TOKEN_COLUMNS = tuple(_PER_TOKEN)
 
 def episode_of(
     trajectory: Trajectory,
-    token_text: Callable[[int], str] | None = None,
+    token_texts: Callable[[NDArray[np.int32]], pa.Array] | None = None,
     *,
     trained: bool = False,
-    advantages: Sequence[float] = (),
-    learner_logprobs: Sequence[float] = (),
+    advantages: Any = (),
+    learner_logprobs: Any = (),
 ) -> Episode:
     """The columns that a trajectory fills. The last two arguments have an entry for each sampled token, or none."""
-    replies, failure = [turn.reply for turn in trajectory.turns], trajectory.failure
-    ids: list[int] = []
+    replies, failure, end = [turn.reply for turn in trajectory.turns], trajectory.failure, 0
     turns: list[dict[str, Any]] = []
     for turn in trajectory.turns:
-        start, context = len(ids), turn.context
-        ids += map(int, (*model_ids(context.new_ids), *turn.reply.ids))
+        start, reply_start = end, end + len(turn.context.new_ids)
         turns.append(
-            {"start": start, "reply_start": start + len(context.new_ids), "end": len(ids)}
-            | {"parent": context.parent, "kept": context.kept}
+            {"start": start, "reply_start": reply_start, "end": (end := reply_start + len(turn.reply.ids))}
+            | {"parent": turn.context.parent, "kept": turn.context.kept}
             | {"reward": finite(turn.reward), "stop_reason": turn.reply.stop_reason}
         )
+    ids = joined((each for turn in trajectory.turns for each in (_own_ids(turn.context.new_ids), turn.reply.ids)), "i")
+    sampled = np.zeros(len(ids), bool)
+    for place in turns:
+        sampled[place["reply_start"] : place["end"]] = True
 
-    def spread(values: Sequence[Any], elsewhere: Any = None) -> list[Any] | None:
-        """From an entry for each sampled token to one for each token."""
-        column, taken = [elsewhere] * len(ids), 0
-        for turn in turns:
-            start, end = turn["reply_start"], turn["end"]
-            column[start:end] = values[taken : (taken := taken + end - start)]
-        return column if values else None
+    def spread(values: NDArray[Any]) -> pa.Array | None:
+        """From an entry for each sampled token to one for each token. One that is not finite is null too."""
+        if not len(values):
+            return None
+        (column := np.zeros(len(ids), values.dtype))[sampled] = values
+        known = np.packbits(sampled & np.isfinite(column), bitorder="little")
+        return pa.Array.from_buffers(pa.from_numpy_dtype(column.dtype), len(ids), [*map(pa.py_buffer, (known, column))])
 
-    logprobs = [finite(logprob) for reply in replies for logprob in reply.logprobs]
-    learners = [*map(finite, learner_logprobs)]
-    gaps = [abs(a - b) for a, b in zip(logprobs, learners, strict=False) if a is not None and b is not None]
+    logprobs, learners = joined((reply.logprobs for reply in replies), "f"), as_array(learner_logprobs, "f")
+    with np.errstate(invalid="ignore"):
+        gaps = np.abs(logprobs[: len(learners)] - learners)
+    gaps, advantages = gaps[np.isfinite(gaps)], as_array(advantages, "f")
     return {
         "reward": trajectory.reward,
         "reward_parts": [(text_of(name), finite(value)) for name, value in trajectory.reward_parts.items()],
-        "advantage": finite(sum(advantages) / len(advantages)) if advantages else None,
+        "advantage": finite(advantages.mean(dtype=np.float64)) if len(advantages) else None,
         "trained": trained,
         "stop_reason": _stop_reason(trajectory),
         "failure_kind": failure and failure.kind,
         "failure": failure and text_of(failure.message),
         "sampled_tokens": len(logprobs),
-        "logprob_gap": sum(gaps) / len(gaps) if gaps else None,
+        "logprob_gap": float(gaps.mean(dtype=np.float64)) if len(gaps) else None,
         "messages": messages_of(trajectory.messages),
         "turns": turns,
-        "token_ids": ids,
-        "tokens": token_text and [*map(token_text, ids)],
-        "loss_mask": spread([trained] * len(logprobs), False) or [False] * len(ids),
+        "token_ids": pa.array(ids),
+        "tokens": token_texts and token_texts(ids),
+        "loss_mask": pa.array(sampled & trained),
         "logprobs": spread(logprobs),
-        "learner_logprobs": spread(learners) if gaps else None,
-        "versions": spread([int(version) for reply in replies for version in reply.versions]),
-        "advantages": spread([*map(finite, advantages)]) if len(set(advantages)) > 1 else None,
+        "learner_logprobs": spread(learners) if len(gaps) else None,
+        "versions": spread(joined((reply.versions for reply in replies), "i")),
+        "advantages": spread(advantages) if (advantages != advantages[:1]).any() else None,
     }
+
+
+def _own_ids(ids: Sequence[int]) -> Sequence[int]:
+    return ids if isinstance(ids, Packed) else model_ids(ids)
+
+
+def table_of(episodes: Sequence[Episode]) -> pa.Table:
+    """A column with an entry for each token may be a list or an Arrow array."""
+    table = pa.Table.from_pylist([episode | dict.fromkeys(TOKEN_COLUMNS) for episode in episodes], SCHEMA)
+    for name, kind in _PER_TOKEN.items():
+        given = [episode.get(name) for episode in episodes]
+        parts = [each if isinstance(each, pa.Array) else pa.array(each or [], kind) for each in given]
+        offsets = pa.array([0, *itertools.accumulate(map(len, parts))], pa.int32())
+        values = pa.concat_arrays([pa.array([], kind), *parts])
+        absent = pa.array([each is None for each in given], pa.bool_())
+        column = pa.ListArray.from_arrays(offsets, values, SCHEMA.field(name).type, mask=absent)
+        table = table.set_column(SCHEMA.get_field_index(name), name, column)
+    return table
 
 
 def messages_of(messages: Iterable[Mapping[str, Any]]) -> list[dict[str, str | None]]:

@@ -25,6 +25,7 @@ _IDLE_CAUSES = {
 }
 
 CODE_CHANGED, SETTINGS_CHANGED = "run/code_changed", "run/settings_changed"  # logged at the first step after it
+RESTARTED = "run/restarted"  # likewise
 _CHANGES = {CODE_CHANGED: "the code changed", SETTINGS_CHANGED: "the settings changed"}
 
 FAILURES_OF = {"eval/all/avg_score": "eval/all/failed", "reward/avg_raw_reward": "rollout/failed"}

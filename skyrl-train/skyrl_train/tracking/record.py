@@ -23,7 +23,7 @@ class Entry:
 
     metrics: dict[str, float] = field(default_factory=dict)
     samples: list[Line] = field(default_factory=list)
-    episodes: list[Line] = field(default_factory=list)
+    episodes: list[Iterable[Line]] = field(default_factory=list)  # in batches, which may be worked out as they are read
 
     def __or__(self, other: "Entry") -> "Entry":
         return Entry(self.metrics | other.metrics, self.samples + other.samples, self.episodes + other.episodes)

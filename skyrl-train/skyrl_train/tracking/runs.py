@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from skyrl_gym.rollout import Context, Failure, Sample, Trajectory, Turn
 from skyrl_train.config.trees import flatten
 from skyrl_train.error import CheckpointError
-from skyrl_train.tracking.episodes import SCHEMA, TOKEN_COLUMNS, Episode, episode_of, messages_of, text_of
+from skyrl_train.tracking.episodes import SCHEMA, TOKEN_COLUMNS, Episode, episode_of, messages_of, table_of, text_of
 from skyrl_train.tracking.record import Line, Record
 from skyrl_train.tracking.store import episode_files, open_episodes
 
@@ -140,7 +140,7 @@ class AgentRun(Run):
         found = self._table.filter(mask(self._table))
         if set(gives) & set(TOKEN_COLUMNS):
             rows = [(self._episode(self._paths[at]) or {}) | {"episode": at} for at in found["episode"].to_pylist()]
-            found = pa.Table.from_pylist(rows, SCHEMA)
+            found = table_of(rows)
         return found.select(gives)
 
     def _episode(self, path: Path) -> Episode | None:

@@ -4,10 +4,11 @@ Every change replaces or removes one whole file, and a step is in one file only.
 whenever another one reads, the folder holds each of its steps whole and once.
 """
 
+import itertools
 import logging
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -16,7 +17,7 @@ import pyarrow.parquet as pq
 
 from skyrl_train import storage
 from skyrl_train.error import CheckpointError
-from skyrl_train.tracking.episodes import SCHEMA, Episode
+from skyrl_train.tracking.episodes import SCHEMA, Episode, table_of
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ EPISODES_FOLDER = "episodes"
 # The newest file is written again with each step until it has this much, since a file a step is too slow to search.
 # They also bound a row group, which is the least that a reader must take in.
 FILE_EPISODES, FILE_BYTES = 1024, 4 * 2**20
+CHUNK_EPISODES = 64  # that are turned into a table at a time
 
 _NAME = re.compile(r"from_step_(\d+)\.parquet")
 
@@ -71,8 +73,8 @@ class EpisodeStore:
                 self._newest = (path, kept) if len(kept) else None
                 break
 
-    def add(self, step: int, episodes: Sequence[Episode]) -> None:
-        if not episodes or not self._max_bytes:
+    def add(self, step: int, episodes: Iterable[Episode]) -> None:
+        if not self._max_bytes:
             return
         path, held, number = self._folder / f"from_step_{step:08d}.parquet", SCHEMA.empty_table(), 0
         if self._newest is not None:
@@ -81,13 +83,15 @@ class EpisodeStore:
                 (path, held), number = self._newest, last["episode"][-1].as_py() + 1
             elif len(last) < FILE_EPISODES and last.nbytes < min(FILE_BYTES, self._max_bytes / 4):
                 path, held = self._newest
-        rows = [{**episode, "step": step, "episode": at} for at, episode in enumerate(episodes, number)]
+        rows = ({**episode, "step": step, "episode": at} for at, episode in enumerate(episodes, number))
         try:
-            table = pa.concat_tables([held, pa.Table.from_pylist(rows, SCHEMA)]).combine_chunks()
-        except (pa.ArrowException, OverflowError) as error:  # from a user's generator, and no reason to stop its run
+            added = [*map(table_of, itertools.batched(rows, CHUNK_EPISODES))]
+        except (pa.ArrowException, OverflowError, ValueError) as error:  # a user's generator must not stop its run
             logger.warning("the episodes of step %d cannot be kept: %s", step, error)
             return
-        self._write(path, table)
+        if not added:
+            return
+        self._write(path, table := pa.concat_tables([held.combine_chunks(), *added]))
         self._newest = path, table
         while sum(self._sizes.values()) > self._max_bytes and len(self._sizes) > 1:
             self._thin()

@@ -2,12 +2,16 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import wait
 from pathlib import Path
 
+from skyrl_train.compute import finished, in_thread
 from skyrl_train.config import SkyRLConfig
+from skyrl_train.error import CheckpointError
 from skyrl_train.tracking.notices import IDLE, IDLE_STEPS, idle_notice
 from skyrl_train.tracking.progress import Progress
 from skyrl_train.tracking.record import Entry, Record
@@ -18,12 +22,13 @@ from skyrl_train.tracking.store import EpisodeStore
 logger = logging.getLogger(__name__)
 
 REPORT_SHARE = 0.01  # of the run's time, at most, goes into keeping the report fresh
+BACKGROUND_TOKENS, WRITE_SECONDS = 10**6, 3600.0
 
 
 class Tracker:
     def __init__(self, record: Record, store: EpisodeStore, progress: Progress, services: Sequence[Service]) -> None:
         self.record, self._store, self._progress, self._services = record, store, progress, services
-        self._next_report = 0.0
+        self._next_report, self.episodes_written = 0.0, finished()
         self._idle_steps, self._idle_warning = 0, IDLE_STEPS  # in a row; the count at which it warns next
         self._marks: dict[int, dict[str, float]] = {}
 
@@ -42,13 +47,30 @@ class Tracker:
         self._progress.show(step, last_step, entry.metrics)
         if entry.metrics:
             entry |= Entry(self._marks.pop(step, {}))
-            self._store.add(step, entry.episodes)  # first, so that a step on the curves has its episodes
+            self._keep_episodes(step, entry)  # first, so that a step on the curves has its episodes
             self.record.add(step, entry)
             for service in self._services:
                 service.log(step, entry.metrics)
             self._watch_idling(entry, ends=step >= last_step)
         if time.monotonic() >= self._next_report:
             self.write_report()
+
+    def _keep_episodes(self, step: int, entry: Entry) -> None:
+        """A large step's episodes take seconds, so they are written while the next step samples."""
+        self.wait_for_episodes()
+        episodes = itertools.chain(*entry.episodes)
+        if entry.metrics.get("tokens/sampled", 0) < BACKGROUND_TOKENS:
+            self._store.add(step, episodes)
+        else:
+            self.episodes_written = in_thread(self._store.add, step, episodes)
+
+    def wait_for_episodes(self) -> None:
+        writing, self.episodes_written = self.episodes_written, finished()
+        if not wait([writing], WRITE_SECONDS).done:
+            raise CheckpointError(
+                f"a step's episodes are not written in {self.record.folder} after {WRITE_SECONDS:g} s"
+            )
+        writing.result()
 
     def _watch_idling(self, entry: Entry, *, ends: bool) -> None:
         """Warns once a few steps in a row have learnt nothing, and ever more rarely while that lasts."""
@@ -80,6 +102,7 @@ def track(config: SkyRLConfig, folder: Path, step: int | None, *, outside: bool 
         finally:
             for service in services:
                 service.close()
+            tracker.wait_for_episodes()
             tracker.write_report()
 
 

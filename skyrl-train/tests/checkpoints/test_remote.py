@@ -59,7 +59,11 @@ def url(request, tmp_path):
 
 def save(checkpoints, step):
     state = RunState(command="rl", settings={}, fingerprint="", step=step)
-    return checkpoints.save(state, lambda folder: (folder / "weights").write_bytes(bytes([step]) * 1000))
+
+    def write(folder):
+        (folder / "weights").write_bytes(bytes([step]) * 1000)
+
+    checkpoints.save(state, write)
 
 
 def uploading(url, run, keep=1, size=0):

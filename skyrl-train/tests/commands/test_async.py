@@ -182,13 +182,13 @@ def failing_at(monkeypatch, update, error):
 
 def test_nothing_is_saved_after_a_learner_is_lost(configure, monkeypatch, tmp_path):
     failing_at(monkeypatch, 2, LearnerLost("rank 1 died"))
-    monkeypatch.setattr(TorchLearner, "save", lambda *_: pytest.fail("it tried to save"))
+    monkeypatch.setattr(TorchLearner, "save", lambda *given, **options: pytest.fail("it tried to save"))
     with pytest.raises(LearnerLost):
         train(configure(*AHEAD))
 
 
 def test_a_failed_save_does_not_hide_the_error(configure, monkeypatch, caplog):
-    def no_space(*unused):
+    def no_space(*unused, **options):
         raise CheckpointError("no space left")
 
     failing_at(monkeypatch, 2, MemoryError())

@@ -95,22 +95,25 @@ def test_a_signal_that_also_ends_the_reader_of_the_log_still_saves(arguments, st
     assert checkpoint.name == f"global_step_{last['step']}"
 
 
-def test_a_run_from_python_outlives_its_reader_and_saves_when_its_terminal_closes(configure, tmp_path, monkeypatch):
+@pytest.mark.parametrize("ending", [signal.SIGHUP, signal.SIGUSR1])
+def test_a_run_from_python_outlives_its_reader_and_saves_on_a_hang_up_or_a_notice(
+    configure, tmp_path, monkeypatch, ending
+):
     def hanging_up(self, *arguments):
         if self.updates == 1:
-            assert callable(signal.getsignal(signal.SIGHUP))
-            signal.raise_signal(signal.SIGHUP)
+            assert callable(signal.getsignal(ending))
+            signal.raise_signal(ending)
         return forward_backward(self, *arguments)
 
     forward_backward, (reading, writing) = TorchLearner.forward_backward, os.pipe()
     monkeypatch.setattr(TorchLearner, "forward_backward", hanging_up)
     os.close(reading)
-    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+    before = signal.signal(ending, signal.SIG_DFL)  # the tests may run under nohup
     try:
         with open(writing, "w") as closed, contextlib.redirect_stderr(closed), pytest.raises(KeyboardInterrupt):
             train(configure("trainer.max_training_steps=100000", "trainer.ckpt_interval=0"))
     finally:
-        signal.signal(signal.SIGHUP, before)
+        signal.signal(ending, before)
     assert any((tmp_path / "run" / "checkpoints").iterdir())
 
 
@@ -148,8 +151,9 @@ def test_a_folder_is_never_started_afresh_over_a_run(configure, write_rows, tmp_
     train(configure("trainer.policy.optimizer_config.lr=0.5"))
     assert "lr was 0.01 up to step 3" in caplog.text
 
-    (tmp_path / "run/checkpoints/global_step_3/policy/model.safetensors").write_bytes(b"damaged")
-    with pytest.raises(CheckpointError, match="cannot read .*model.safetensors"):
+    [shards] = tmp_path.glob("run/checkpoints/global_step_3/policy/*.safetensors")
+    shards.write_bytes(b"damaged")
+    with pytest.raises(CheckpointError, match=f"cannot read {shards}"):
         train(configure())
     shutil.rmtree(tmp_path / "run" / "checkpoints")
     with pytest.raises(CheckpointError, match="holds a trained model"):

@@ -144,6 +144,7 @@ OURS = {
     **{"data.train_data": "['a']", "data.val_data": "['b']", "environment.env_class": "gsm8k"},
     **{f"trainer.{key}": "4" for key in ("seed", "epochs", "max_training_steps", "train_batch_size")},
     **{f"trainer.{key}": "4" for key in ("policy_mini_batch_size", "update_epochs_per_batch", "max_prompt_length")},
+    "trainer.ckpt_in_background": "false",
     **{f"trainer.{key}": "4" for key in ("eval_batch_size", "eval_interval", "ckpt_interval", "max_ckpts_to_keep")},
     **{f"trainer.{key}": "a" for key in ("output_dir", "export_path", "project_name", "run_name", "ref.model.path")},
     **{"trainer.eval_before_train": "false", "trainer.gradient_checkpointing": "true", "trainer.resume_mode": "none"},

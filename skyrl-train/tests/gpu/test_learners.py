@@ -10,7 +10,7 @@ import pytest
 import tiny
 import torch
 from ranks import Ranks
-from safetensors.torch import load_file
+from stored_shards import read_whole
 
 from skyrl_train.learners.base import Execution
 
@@ -44,7 +44,7 @@ def assert_equal_to_stock(folder, output, before, after, tolerance):
     stock = tiny.stock(folder)
     expected = logprobs_of(stock)
     (-expected * torch.cat([example.advantages for example in cases.examples()])).mean().backward()
-    moments = load_file(output / "state" / "optimizer.safetensors")
+    moments = read_whole(output / "state")
     ours = torch.cat([moments[f"{name}:exp_avg"].flatten() for name, _ in stock.named_parameters()])
     theirs = torch.cat([parameter.grad.flatten() for parameter in stock.parameters()])
     assert (ours - theirs).norm() < tolerance * theirs.norm()

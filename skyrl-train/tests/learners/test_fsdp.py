@@ -14,10 +14,15 @@ import tiny
 import torch
 from ranks import Ranks
 from safetensors.torch import load_file, save_file
+from stored_shards import read_whole
 
-from skyrl_train.error import CheckpointError, ConfigError, ModelError
+from skyrl_train import load_config, sft
+from skyrl_train.compute import in_thread
+from skyrl_train.error import CheckpointError, ConfigError, LearnerLost, ModelError
 from skyrl_train.learners.base import Example, Objective
+from skyrl_train.learners.remote.client import Connection
 from skyrl_train.packing import TokenSequence
+from skyrl_train.placement.launcher import free_port
 from skyrl_train.setup.learners import check_fsdp
 
 LORA, AUX = "trainer.policy.model.lora.rank=3", "trainer.policy.moe_aux_loss_coef=0.5"
@@ -25,6 +30,7 @@ LORA, AUX = "trainer.policy.model.lora.rank=3", "trainer.policy.moe_aux_loss_coe
 MODES = {"fsdp": (2, 1, 1), "tensor": (2, 2, 1), "sequence": (2, 1, 2)}
 MORE = {"one": (1, 1, 1), "three": (3, 1, 1), "fsdp+tensor": (4, 2, 1), "fsdp+sequence": (4, 1, 2)}
 MORE |= {"tensor+sequence": (4, 2, 2), "sequence4": (4, 1, 4)}
+FOUR = {"four": (4, 1, 1)}
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +46,7 @@ def on(ranks):
     def run(mode, case, folder, *settings, keys_of=None, **options):
         if mode is None:
             return [case(folder, *settings, **options)]
-        count, tensor, sequence = (MODES | MORE)[mode]
+        count, tensor, sequence = (MODES | MORE | FOUR)[mode]
         prefix = f"trainer.{keys_of or options.get('role', 'policy')}"
         sizes = [f"{prefix}.tensor_parallel_size={tensor}", f"{prefix}.sequence_parallel_size={sequence}"]
         return ranks.run(count, case, folder, "trainer.strategy=fsdp2", *sizes, *settings, **options)
@@ -67,6 +73,25 @@ def assert_same_updates(on_ranks, expected, tolerance=1e-4):
 def test_each_mode_gives_the_gradient_of_one_process(on, tiny_model, architecture, mode):
     folder = tiny_model(architecture)
     assert_same_updates(on(mode, cases.gradients, folder), cases.gradients(folder))
+
+
+@pytest.mark.parametrize(
+    ("family", "lora"), [("gemma3", 0), ("gemma3_text", 3), ("mistral", 0), ("olmo2", 3), ("phi3", 0)]
+)
+def test_tensor_parallelism_follows_the_models_own_plan(on, family_model, family, lora):
+    """Gemma 3 and Mistral have windows shorter than the sequences. The other two gather what their layers project."""
+    settings = (family_model(family), f"trainer.policy.model.lora.rank={lora}")
+    case = functools.partial(cases.gradients, objectives=[cases.REGULAR] * (1 + bool(lora)), lr=0.01)
+    assert_same_updates(on("tensor", case, *settings), case(*settings))
+
+
+@pytest.mark.parametrize(
+    ("family", "message"), [("gpt2", "has no tp_plan"), ("deepseek_v3", "tp_plan"), ("lfm2", "must run flat")]
+)
+def test_a_model_whose_plan_cannot_be_followed_is_refused(family_model, family, message):
+    context = cases.context_of(family_model(family), "trainer.strategy=fsdp2", "trainer.policy.tensor_parallel_size=2")
+    with pytest.raises(ConfigError, match=message):
+        check_fsdp(context.config, context.models, "policy", 2)
 
 
 @pytest.mark.parametrize("mode", [*MODES, *MORE])
@@ -210,7 +235,57 @@ def test_a_checkpoint_resumes_on_other_ranks(on, tiny_model, tmp_path, architect
     unbroken_norms, unbroken_scores, _ = cases.train(*settings, steps=4)
     assert norms == pytest.approx(unbroken_norms[2:], rel=1e-4)
     torch.testing.assert_close(scores, unbroken_scores, rtol=0, atol=1e-4)
-    assert sorted(file.name for file in tmp_path.iterdir()) == ["model.safetensors", "optimizer.safetensors"]
+
+
+@pytest.mark.parametrize(("mode", "lora"), [("four", 0), ("fsdp+tensor", 4)])
+def test_four_ranks_write_even_shares_while_they_train_and_any_number_reads_them(on, tiny_model, tmp_path, mode, lora):
+    settings = (tiny_model(), f"trainer.policy.model.lora.rank={lora}")
+    state = on(mode, cases.saved_in_the_background, *settings, target=tmp_path)[0]
+    written = [sum(file.stat().st_size for file in tmp_path.glob(f"shard-0000{rank}-*")) for rank in (1, 2, 3, 4)]
+    assert max(written) < 1.1 * sum(written) / 4
+    assert {file.name for file in tmp_path.iterdir() if file.suffix != ".safetensors"} == {"index.json"}
+    for other in (None, "fsdp", "four") if mode == "four" else ():
+        torch.testing.assert_close(
+            on(other, cases.weights_and_moments, *settings, load=tmp_path)[0], state, rtol=0, atol=0
+        )
+    torch.testing.assert_close(read_whole(tmp_path), state, rtol=0, atol=0)
+
+
+def test_a_rank_that_is_killed_at_any_point_of_a_save_loses_nothing(tiny_model, write_rows, tmp_path):
+    """Before its first file, between two, and after its last. Each next run resumes on other ranks."""
+    rows = write_rows([{"prompt": f"q{row}", "completion": "ab" * row} for row in range(1, 9)])
+    shared = [
+        f"trainer.policy.model.path={tiny_model()}",
+        "trainer.device=cpu",
+        "trainer.policy.optimizer_config.lr=1e-3",
+    ]
+    own = [f"data.train_data={rows}", "trainer.train_batch_size=6", "trainer.max_training_steps=6"]
+    own += [*shared, "trainer.ckpt_interval=1", "trainer.max_ckpts_to_keep=1", f"trainer.output_dir={tmp_path / 'run'}"]
+    for count, victim, step, files in [(4, 0, 2, 0), (2, 1, 3, 1), (4, 3, 4, None)]:
+        with Ranks(count, preload=["learner_cases"]) as ranks, pytest.raises(LearnerLost):
+            port = free_port("127.0.0.1")
+            in_thread(ranks.attempt, count, cases.serve_until_killed, shared, port, victim, step, files)
+            where = f"trainer.placement={{trainer_url: 'http://127.0.0.1:{port}', start_timeout: 300}}"
+            sft(load_config([*own, where]))
+        assert [each.name for each in tmp_path.glob("run/checkpoints/global*")] == [f"global_step_{step - 1}"]
+    runs = sft(load_config(own)), sft(load_config([*own, f"trainer.output_dir={tmp_path / 'unbroken'}"]))
+    torch.testing.assert_close(*(load_file(run.folder / "export/model.safetensors") for run in runs), rtol=0, atol=2e-5)
+    assert [line["step"] for line in runs[0].metrics] == [*range(1, 7)]
+    assert [each.name for each in tmp_path.glob("run/checkpoints/*")] == ["global_step_6"]
+
+
+def test_ranks_that_hang_in_a_collective_count_as_lost(tiny_model, write_rows, tmp_path, monkeypatch):
+    def impatient(self, method, call=Connection.call, **fields):
+        self.timeout = 1 if method == "optim_step" else self.timeout  # the others may be slow on a busy machine
+        return call(self, method, **fields)
+
+    monkeypatch.setattr(Connection, "call", impatient)
+    shared, port = [f"trainer.policy.model.path={tiny_model()}", "trainer.device=cpu"], free_port("127.0.0.1")
+    own = [f"data.train_data={write_rows([{'prompt': 'q', 'completion': 'a'}])}", "trainer.train_batch_size=1"]
+    own += [f"trainer.placement.trainer_url=http://127.0.0.1:{port}", f"trainer.output_dir={tmp_path / 'run'}"]
+    with Ranks(2, preload=["learner_cases"]) as ranks, pytest.raises(LearnerLost, match="optim_step took over 1 s"):
+        in_thread(ranks.attempt, 2, cases.serve_until_stuck, shared, port)
+        sft(load_config([*shared, *own]))
 
 
 def test_the_same_ranks_resume_exactly(on, tiny_model, tmp_path):
@@ -250,14 +325,15 @@ def test_exports_and_weights_give_the_learners_logprobs(on, tiny_model, tmp_path
 
 @pytest.mark.parametrize("action", ["save", "export"])
 def test_a_full_disk_raises_on_every_rank_and_they_go_on(ranks, tiny_model, tmp_path, action):
-    (tmp_path / ("model.safetensors" if action == "save" else "config.json")).symlink_to("/dev/full")
+    name = "shard-00002-model-00001-of-00001.safetensors" if action == "save" else "config.json"
+    (tmp_path / name).symlink_to("/dev/full")
     for error, norm in ranks.run(2, cases.after_a_failure, tiny_model(), action, [tmp_path] * 2):
         assert isinstance(error, OSError) and "No space left" in str(error) and norm > 0
 
 
 def test_a_file_that_is_damaged_for_one_rank_raises_on_all_and_changes_nothing(ranks, tiny_model, tmp_path):
     cases.train(tiny_model(), steps=2, save=tmp_path / "whole")
-    damaged = shutil.copytree(tmp_path / "whole", tmp_path / "damaged") / "optimizer.safetensors"
+    [damaged] = shutil.copytree(tmp_path / "whole", tmp_path / "damaged").glob("*.safetensors")
     damaged.write_bytes(damaged.read_bytes()[:-100])
     for error, norm in ranks.run(2, cases.after_a_failure, tiny_model(), "load", [tmp_path / "whole", damaged.parent]):
         assert isinstance(error, CheckpointError) and str(damaged) in str(error)

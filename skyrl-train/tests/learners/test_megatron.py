@@ -11,6 +11,7 @@ import torch
 from learner_cases import with_traces
 from ranks import Ranks
 from safetensors.torch import load_file, save_file
+from stored_shards import read_whole
 
 from skyrl_train.config import AlgorithmConfig
 from skyrl_train.error import CheckpointError, ModelError
@@ -102,7 +103,7 @@ def assert_same_pass(ours, theirs, tolerance=1e-4):
 
 
 def gradient(folder):
-    found = {name: each for name, each in load_file(folder / "optimizer.safetensors").items() if name.endswith("avg")}
+    found = {name: each for name, each in read_whole(folder).items() if name.endswith("avg")}
     assert any(each.any() for each in found.values())
     return found
 
@@ -218,11 +219,14 @@ def test_a_checkpoint_reshards_with_its_optimizer(ranks, tmp_path, tiny_model, a
     saves = [tmp_path / str(at) for at in range(3)]
     unbroken = megatron_cases.in_one_process(settings, [*step, ("save", saves[0]), *step * 3, ("weights",)])[-1]
     for layout, before, after in zip(layouts, saves, saves[1:], strict=False):
-        calls = [("load", before), ("save", tmp_path / "again"), *step, ("save", after)]
+        calls = [("load", before), ("save", tmp_path / layout), *step, ("save", after)]
         ranks.run(4, megatron_cases.on_megatron, [*settings, *split(layout)], calls)
-        for file in ("model.safetensors", "optimizer.safetensors"):
-            assert_close(load_file(tmp_path / "again" / file), load_file(before / file), 0)
+        assert_close(read_whole(tmp_path / layout), read_whole(before), 0)
     assert_close(megatron_cases.in_one_process(settings, [("load", saves[2]), *step, ("weights",)])[-1], unbroken)
+    calls = [("load", saves[2]), ("save", tmp_path / "fsdp")]
+    ranks.run(2, megatron_cases.on_fsdp, settings, calls)
+    ranks.run(2, megatron_cases.on_megatron, settings, [("load", tmp_path / "fsdp"), ("save", tmp_path / "back")])
+    assert_close(read_whole(tmp_path / "back"), read_whole(saves[2]), 0)
 
 
 @pytest.mark.parametrize(("architecture", "layout"), [("llama", "pp2"), ("qwen3_moe", "ep2")])

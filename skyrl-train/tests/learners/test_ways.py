@@ -119,7 +119,7 @@ def test_a_model_with_code_of_its_own_is_refused_unless_only_its_tokenizer_is_ne
     assert open_model(str(folder), computed_here=False).vocabulary == len(tiny.TOKENS)
 
 
-@pytest.mark.parametrize("keys", ["trainer.strategy=megatron", "trainer.policy.tensor_parallel_size=2"])
+@pytest.mark.parametrize("keys", ["trainer.strategy=megatron", "trainer.policy.sequence_parallel_size=2"])
 def test_strategies_that_know_layers_by_name_refuse_other_families(configure, family_model, keys):
     config = configure("trainer.strategy=fsdp2", keys)
     with pytest.raises(ConfigError, match="is a 'gpt_oss' model, and only llama, .* use trainer.strategy=fsdp2"):

@@ -1,16 +1,23 @@
 """Runs on a real Ray cluster of two nodes, and on one that a run starts itself."""
 
 import json
+import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
 
 import cluster
 import psutil
+import pyarrow.parquet as pq
 import pytest
+import torch
 from conftest import ENVS
 from processes import alive, under, until
+from safetensors.torch import load_file
+
+from skyrl_train import train
 
 pytestmark = pytest.mark.integrations
 
@@ -53,12 +60,37 @@ def gather_and_hide():  # as if the other nodes had never had the files
 UserCode.of_this_process = gather_and_hide
 train(load_config(sys.argv[1:]))
 """
+PAUSING = """
+import os, sys, time
+from skyrl_train import load_config, train
+from skyrl_train.entrypoints.terminal import as_command
+from skyrl_train.weight_sync.publisher import BroadcastSync
+
+def pause(name):  # once, until the test has done its harm
+    if not os.path.exists(f"{name}.done"):
+        open(name, "w").close()
+        while not os.path.exists(f"{name}.done"):
+            time.sleep(0.05)
+
+def after_step(metrics):
+    if metrics["step"] in (3, 7):
+        pause(f"step-{metrics['step']}")
+
+async def pass_on(self, bucket, pass_on=BroadcastSync._pass_on):
+    if os.path.exists("run/checkpoints/global_step_4") and "model.norm.weight" in bucket["names"]:
+        pause("sync")
+    await pass_on(self, bucket)
+
+BroadcastSync._pass_on = pass_on
+with as_command():
+    train(load_config(sys.argv[1:]), callbacks=[after_step])
+"""
 
 
 @pytest.fixture(scope="module")
 def nodes():
-    with cluster.two_nodes(cpus=2) as (address, nodes):
-        yield address, nodes
+    with cluster.two_nodes(cpus=2) as started:
+        yield started
 
 
 @pytest.fixture
@@ -109,25 +141,50 @@ def test_an_actor_outlives_environments_that_freeze_and_crash(on_cluster, nodes,
     assert until(lambda: not any(programs(nodes, "-P")), 30)
 
 
-def test_a_killed_rank_ends_the_run_with_the_cause(on_cluster, nodes, start, tmp_path):
-    shared = ["trainer.placement={policy_num_gpus_per_node: 2, colocate_all: true}", "trainer.ckpt_interval=2"]
-    run = start("rl", *on_cluster, *shared, "trainer.max_training_steps=9999")
-    until(lambda: run.poll() is not None or (tmp_path / "run/checkpoints/global_step_2").exists(), 600)
-    ranks, engines = (sum(programs(nodes, word), []) for word in ("trainer", "inference"))
-    assert (len(ranks), len(engines)) == (2, 1), run.communicate()[1]
-    next(rank for rank in ranks if rank.environ()["RANK"] == "1").kill()
-    said = run.communicate(timeout=60)[1]
-    assert run.returncode == 1 and "error: policy rank 1 was killed by SIGKILL" in said and "Traceback" not in said
-    assert "the same command goes on from there" in said and "take turns" in said
-    assert until(lambda: not alive([*ranks, *engines]), 10)
-    assert max(line["policy/logprob_gap"] for line in logged(tmp_path / "run")[1:]) < 1e-4
+def test_a_run_outlives_a_rank_an_engine_in_a_sync_and_a_node(on_cluster, nodes, configure, tmp_path):
+    usual = ["trainer.max_training_steps=9", "trainer.ckpt_interval=2", "data.val_data=[]"]
+    usual.append("trainer.policy.optimizer_config.lr=1e-3")  # so that there is something to learn to the end
+    own = ["trainer.placement={policy_num_nodes: 2, policy_num_gpus_per_node: 1, cpus_per_worker: 1.5}"]
+    own += ["generator.num_inference_engines=2", "generator.weight_sync_bucket_mb=0.02"]
+    harms = {
+        "step-3": lambda: programs(nodes, "trainer")[0][0].kill(),
+        "sync": lambda: programs(nodes, "inference")[0][0].kill(),
+        "step-7": nodes[2],
+    }
+    with (tmp_path / "said").open("w") as log:
+        run = subprocess.Popen([sys.executable, "-c", PAUSING, *on_cluster, *usual, *own], cwd=tmp_path, stderr=log)
+    seen = []
+    try:
+        while harms and run.poll() is None:
+            until(lambda: run.poll() is not None or any((tmp_path / name).exists() for name in harms), 600)
+            for name in [name for name in harms if (tmp_path / name).exists()]:
+                seen += sum(programs(nodes, "trainer") + programs(nodes, "inference"), [])
+                harms.pop(name)()
+                (tmp_path / f"{name}.done").touch()
+        run.wait(600)
+    finally:
+        run.kill()
+    said = (tmp_path / "said").read_text()
+    assert run.returncode == 0 and not harms and "Traceback" not in said and "take turns" in said, said
+    assert re.search(r"policy rank \d was killed by SIGKILL", said) and "lost the engine" in said, said
+    assert until(lambda: not alive(seen) and not any(programs(nodes, "trainer")), 30)
+
+    unbroken, lines = train(configure(*usual, f"trainer.output_dir={tmp_path / 'unbroken'}")), logged(tmp_path / "run")
+    assert [line["step"] for line in lines] == [*range(1, 10)] and said.count("\nrestart ") == 2, said
+    assert all(line["policy/logprob_gap"] < 1e-4 and not line["rollout/failed"] for line in lines)
+    folders = tmp_path / "run", unbroken.folder
+    episodes = [pq.read_table(folder / "episodes", columns=["step", "origin", "token_ids"]) for folder in folders]
+    weights = [load_file(folder / "export/model.safetensors") for folder in folders]
+    assert episodes[0] == episodes[1]
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-4)  # a tenth of what one step moves them
 
 
-def test_sigterm_saves(on_cluster, nodes, start, tmp_path):
+def test_a_notice_of_preemption_saves_though_it_reaches_every_process(on_cluster, nodes, start, tmp_path):
     own = ["trainer.placement.policy_num_gpus_per_node=1", "trainer.ckpt_interval=0", "trainer.max_training_steps=9999"]
     run, metrics = start("rl", *on_cluster, *own), tmp_path / "run/metrics.jsonl"
     until(lambda: run.poll() is not None or metrics.exists() and metrics.read_text().count("\n") > 2, 600)
-    run.terminate()
+    for process in (*sum(programs(nodes, "trainer") + programs(nodes, "inference"), []), run):
+        process.send_signal(signal.SIGUSR1)
     said = run.communicate(timeout=120)[1]
     assert run.returncode == 143, said
     assert (tmp_path / f"run/checkpoints/global_step_{logged(tmp_path / 'run')[-1]['step']}").is_dir()

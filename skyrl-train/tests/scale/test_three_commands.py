@@ -152,8 +152,8 @@ def test_what_the_trainer_refuses_leaves_it_serving(servers, configure, monkeypa
     with pytest.raises(ConfigError, match="lr is 0.5 here, and 0.01 on the trainer"):
         train(configure(*servers.settings(), "trainer.policy.optimizer_config.lr=0.5"))
     run = train(configure(*servers.settings(), "trainer.max_training_steps=1"))
-    (run.folder / "checkpoints/global_step_1/policy/optimizer.safetensors").write_bytes(b"cut")
-    with pytest.raises(CheckpointError, match="optimizer.safetensors"):
+    next(run.folder.glob("checkpoints/global_step_1/policy/shard-00002-*")).unlink()
+    with pytest.raises(CheckpointError, match="a file is missing"):
         train(configure(*servers.settings()))
     shutil.rmtree(run.folder)
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from skyrl_gym.rollout import Sample, SamplingParams, derive_seed
-from skyrl_train.error import Error
+from skyrl_train.error import EnginesLost, Error
 from skyrl_train.inference_engines.remote.client import Client, EngineBusy, EngineFault, Refusal
 from skyrl_train.inference_engines.traces import joined
 from skyrl_train.weight_sync.base import Receiver
@@ -170,7 +170,7 @@ class Router:
         """
         whole, size = None, params.max_tokens if params.stop else FIRST_PART
         while True:
-            ids = whole.ids if whole else []
+            ids: Sequence[int] = whole.ids if whole else []
             seed = derive_seed(params.seed, len(ids)) if ids and params.seed is not None else params.seed
             asked = replace(params, max_tokens=min(size, params.max_tokens - len(ids)), seed=seed)
             on_part(part := await self.sample([*prompt_ids, *ids], asked))
@@ -248,4 +248,4 @@ class Router:
 
     def _none_left(self) -> Error:
         reasons = [replica.lost or f"{replica.client.url}: it awaits the next sync" for replica in self._replicas]
-        return Error("no engine is left:\n" + "\n".join(reasons))
+        return EnginesLost("no engine is left:\n" + "\n".join(reasons))

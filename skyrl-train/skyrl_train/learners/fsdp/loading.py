@@ -51,15 +51,11 @@ class ShardedLoader:
         sharding = FsdpSharding(model, grid, self.device, self.dtype, offload=keys.fsdp_config.cpu_offload)
         with Ranks.world().together():
             for name, parameter in model.named_parameters():
-                shape, local = sharding.shape(name, parameter), sharding.local(parameter)
-                if name in fresh:
-                    local.copy_(sharding.share(name, fresh[name]))
-                elif ".experts." not in name:
-                    local.copy_(sharding.share(name, stored.read(base_name(name), shape)))
-                elif len(local):
-                    local.copy_(
-                        sharding.share_of_rows(name, stored.read(base_name(name), shape, sharding.own_rows(name)))
-                    )
+                offsets, local = sharding.shard(name, sharding.local(parameter))
+                rows, *rest = (slice(at, at + size) for at, size in zip(offsets, local.shape, strict=True))
+                if local.numel():
+                    own = fresh[name][rows] if name in fresh else stored.read(base_name(name), parameter.shape, rows)
+                    local.copy_(own[:, *rest])
             for name, buffer in text_weights(model).items():
                 if not isinstance(buffer, nn.Parameter):
                     buffer.copy_(stored.read(base_name(name), buffer.shape))

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-from skyrl_train.learners.fsdp.tensor_parallel import Split, exchange_tokens, split_of
+from skyrl_train.checkpoints.shards import Shard
+from skyrl_train.learners.fsdp.tensor_parallel import split_layers
 from skyrl_train.learners.passes import Replicas
 from skyrl_train.learners.sharding import MicroBatch, Sharding
-from skyrl_train.models.anatomy import blocks
-from skyrl_train.models.distributed import Ranks, UlyssesLayout, all_gather
+from skyrl_train.models.anatomy import blocks, mixture_in
+from skyrl_train.models.distributed import Ranks, UlyssesLayout
 from skyrl_train.models.loading import make_tables
 from skyrl_train.models.tree_attention import Kernel, TreeLayout
 from skyrl_train.packing import Tree
@@ -32,7 +34,7 @@ class Grid:
     everyone: DeviceMesh
     shards: DeviceMesh  # the ranks with the same part of each layer
     sequence: dist.ProcessGroup | None  # None: of one rank
-    tensor: dist.ProcessGroup | None
+    tensor: DeviceMesh | None
 
     @classmethod
     def of(cls, device_type: str, tensor_size: int, sequence_size: int) -> "Grid":
@@ -63,7 +65,7 @@ def _grid(world: dist.ProcessGroup, device_type: str, tensor_size: int, sequence
         mesh = init_device_mesh(
             device_type, (world.size() // tensor_size, tensor_size), mesh_dim_names=("shards", "tensor")
         )
-        shards, tensor = mesh["shards"], mesh.get_group("tensor")
+        shards, tensor = mesh["shards"], mesh["tensor"]
     if sequence_size > 1:
         shape = (world.size() // (sequence_size * tensor_size), sequence_size, tensor_size)
         sequence = init_device_mesh(device_type, shape).get_group(1)
@@ -75,7 +77,7 @@ class FsdpSharding(Sharding):
 
     A layer is split among the tensor-parallel ranks, and each part is sharded by rows over the ranks that have it.
 
-    The embeddings, the last norm and the head are sharded over all ranks.
+    The embeddings, the last norm, the head and an MoE's experts are sharded over all ranks.
     """
 
     def __init__(self, model: Any, grid: Grid, device: torch.device, dtype: torch.dtype, *, offload: bool) -> None:
@@ -83,18 +85,20 @@ class FsdpSharding(Sharding):
         super().__init__(device)
         _start_autograd()
         ranks, size = Ranks.world(), grid.replica_size
-        self.replicas = Replicas(ranks, ranks.rank // size, ranks.count // size, whole_trees=size == 1)
+        self.replicas = Replicas.of(ranks.rank // size, ranks.count // size, whole_trees=size == 1)
         self._grid = grid
-        self._shapes = {name: weight.shape for name, weight in model.named_parameters(remove_duplicate=False)}
-        if grid.tensor is not None:
-            self._split_layers(model, grid.tensor, dtype)
-        make_tables(model, device)
+        make_tables(model, device)  # first, since it initializes the weights, which for a DTensor is a collective
+        self._partial = set() if grid.tensor is None else split_layers(model, grid.tensor, dtype)
         tables = [(each, *named) for each in model.modules() for named in each.named_buffers(recurse=False)]
         policies: dict[str, Any] = {
             "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
             "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy(),
         }
-        units = [fully_shard(layer, mesh=grid.shards, **policies) for layer in blocks(model).values()]
+        layers = blocks(model).values()
+        experts = [mixture.experts for mixture in map(mixture_in, layers) if mixture and grid.tensor is not None]
+        stacked = [each for each in experts if not isinstance(each, nn.ModuleList | nn.ModuleDict)]
+        units = [fully_shard(each, mesh=grid.everyone, **policies) for each in stacked]
+        units += [fully_shard(layer, mesh=grid.shards, **policies) for layer in layers]
         self._root: Any = _Root(model)
         fully_shard(self._root, mesh=grid.everyone, **policies)
         unit: Any
@@ -104,6 +108,7 @@ class FsdpSharding(Sharding):
         self._root.to_empty(device="cpu" if offload else device)
         for module, name, table in tables:  # a buffer is whole on every rank, and is never offloaded
             module._buffers[name] = torch.empty_like(table, device=device) if table.is_meta else table
+        self._parameters: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
 
     def micro_batch(self, tree: Tree, kernel: Kernel) -> MicroBatch:
         grid = self._grid
@@ -126,75 +131,35 @@ class FsdpSharding(Sharding):
         with torch.no_grad():
             return tensor.to_local().detach()
 
-    def shape(self, name: str, parameter: Tensor) -> torch.Size:
-        return self._shapes[name]
-
     def whole(self, name: str, local: Tensor) -> Tensor:
-        rows, mesh, split = self._rows(name), self._mesh(name), self._split(name)
-        padded = torch.zeros(-(-rows // mesh.size()), *local.shape[1:], dtype=local.dtype, device=self.device)
-        padded[: len(local)] = local
-        part = all_gather(padded, mesh.get_group())[:rows]
-        return part if split is None or self._grid.tensor is None else split.join(part, self._grid.tensor)
+        like = self._parameters[name]
+        layout = {"shape": like.shape, "stride": like.stride()}
+        return DTensor.from_local(local.to(self.device), like.device_mesh, like.placements, **layout).full_tensor()
 
-    def share(self, name: str, whole: Tensor) -> Tensor:
-        split, grid = self._split(name), self._grid
-        if split is None:
-            return whole[self.own_rows(name)]
-        if split.dim == 0:
-            return split.cut(whole, grid.tensor_rank, grid.tensor_size)[self.own_rows(name)]
-        return self.share_of_rows(name, whole[self.own_rows(name)])
-
-    def own_rows(self, name: str) -> slice:
-        """The rows that this rank holds of its tensor-parallel part of a parameter.
-
-        FSDP divides them as `torch.chunk` does, so the last rank may get none.
-        """
-        mesh = self._mesh(name)
-        size = -(-self._rows(name) // mesh.size())
-        return slice(mesh.get_local_rank() * size, (mesh.get_local_rank() + 1) * size)
-
-    def share_of_rows(self, name: str, rows: Tensor) -> Tensor:
-        """Cuts this rank's share from the `own_rows` of a parameter that is not split along its rows."""
-        split = self._split(name)
-        return rows if split is None else split.cut(rows, self._grid.tensor_rank, self._grid.tensor_size)
+    def shard(self, name: str, local: Tensor, *, once: bool = False) -> Shard:
+        like, grid = self._parameters[name], self._grid
+        shard = Shard(compute_local_shape_and_global_offset(like.shape, like.device_mesh, like.placements)[1], local)
+        if not once or not self._is_repeated(name):
+            return shard
+        return shard.rows(*(len(local) * at // grid.tensor_size for at in (grid.tensor_rank, grid.tensor_rank + 1)))
 
     def finish_gradients(self, gradients: Mapping[str, Tensor]) -> Tensor:
-        """Sums the gradients that tensor-parallel ranks repeat, and returns the whole gradient's norm.
-
-        A layer's norms, its router and half of each adapter are whole on every tensor-parallel rank.
-        """
-        grid, repeated = self._grid, {}
-        if grid.tensor is not None:
-            repeated = {name: each for name, each in gradients.items() if _in_layer(name) and not self._split(name)}
-        if repeated:
-            flat = torch.cat([gradient.flatten() for gradient in repeated.values()]).to(self.device)
-            dist.all_reduce(flat, group=grid.tensor)
-            for gradient, total in zip(
-                repeated.values(), flat.split([each.numel() for each in repeated.values()]), strict=True
-            ):
+        """Sums the gradients that each tensor-parallel rank has a term of, and returns the whole gradient's norm."""
+        grid = self._grid
+        terms = [each for name, each in gradients.items() if name in self._partial and self._is_repeated(name)]
+        if terms and grid.tensor is not None:
+            flat = torch.cat([gradient.flatten() for gradient in terms]).to(self.device)
+            dist.all_reduce(flat, group=grid.tensor.get_group())
+            for gradient, total in zip(terms, flat.split([each.numel() for each in terms]), strict=True):
                 gradient.copy_(total.view_as(gradient))
-        counted = [each for name, each in gradients.items() if name not in repeated or grid.tensor_rank == 0]
+        counted = [each for name, each in gradients.items() if grid.tensor_rank == 0 or not self._is_repeated(name)]
         square = torch.nn.utils.get_total_norm(counted).double().square().cpu()
         return self.replicas.ranks.sum(square).sqrt().float()
 
-    def _split_layers(self, model: Any, group: dist.ProcessGroup, dtype: torch.dtype) -> None:
-        for name, weight in list(model.named_parameters()):
-            if split := self._split(name):
-                owner, _, attribute = name.rpartition(".")
-                part = split.cut(weight.detach(), 0, group.size()).contiguous()
-                setattr(model.get_submodule(owner), attribute, nn.Parameter(part, weight.requires_grad))
-        for layer in model.model.layers:
-            exchange_tokens(layer, group, dtype)
-
-    def _split(self, name: str) -> Split | None:
-        return None if self._grid.tensor is None else split_of(name)
-
-    def _mesh(self, name: str) -> DeviceMesh:
-        return self._grid.shards if _in_layer(name) else self._grid.everyone
-
-    def _rows(self, name: str) -> int:
-        split = self._split(name)
-        return self._shapes[name][0] // (self._grid.tensor_size if split and split.dim == 0 else 1)
+    def _is_repeated(self, name: str) -> bool:
+        """Whether the tensor-parallel ranks all hold the same share of a parameter, as of a layer's norms."""
+        like = self._parameters[name]
+        return like.device_mesh.size() < self.replicas.ranks.count or like.placements[-1].is_replicate()
 
 
 class _Root(nn.Module):
@@ -219,7 +184,3 @@ def _start_autograd() -> None:
     """
     with torch.enable_grad():
         torch.zeros((), requires_grad=True).backward()
-
-
-def _in_layer(name: str) -> bool:
-    return name.startswith("model.layers.")

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -79,7 +80,7 @@ class MegatronLearner:
         self._rotary = type(stock.model.rotary_emb)(stock.config).to(setup.device)
         head_size, execution = self._gpt.config.kv_channels, setup.execution
         self.kernel = execution.attention or choose_kernel(setup.device, execution.dtype, head_size)
-        replicas = Replicas(self._ranks, groups.dp.rank(), groups.dp.size(), whole_trees=groups.tp_cp.size() == 1)
+        self.replicas = replicas = Replicas.of(groups.dp.rank(), groups.dp.size(), whole_trees=groups.tp_cp.size() == 1)
         budget = functools.partial(execution.budget, setup.device)
         routers = routers_of(stock.config, moe_aux_loss_coef)
         self._passes = Passes(self._score, self.cost, budget, replicas, 1 if adapted else 2, moe_aux_loss_coef, routers)
@@ -99,8 +100,8 @@ class MegatronLearner:
         torch.cuda.empty_cache()
         return norm
 
-    def save(self, folder: Path) -> None:
-        save_training_state(folder, self._state, self._ranks)
+    def save(self, folder: Path, *, background: bool = False) -> Future[None]:
+        return save_training_state(folder, self._state, self._ranks, background=background)
 
     def load(self, folder: Path) -> None:
         load_training_state(folder, self._state, self._path, self._ranks, optimizer=self._optimizer is not None)
@@ -156,9 +157,9 @@ class MegatronLearner:
             stored = StoredWeights(self._path, self.model.config)
             for name, weight in self.model.named_parameters():
                 if weight.is_meta:
-                    self._state.fill(base_name(name), "weight", functools.partial(read, base_name(name), weight.shape))
+                    self._state.fill(base_name(name), functools.partial(read, base_name(name), weight.shape))
                 else:
-                    self._state.write(name, "weight", weight.detach())
+                    self._state.fill(name, weight.detach().__getitem__)
         self._state.spread()
 
     def _run(

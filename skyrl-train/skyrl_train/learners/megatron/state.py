@@ -1,9 +1,10 @@
 """Steps a Megatron-Core model's optimizer, and reads and writes its state under transformers' names."""
 
 import functools
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from torch import Tensor, nn
 
+from skyrl_train.checkpoints.shards import Shard
 from skyrl_train.checkpoints.tensors import MOMENTS, Part, frozen_digest
 from skyrl_train.config.trainer import OptimizerConfig
 from skyrl_train.learners.megatron.conversion import EMBEDDING, HEAD, Block, Region
@@ -148,8 +150,8 @@ class MegatronState:
     def frozen(self) -> str:
         return frozen_digest(self.read(name) for name in self._all_shapes if name not in self.shapes)
 
-    def read(self, name: str, part: Part = "weight") -> Tensor:
-        """Gathers a whole weight or moment.
+    def read(self, name: str) -> Tensor:
+        """Gathers a whole weight.
 
         It is a collective: each number comes from one rank, and is zero on the others.
         """
@@ -159,24 +161,32 @@ class MegatronState:
             if held.speaks:
                 region = whole[held.region]
                 flat = region.new_zeros(region.numel())
-                flat[held.span] = held.parts[part]
+                flat[held.span] = held.parts["weight"]
                 region.copy_(flat.view(region.shape))
         return self._ranks.sum(whole)
 
-    def write(self, name: str, part: Part, whole: Tensor) -> None:
-        self.fill(name, part, whole.__getitem__)
+    def shards(self, name: str, part: Part, *, once: bool) -> list[Shard]:
+        shape, shards = self._all_shapes[name], []
+        for held in (each for each in self._held[name] if each.speaks or not once):
+            region = [slice(each, each + 1) if isinstance(each, int) else each for each in held.region]
+            spans = [range(size)[each] for size, each in itertools.zip_longest(shape, region, fillvalue=slice(None))]  # type: ignore[arg-type]
+            boxes = [*_boxes([*map(len, spans)], held.span.start, held.span.stop)]
+            values = held.parts[part].split([math.prod(sizes) for _, sizes in boxes])
+            for (offsets, sizes), flat in zip(boxes, values, strict=True):
+                shards.append(Shard(tuple(span[at] for span, at in zip(spans, offsets, strict=True)), flat.view(sizes)))
+        return shards
 
-    def fill(self, name: str, part: Part, read: Callable[[Region], Tensor]) -> None:
-        """Sets this rank's part of a weight or moment.
+    def fill(self, name: str, read: Callable[[Region], Tensor]) -> None:
+        """Sets this rank's part of a weight.
 
         It asks `read` only for the regions that this rank has some of. `spread` must follow.
         """
         for held in self._held[name]:
-            values = read(held.region).flatten()[held.span]
-            held.parts[part].copy_(values)
-            rounded = held.parts[part].dtype not in (torch.float32, values.dtype)
+            values, weight = read(held.region).flatten()[held.span], held.parts["weight"]
+            weight.copy_(values)
+            rounded = weight.dtype not in (torch.float32, values.dtype)
             if rounded and held.speaks and name not in self.shapes:  # an adapter is merged into the stored base
-                held.parts[part] = values.clone()
+                held.parts["weight"] = values.clone()
 
     def spread(self) -> None:
         if self._optimizer:
@@ -201,6 +211,20 @@ def _overlaps(parameter: nn.Parameter, blocks: list[Block], span: slice) -> Iter
         start, stop = max(first, span.start), min(last, span.stop)
         if start < stop:
             yield block, slice(start - first, stop - first), slice(start - span.start, stop - span.start)
+
+
+def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """Covers a span of a flat tensor with boxes of it in this shape, in order. Yields their offsets and sizes."""
+    inner = math.prod(shape[1:])
+    while start < stop:
+        row, within = divmod(start, inner)
+        if not within and (rows := (stop - start) // inner):
+            yield (row, *(0 for _ in shape[1:])), (rows, *shape[1:])
+            start += rows * inner
+        else:
+            start = min(stop, (row + 1) * inner)
+            for offsets, sizes in _boxes(shape[1:], within, start - row * inner):
+                yield (row, *offsets), (1, *sizes)
 
 
 def _is_original(parameter: nn.Parameter, groups: Any) -> bool:

@@ -1,5 +1,6 @@
 """Calls a policy, reference or critic whose ranks are in other processes, and notices when they are gone."""
 
+import functools
 import json
 import logging
 import secrets
@@ -10,13 +11,12 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from skyrl_gym.http import HttpClient, NoAnswer, Response
+from skyrl_train.compute import finished, in_thread
 from skyrl_train.error import CheckpointError, ConfigError, LearnerLost, ModelError, TrainingError
-from skyrl_train.learners.base import Example, ForwardOutput, Objective
-from skyrl_train.learners.remote import wire
-from skyrl_train.models.cost import Cost
+from skyrl_train.learners.base import Example, ForwardOutput, Objective, Share
+from skyrl_train.learners.dealer import Dealer
+from skyrl_train.learners.remote import share_files, wire
 from skyrl_train.serving import authorization
 from skyrl_train.weight_sync.base import Message
 
@@ -26,6 +26,7 @@ POLL_SECONDS = 0.5
 SILENT_SECONDS = 40.0  # without an answer to /health, after which the ranks count as lost
 CAUSE_SECONDS = 5.0  # to learn why, once they are
 _ERRORS = {error.__name__: error for error in (CheckpointError, ConfigError, ModelError, TrainingError, OSError)}
+_ERRORS |= dict.fromkeys(("DistError", "DistBackendError", "DistNetworkError", "DistStoreError"), LearnerLost)
 
 
 class Connection:
@@ -33,7 +34,7 @@ class Connection:
         self, url: str, key: str | None, timeout: float, ended: Callable[[], str | None] | None = None
     ) -> None:
         """`ended` tells how a rank ended, if we started them."""
-        self._url, self._timeout, self._ended = url.rstrip("/"), timeout, ended
+        self._url, self.timeout, self._ended = url.rstrip("/"), timeout, ended
         # A call cannot be repeated, so none may meet a connection that has gone stale.
         headers = {**authorization(key), "connection": "close", "content-type": "application/octet-stream"}
         self._http = HttpClient(wire.MAX_MESSAGE_BYTES, headers=headers)
@@ -60,34 +61,34 @@ class Connection:
         return about
 
     def check(self) -> None:
+        if self._closed.is_set():
+            raise LearnerLost("the run has given up these ranks")
         if loss := self._loss or self._ended and self._ended():
             raise LearnerLost(loss)
 
-    def call(self, method: str, tensors: dict[str, Tensor] | None = None, **fields: Any) -> wire.Message:
+    def call(self, method: str, **fields: Any) -> wire.Message:
         self.check()
-        body = wire.encode({"method": method, "run": self._run, **fields}, tensors)
-        reply: Future[Response] = Future()  # on a thread of its own, since a lost machine closes no socket
-        threading.Thread(target=self._post, args=(body, reply), daemon=True).start()
+        body = wire.encode({"method": method, "run": self._run, **fields})
+        # On a thread of its own, since a lost machine closes no socket.
+        reply = in_thread(self._http.call, "POST", f"{self._url}/call", timeout=self.timeout, content=body)
         while not wait([reply], POLL_SECONDS).done:
             self.check()
         if isinstance(error := reply.exception(), NoAnswer) and error.timed_out:
-            self._loss = f"the learners' {method} took over {self._timeout:g} s (trainer.placement.call_timeout)"
-        elif error is not None:
-            self._lose(f"broke off during {method}")
+            raise self.overdue(method) from error
         if error is not None:
+            self._lose(f"broke off during {method}")
             raise LearnerLost(self._loss) from error
         message = wire.decode(_content(reply.result()))
         self.peak_memory_gb = message.fields.get("peak_memory_gb", self.peak_memory_gb)
         return message
 
+    def overdue(self, method: str) -> LearnerLost:
+        """Gives the ranks up, since a call has passed its deadline."""
+        self._loss = f"the learners' {method} took over {self.timeout:g} s (trainer.placement.call_timeout)"
+        return LearnerLost(self._loss)
+
     def close(self) -> None:
         self._closed.set()
-
-    def _post(self, body: bytes, reply: Future[Response]) -> None:
-        try:
-            reply.set_result(self._http.call("POST", f"{self._url}/call", timeout=self._timeout, content=body))
-        except Exception as error:
-            reply.set_exception(error)
 
     def _health(self) -> dict[str, Any] | None:
         try:
@@ -136,22 +137,42 @@ class RemoteLearner:
     Its weights never come here: `send` has the ranks pass them to the engines. They write their folders, too.
     """
 
-    def __init__(self, connection: Connection, role: str, cost: Cost) -> None:
-        self._connection, self._role, self.cost, self.updates = connection, role, cost, 0
+    def __init__(self, connection: Connection, role: str, dealer: Dealer, folder: Path) -> None:
+        """`folder` is the run's, through which the ranks get their shares."""
+        self._connection, self._role, self._dealer, self._folder = connection, role, dealer, folder
+        self.cost, self.updates = dealer.cost, 0
 
     def forward(self, examples: Sequence[Example], temperature: float) -> ForwardOutput:
-        return wire.unpack_pass(*self._call("forward", wire.pack_examples(examples), temperature=temperature))
+        return self._dealer.forward(examples, functools.partial(self._pass, "forward", temperature=temperature))
 
     def forward_backward(self, examples: Sequence[Example], objective: Objective) -> ForwardOutput:
         named = wire.OBJECTIVE.dump_python(objective, mode="json")
-        return wire.unpack_pass(*self._call("forward_backward", wire.pack_examples(examples), objective=named))
+        train = functools.partial(self._pass, "forward_backward", objective=named)
+        if self._role == "critic":
+            return self._dealer.train_critic(examples, objective, train)
+        score = functools.partial(self._pass, "forward", temperature=objective.temperature)
+        return self._dealer.train_policy(examples, objective, score, train)
+
+    def _pass(self, method: str, shares: list[Share], **fields: Any) -> ForwardOutput:
+        with share_files.handed_out(self._folder, shares, trains=method == "forward_backward") as handout:
+            totals = self._call(method, handout=handout, **fields)
+            return wire.unpack_pass(totals, share_files.read_scores(handout))
 
     def optim_step(self, lr: float) -> float | None:
         self.updates += 1  # if the call fails, some ranks may have stepped
-        return self._call("optim_step", lr=lr)[0]
+        return self._call("optim_step", lr=lr)
 
-    def save(self, folder: Path) -> None:
-        self._call("save", folder=str(folder.absolute()))
+    def save(self, folder: Path, *, background: bool = False) -> Future[None]:
+        self._call("save", folder=str(folder.absolute()), background=background)
+        return in_thread(self._until_saved) if background else finished()
+
+    def _until_saved(self) -> None:
+        """Asks between the run's own calls, since the ranks take one at a time."""
+        deadline, pause = time.monotonic() + self._connection.timeout, 0.02
+        while not self._connection.call("saved", role=self._role).fields["answer"]:
+            if time.monotonic() > deadline:
+                raise self._connection.overdue("save")
+            time.sleep(pause := min(2 * pause, 4 * POLL_SECONDS))
 
     def load(self, folder: Path) -> None:
         self._call("load", folder=str(folder.absolute()))
@@ -160,9 +181,9 @@ class RemoteLearner:
         self._call("export", folder=str(folder.absolute()))
 
     def send(self, order: Message) -> Message:
-        return self._call("send", order=order)[0]
+        return self._call("send", order=order)
 
-    def _call(self, method: str, tensors: dict[str, Tensor] | None = None, **fields: Any) -> tuple[Any, Any]:
-        reply = self._connection.call(method, tensors, role=self._role, **fields)
+    def _call(self, method: str, **fields: Any) -> Any:
+        reply = self._connection.call(method, role=self._role, **fields)
         self.updates = reply.fields["updates"]
-        return reply.fields["answer"], reply.tensors
+        return reply.fields["answer"]

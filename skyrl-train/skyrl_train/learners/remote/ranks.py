@@ -75,7 +75,7 @@ class Relay:
         return call or data.numpy().tobytes()
 
     def _gathered(self, failure: dict[str, str]) -> list[dict[str, str]]:
-        """Gathers every rank's failure, which is empty if it had none.
+        """Gathers every rank's failure, which is empty if it had none. If no rank failed, the list is.
 
         A rank that failed alone may have left the others in a collective. Then only its exit frees them.
         """
@@ -83,10 +83,13 @@ class Relay:
         if len(text) > _FAILURE_BYTES:
             return self._gathered({**failure, "message": failure["message"][: len(failure["message"]) // 2]})
         own = torch.frombuffer(bytearray(text.ljust(_FAILURE_BYTES)), dtype=torch.uint8)
-        everyone = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+        failed, everyone = torch.tensor(len(failure)), list[torch.Tensor]()
         try:
-            work: Any = dist.all_gather(everyone, own, group=self._group, async_op=True)
+            work: Any = dist.all_reduce(failed, group=self._group, async_op=True)
             work.wait(timedelta(seconds=STRANDED_SECONDS if failure else 0))  # 0: the group's own deadline
+            if failed:
+                everyone = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+                dist.all_gather(everyone, own, group=self._group)
         except RuntimeError as error:
             cause = f"{failure['kind']}: {failure['message']}" if failure else f"another rank is gone: {error}"
             raise LearnerLost(f"rank {dist.get_rank()} stops: {cause}") from error

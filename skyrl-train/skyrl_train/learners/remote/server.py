@@ -6,7 +6,7 @@ import queue
 import socket
 import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,13 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
 from skyrl_train.error import ConfigError, TrainingError
+from skyrl_train.learners.base import ForwardOutput
+from skyrl_train.learners.passes import Replicas
 from skyrl_train.learners.remote import wire
 from skyrl_train.learners.remote.ranks import HEARTBEAT_SECONDS, Relay
+from skyrl_train.learners.remote.share_files import Handout, read_share, write_scores
 from skyrl_train.models.cost import peak_memory_gb
+from skyrl_train.models.distributed import Ranks
 from skyrl_train.serving import is_authorized
 from skyrl_train.weight_sync.sender import Sender
 
@@ -38,18 +42,19 @@ class Calls:
         self._run: str | None = None
         self._learners: dict[str, Any] = {}
         self._sender: Sender | None = None
+        self._writes: dict[str, Future[None]] = {}  # of each role's last checkpoint
 
     def __call__(self, data: bytes) -> bytes:
-        call, tensors = wire.decode(data)
+        call = wire.decode(data).fields
         if call["method"] == "open":
             self._open(call)
-            return wire.encode({})
+            return wire.encode({"replicas": {role: each.replicas.count for role, each in self._learners.items()}})
         if call["run"] != self._run:
             raise TrainingError("the trainer was restarted, or another run has taken it over")
         learner = self._learners[call["role"]]
-        answer, tensors = self._carry_out(learner, call, tensors)
+        answer = self._carry_out(learner, call)
         state = {"updates": getattr(learner, "updates", 0), "peak_memory_gb": peak_memory_gb(self._device)}
-        return wire.encode({"answer": answer, **state}, tensors)
+        return wire.encode({"answer": answer, **state})
 
     def _open(self, call: dict[str, Any]) -> None:
         if not Path(call["marker"]).exists():
@@ -62,29 +67,51 @@ class Calls:
                     f"{key} is {theirs.get(key)!r} here, and {self._settings.get(key)!r} on the trainer; "
                     "give both commands the same settings"
                 )
-        self._run, self._learners, self._sender = None, {}, None
+        wait(self._writes.values(), call["timeout"])  # this run may write a checkpoint of the same name
+        self._run, self._learners, self._sender, self._writes = None, {}, None, {}
         gc.collect()
         self._learners, self._run = self._build(call["roles"]), call["run"]
 
-    def _carry_out(self, learner: Any, call: dict[str, Any], tensors: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def _carry_out(self, learner: Any, call: dict[str, Any]) -> Any:
         match call["method"]:
             case "forward":
-                return self._found(learner.forward(wire.unpack_examples(tensors), call["temperature"]))
+                return _run_pass(learner.forward, call["temperature"], learner.replicas, call["handout"])
             case "forward_backward":
                 objective = wire.OBJECTIVE.validate_python(call["objective"])
-                return self._found(learner.forward_backward(wire.unpack_examples(tensors), objective))
+                return _run_pass(learner.forward_backward, objective, learner.replicas, call["handout"])
             case "optim_step":
-                return learner.optim_step(call["lr"]), {}
-            case "save" | "load" | "export" as method:
-                return getattr(learner, method)(Path(call["folder"])), {}
+                return learner.optim_step(call["lr"])
+            case "save":
+                self._writes[call["role"]] = learner.save(Path(call["folder"]), background=call["background"])
+                return None
+            case "saved":
+                return _all_done(self._writes[call["role"]])
+            case "load" | "export" as method:
+                return getattr(learner, method)(Path(call["folder"]))
             case "send":
                 self._sender = self._sender or Sender(learner, self._first)
-                return self._sender(call["order"]), {}
+                return self._sender(call["order"])
             case unknown:
                 raise TrainingError(f"a learner has no method '{unknown}'")
 
-    def _found(self, result: Any) -> tuple[Any, dict[str, Any]]:
-        return wire.pack_pass(result) if self._first else (None, {})
+
+def _run_pass(method: Callable[..., ForwardOutput], setting: Any, replicas: Replicas, handout: Handout) -> Any:
+    """Runs this replica's share, leaves its scores beside it, and returns the mini-batch's totals."""
+    with replicas.ranks.together():
+        share = read_share(handout, replicas.index)
+    totals, scores = wire.pack_pass(method(share, setting))
+    if replicas.leads:
+        write_scores(handout, replicas.index, scores)
+    return totals
+
+
+def _all_done(write: Future[None]) -> bool:
+    """Whether every rank has written its shards. A failure is raised only once none is writing any more."""
+    if (ranks := Ranks.world()).most(not write.done())[0]:
+        return False
+    with ranks.together():
+        write.result()
+    return True
 
 
 def serve(relay: Relay, listening: socket.socket, key: str | None, about: dict[str, Any]) -> None:
@@ -119,7 +146,7 @@ def _app(waiting: Waiting, key: str | None, about: dict[str, Any]) -> FastAPI:
         if request.headers.get("content-type") != "application/octet-stream":  # which no web page can send unasked
             return _refusal(415, "a call's content type is application/octet-stream")
         if not 0 < int(request.headers.get("content-length", 0)) <= wire.MAX_MESSAGE_BYTES:
-            return _refusal(413, "a call needs a Content-Length of at most 16 GiB; lower trainer.train_batch_size")
+            return _refusal(413, "a call needs a Content-Length of at most 256 MiB")
         outcome: Future[bytes | dict[str, str]] = Future()
         waiting.put((await request.body(), outcome))
         result = await asyncio.wrap_future(outcome)
