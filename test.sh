@@ -52,6 +52,7 @@ case "${1:-}" in
   integration)
     for program in sandbox postgres chromium seaweedfs; do bash "scripts/install-$program.sh"; done
     bash scripts/install-podman.sh || true # now, since two lanes cannot both use apt; the jobs that need it fail by themselves
+    bash scripts/install.sh skyrl-agent dev
     bash scripts/install.sh skyrl-tx dev integrations
     bash scripts/install.sh skyrl-train dev integrations benchmarks gcs hub mcore mlflow ray s3 tensorboard wandb
     two_at_a_time \
@@ -61,7 +62,7 @@ case "${1:-}" in
       "bash scripts/check-gpu.sh --pretend" \
       "bash skyrl-agent/integration.sh" \
       "bash skyrl-gym/integration.sh" \
-      "bash skyrl-train/tests/engine-environments.sh && tests skyrl-train -m 'sglang or vllm'" \
+      "bash skyrl-train/tests/engine-environments.sh && tests skyrl-train -m 'sglang or vllm' && tests skyrl-agent -m sglang" \
       "skyrl-train/.venv/bin/pytest -q --durations=5 tests"
     ;;
   *) fail "usage: bash test.sh [integration]" ;;

@@ -124,11 +124,12 @@ async def _serve(file: "TaskFile", listener: socket.socket, key: str | None, fol
     from skyrl_agent.evaluation.folder import held
     from skyrl_agent.integrations.backends import backend_of
     from skyrl_agent.proxy.server import serving
-    from skyrl_agent.proxy.standalone import Episodes
+    from skyrl_agent.proxy.standalone import Episodes, collect_rarely
 
     with held(folder) as saved:
         async with backend_of(file).open(file) as model:
             episodes = Episodes(model.policy, file.generator.within(model.context), file.model, saved)
+            collect_rarely()
             try:
                 async with serving(episodes.routes(key), listener):
                     host, port = listener.getsockname()[:2]

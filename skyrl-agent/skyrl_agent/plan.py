@@ -66,7 +66,7 @@ class Plan:
         return [self._checked(row) for rows in read for row in rows]
 
     def unchecked_rows(self, source: str) -> Sequence[Row]:
-        if (records := self.recipe.task.records(source)) is None:
+        if (records := self.recipe.task.read_source(source)) is None:
             return read_rows(source, self.columns)
         rows = [to_row(record, self.columns, origin) for origin, record in with_progress(records, f"reading {source}")]
         if not rows:

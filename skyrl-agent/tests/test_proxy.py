@@ -155,3 +155,19 @@ async def test_only_loopback_goes_without_a_key(start):
     with pytest.raises(openai.AuthenticationError):
         await proxy.ask(user("Go."), key="wrong")
     assert (await proxy.ask(user("Go."), key="right"))["content"] == "Yes."
+
+
+async def test_a_message_that_changes_after_an_unchanged_start_is_read_again(start):
+    proxy = await start("Yes.")
+    said = await proxy.ask(user("Go."))
+    for text in ("Left.", "Right."):
+        await proxy.ask(user("Go."), said, user(text), said, user("End."))
+    with pytest.raises(openai.BadRequestError, match="messages.2"):
+        await proxy.ask(user("Go."), said, {"role": "nobody", "content": "Right."})
+    await proxy.ask(user("Stop."), said, user("Right."))
+    texts = [tokenizer().decode(ids) for ids in proxy.sampler.seen[1:]]
+    assert [[word for word in ("Go", "Stop", "Left", "Right") if word in text] for text in texts] == [
+        ["Go", "Left"],
+        ["Go", "Right"],
+        ["Stop", "Right"],
+    ]

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from skyrl_agent import load_result
 from skyrl_agent.cli import app
+from skyrl_agent.plan import Plan
 
 STORED = Path(__file__).with_name("stored")
 
@@ -47,6 +48,15 @@ def test_training_goes_on_and_knows_what_its_task_was(caplog, overrides, changed
     said = command("train", "tasks/train.yaml", "trainer.max_training_steps=2", *overrides, "--output-dir=train")
     assert "Trained to step 2" in said and Path("train/metrics.jsonl").read_text().startswith(before)
     assert re.findall("goes on with another (.*) than", caplog.text) == changed
+
+
+def test_a_checks_rows_can_be_read_and_its_folder_checked_again(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / "check-v1", tmp_path / "check"))
+    [row] = Plan(Path("tasks/task.yaml"), ["data.val_data=checked/val_data.jsonl"]).rows("val_data")
+    assert (row.prompt[0]["content"], row.extras["answer"]) == ("What is 6 times 7?", "42")
+    before = json.loads(Path("checked/check.json").read_text())
+    assert CliRunner().invoke(app, ["check", "tasks/task.yaml", "--output-dir=checked"]).exit_code == 1
+    assert json.loads(Path("checked/check.json").read_text()).items() >= before.items()
 
 
 def test_a_chat_apis_episode_has_its_reward_on_the_trajectory():

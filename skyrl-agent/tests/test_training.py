@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from skyrl_agent.integrations.skyrl_train import train
 from skyrl_gym.error import ConfigError
 
 TX = Path(__file__).parents[2] / "skyrl-tx/.venv/bin/tx"
+SGLANG = Path(os.environ.get("SKYRL_TEST_TOOLS", Path(__file__).parents[2] / ".tools"), "sglang/bin/python")
 
 
 class Letters(Task):
@@ -131,6 +133,20 @@ def test_the_same_task_file_trains_and_evaluates_through_skyrl_tx(task, tmp_path
         trains_on_exact_tokens(train(task, [backend]).metrics)
         command("run", task, backend, "--output-dir", tmp_path / "out")
     sampled_as_transformers_scores(tmp_path / "out/episodes/000000-0.json", tiny_model)
+
+
+@pytest.mark.sglang
+def test_the_same_task_file_trains_on_ray_with_sglang(task, tmp_path):
+    assert SGLANG.exists(), "run bash skyrl-train/tests/engine-environments.sh sglang"
+    placed = "trainer.placement={policy_num_gpus_per_node: 1, num_env_workers: 1, cpus_per_worker: 0.5}"
+    backend = f"backend={{name: skyrl-train, engine: {{backend: sglang, engine_python: '{SGLANG}'}}}}"
+    words = [Path(sys.executable).with_name("skyrl-agent"), "train", task, placed, backend]
+    words.append("trainer.policy.model.lora.rank=0")
+    done = subprocess.run(
+        words, capture_output=True, text=True, env=os.environ | {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+    )
+    assert done.returncode == 0, done.stderr
+    trains_on_exact_tokens([*map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())])
 
 
 @pytest.mark.integrations

@@ -1,8 +1,10 @@
 """The base class of the APIs that the proxy speaks. It is OpenAI's chat API, to and from which the others translate."""
 
+import itertools
 import json
+import operator
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ValidationError
@@ -13,7 +15,24 @@ from skyrl_gym.chat import ApiError, event
 STORED_REPLIES = 16  # that a request can name, in place of sending its history
 
 type Body = dict[str, Any]
-type Stored = dict[str, Any]  # what an API keeps between an episode's requests
+
+
+class Stored:
+    """What the APIs keep between an episode's requests."""
+
+    def __init__(self) -> None:
+        self.replies: dict[str, Any] = {}
+        self._histories: dict[str, tuple[list[Any], list[Any]]] = {}  # an API's last: as written, and as validated
+
+    def read[Model](self, api: str, validate: Callable[[Body], Model], given: Body, key: str) -> Model:
+        """Validates a request whose history is `given[key]`. What repeats the last request's is not validated again."""
+        if not isinstance(written := given.get(key), list):
+            return validate(given)
+        earlier, known = self._histories.get(api, ([], []))
+        same = sum(itertools.takewhile(bool, map(operator.eq, written, earlier)))
+        request = validate(given | {key: known[:same] + written[same:]})
+        self._histories[api] = earlier[:same] + written[same:], getattr(request, key)
+        return request
 
 
 class Api:
@@ -23,22 +42,22 @@ class Api:
 
     def __init__(self, given: Body, model: str, stored: Stored) -> None:
         self.model, self.stored = model, stored
-        self.request = ProxyRequest.read(self.as_chat(given))
+        self.request = stored.read(Api.path, ProxyRequest.read, self.as_chat(given), "messages")
 
     def as_chat(self, given: Body) -> Body:
         return given
 
     def recall(self, reply_id: str, param: str) -> Any:
         """What was stored with an earlier reply."""
-        if reply_id not in self.stored:
+        if reply_id not in self.stored.replies:
             problem = f"{param} must name one of the last {STORED_REPLIES} stored replies"
             raise ApiError(problem, 404, param=param, code="thread_not_found")
-        return self.stored[reply_id]
+        return self.stored.replies[reply_id]
 
     def store(self, reply_id: str, history: Any) -> None:
-        self.stored[reply_id] = history
-        if len(self.stored) > STORED_REPLIES:
-            del self.stored[next(iter(self.stored))]
+        (replies := self.stored.replies)[reply_id] = history
+        if len(replies) > STORED_REPLIES:
+            del replies[next(iter(replies))]
 
     def whole(self, completion: Body, stop: str | None) -> Body:
         """The response. `stop` is the stop string that ended the reply, if one did."""

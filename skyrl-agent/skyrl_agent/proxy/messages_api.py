@@ -1,5 +1,6 @@
 """Anthropic's Messages API."""
 
+import functools
 import json
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
@@ -80,7 +81,11 @@ class _Message(BaseModel):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[_Block], _AS_BLOCKS]
 
-    def as_chat(self) -> Iterator[Body]:
+    @functools.cached_property
+    def in_chat(self) -> list[Body]:
+        return list(self._as_chat())
+
+    def _as_chat(self) -> Iterator[Body]:
         parts = [block.part() for block in self.content if isinstance(block, _Text | _Image)]
         if self.role == "assistant":
             thinking = "".join(block.thinking for block in self.content if isinstance(block, _Thinking))
@@ -146,7 +151,7 @@ class MessagesApi(Api):
         self._blocks, self._open = 0, ""  # how many a stream has started, and the type of the unfinished one
 
     def as_chat(self, given: Body) -> Body:
-        asked = validated(_Request, given)
+        asked = self.stored.read(self.path, functools.partial(validated, _Request), given, "messages")
         refuse(given, "compaction")
         if asked.thread and asked.thread.type == "continue":
             earlier = self.recall(asked.thread.previous_message_id, "thread.previous_message_id")
@@ -158,7 +163,7 @@ class MessagesApi(Api):
         pass_over(f"tools.{tool.name}" for tool in asked.tools if tool.input_schema is None)
         system = chat_content([block.part() for block in asked.system if not block.text.startswith(_BILLING)])
         messages = [{"role": "system", "content": system}] if system else []
-        messages += [one for message in asked.messages for one in message.as_chat()]
+        messages += [one for message in asked.messages for one in message.in_chat]
         tools = [tool for tool in asked.tools if tool.input_schema is not None]
         thinks = {"enable_thinking": asked.thinking.get("type") != "disabled"} if asked.thinking else {}
         schema = asked.output_config.format

@@ -13,9 +13,9 @@ from skyrl_agent.episode.episode import Broken, Cut, Episode
 from skyrl_agent.episode.policy import Prompt, Reply, TokenPolicy, TokenPrompt
 from skyrl_agent.proxy.api import Api, Body, Stored
 from skyrl_agent.proxy.grammar import Grammar
-from skyrl_agent.proxy.request import ProxyRequest, essence_of
+from skyrl_agent.proxy.request import ProxyMessage, ProxyRequest
 from skyrl_agent.proxy.steering import OnPart, SteeredPrompt
-from skyrl_gym.chat import ApiError, Bodies, ChatRequest, read_json
+from skyrl_gym.chat import ApiError, Bodies, read_json
 from skyrl_gym.envs.base_text_env import ConversationType
 from skyrl_gym.error import ConfigError, Error
 from skyrl_gym.rollout import Sample
@@ -59,7 +59,7 @@ class Recording:
         self.ending: Cut | Broken | None = None
         self.overflow: Cut | Broken | None = None
         self._exchanges: collections.deque[list[_Exchange]] = collections.deque(maxlen=REMEMBERED_REQUESTS)
-        self._stored: Stored = {}
+        self._stored = Stored()
 
     async def answer(self, body: bytes, kind: type[Api] = Api) -> Body | AsyncIterator[bytes]:
         """Answers one request with a body, or with the events of its stream. Raises `ApiError`."""
@@ -138,13 +138,14 @@ class Recording:
     def _remember(
         self, request: ProxyRequest, prompt: Prompt, replies: Sequence[Reply], said: ConversationType
     ) -> None:
-        given = ChatRequest.parse({"messages": said}).messages
+        given = [*map(ProxyMessage.model_validate, said)]
+        history = [message.essence for message in request.messages]
+        if isinstance(prompt, TokenPrompt):
+            prompt = replace(prompt, transcript=prompt.transcript.at_rest())
         made_from = _setting(request), request.format_instruction, prompt
         self._exchanges.append(
             [
-                _Exchange(
-                    [*request.essence, essence_of(message.for_template())], message.reasoning_content, *made_from, reply
-                )
+                _Exchange([*history, message.essence], message.reasoning_content, *made_from, reply)
                 for message, reply in zip(given, replies, strict=True)
             ]
         )
@@ -162,17 +163,16 @@ class Recording:
             raise ApiError(str(error)) from None
 
     def _prompt(self, request: ProxyRequest) -> Prompt:
-        messages, instruction = request.conversation(self._policy.chat), request.format_instruction
+        chat, instruction = self._policy.chat, request.format_instruction
         if last := self._continued(request):
-            news = _instructed(
-                messages[len(last.history) :], "" if instruction == last.format_instruction else instruction
-            )
+            news = request.after(len(last.history)).conversation(chat)
+            news = _instructed(news, "" if instruction == last.format_instruction else instruction)
             with contextlib.suppress(Broken):  # the template may still take the history as a whole
                 return self.episode.extend(last.prompt, last.reply, news)
         try:
             kwargs = request.template_kwargs
             policy = _with_template_kwargs(self._policy, json.dumps(kwargs)) if kwargs else self._policy
-            return policy.prompt(_instructed(messages, instruction), request.offered_tools)
+            return policy.prompt(_instructed(request.conversation(chat), instruction), request.offered_tools)
         except Error as refused:
             raise ApiError(
                 str(refused), param="chat_template_kwargs" if isinstance(refused, ConfigError) else "messages"
@@ -180,7 +180,7 @@ class Recording:
 
     def _continued(self, request: ProxyRequest) -> _Exchange | None:
         """The latest reply that the request repeats. Of replies that say the same, its thinking tells which."""
-        history, setting = request.essence, _setting(request)
+        history, setting = [message.essence for message in request.messages], _setting(request)
         exchanges = [
             one for choices in reversed(self._exchanges) for one in choices if len(one.history) <= len(history)
         ]

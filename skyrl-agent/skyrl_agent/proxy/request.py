@@ -9,8 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from skyrl_gym.chat import ChatRequest
-from skyrl_gym.envs.base_text_env import MessageType
+from skyrl_gym.chat import ChatRequest, Message
 from skyrl_gym.tags import after_thinking
 
 logger = logging.getLogger(__name__)
@@ -40,7 +39,23 @@ class _Format(BaseModel):
     json_schema: _Schema = _Schema()
 
 
+class ProxyMessage(Message):
+    @functools.cached_property
+    def essence(self) -> tuple[Any, ...]:
+        """The message in a form in which histories can be compared.
+
+        It leaves out what a program may change when it sends a reply back: the ids of tool calls, white space at the
+        ends, and the thinking, wherever that is kept.
+        """
+        message = self.for_template()
+        if isinstance(content := message["content"], str):
+            is_reply = message["role"] == "assistant"
+            content = (after_thinking(_OTHER_THINKING.sub("", content, 1)) if is_reply else content).strip()
+        return message["role"], content, [call["function"] for call in message.get("tool_calls", ())]
+
+
 class ProxyRequest(ChatRequest):
+    messages: Annotated[list[ProxyMessage], Field(min_length=1)]  # type: ignore[assignment]
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     tool_choice: Literal["auto", "none", "required"] | _NamedTool = "auto"  # type: ignore[assignment]
     parallel_tool_calls: bool = True
@@ -90,21 +105,9 @@ class ProxyRequest(ChatRequest):
         asked = {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort} if effort else {}
         return asked | self.chat_template_kwargs
 
-    @functools.cached_property
-    def essence(self) -> list[Any]:
-        return [essence_of(message.for_template()) for message in self.messages]
-
-
-def essence_of(message: MessageType) -> tuple[Any, ...]:
-    """Reduces a message to a form in which histories can be compared.
-
-    It leaves out what a program may change when it sends a reply back: the ids of tool calls, white space at the ends,
-    and the thinking, wherever that is kept.
-    """
-    if isinstance(content := message["content"], str):
-        is_reply = message["role"] == "assistant"
-        content = (after_thinking(_OTHER_THINKING.sub("", content, 1)) if is_reply else content).strip()
-    return message["role"], content, [call["function"] for call in message.get("tool_calls", ())]
+    def after(self, count: int) -> Self:
+        """The request without its first messages."""
+        return self.model_copy(update={"messages": self.messages[count:]})
 
 
 def fields_beyond(given: Mapping[str, Any], known: Iterable[str], prefix: str = "") -> list[str]:

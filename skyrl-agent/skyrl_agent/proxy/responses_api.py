@@ -1,5 +1,6 @@
 """OpenAI's Responses API."""
 
+import functools
 import itertools
 import json
 import time
@@ -128,7 +129,7 @@ class ResponsesApi(Api):
     path: ClassVar[str] = "responses"
 
     def __init__(self, given: Body, model: str, stored: Stored) -> None:
-        self._asked = asked = validated(_Request, given)
+        self._asked = asked = stored.read(self.path, functools.partial(validated, _Request), given, "input")
         super().__init__(given, model, stored)
         self._head = {"id": new_id("resp"), "object": "response", "created_at": int(time.time()), "model": model}
         self._head |= asked.model_dump(include={"instructions", "previous_response_id", "parallel_tool_calls"})

@@ -1,6 +1,7 @@
 """`skyrl-agent proxy`: records programs that someone else starts and grades, with a URL for each episode."""
 
 import asyncio
+import gc
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,6 +22,14 @@ from skyrl_gym.rollout import Failure, derive_seed
 
 MAX_OPEN_EPISODES = 10_000
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,127}", re.ASCII)
+
+
+def collect_rarely() -> None:
+    """Makes full garbage collections a hundred times rarer, for the rest of the process.
+
+    Each walks every open episode, and stops all requests for a third of a second.
+    """
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
 
 
 @dataclass(frozen=True)

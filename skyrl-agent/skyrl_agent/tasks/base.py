@@ -59,7 +59,7 @@ class Task(Section):
     def require(self, sandbox: SessionSettings) -> None:
         """Checks that what every episode needs is there, and raises `skyrl_gym.error.Error` if it is not."""
 
-    def records(self, source: str) -> Iterable[tuple[str, dict[str, Any]]] | None:
+    def read_source(self, source: str) -> Iterable[tuple[str, dict[str, Any]]] | None:
         """Reads a source of data in the task's own way, as each row's origin and columns. None: in the usual way."""
         return None
 

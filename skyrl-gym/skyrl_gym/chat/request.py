@@ -1,10 +1,11 @@
 """Parses and validates chat and completion requests. An unsupported option is refused by name."""
 
-import json
+import codecs
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import from_json
 
 from skyrl_gym.chat.errors import ApiError
 from skyrl_gym.chat.messages import Message, check_tool
@@ -42,9 +43,8 @@ def read_json(body: bytes) -> dict[str, Any]:
     if len(body) > MAX_BODY_BYTES:
         raise ApiError(f"a request may have at most {MAX_BODY_BYTES // 2**20} MiB", 413)
     try:
-        given = json.loads(body)
-        json.dumps(given, ensure_ascii=False).encode()  # an escaped half of a surrogate pair is no text
-    except (ValueError, RecursionError) as error:
+        given = from_json(body.removeprefix(codecs.BOM_UTF8))  # unlike json's, it refuses half of a surrogate pair
+    except ValueError as error:
         raise ApiError(f"the request is not JSON text: {error}") from None
     if not isinstance(given, dict):
         raise ApiError("the request must be a JSON object")

@@ -16,6 +16,12 @@ from skyrl_gym.thinking import after_last_closing, ends_in_thinking, opened_by
 from skyrl_gym.tools.calls import split_calls
 
 _TAIL = 32  # tokens, enough to hold a mark that opens thinking
+_IDS: dict[int, int] = {}
+
+
+def _interned(ids: Sequence[int]) -> list[int]:
+    """One object for each id, so that a long context takes a fifth of the memory, and is quick to copy."""
+    return [_IDS.setdefault(one, one) if type(one) is int else one for one in ids]  # a picture's token is no plain int
 
 
 class Transcript:
@@ -60,7 +66,7 @@ class Transcript:
             kept = _shared([*before, *sampled], self.ids)
         else:
             added = [*said, *self._after_reply(text, reply_ids[len(said) :], observations)]
-            self.ids, kept = before + added, len(before) + _shared(sampled, added)
+            self.ids, kept = [*before, *_interned(added)], len(before) + _shared(sampled, added)
         self.context = Context(self.ids[kept:], parent=self._turns if kept else None, kept=kept)
         self._last_turn, self.messages = len(self.messages), self.messages + turn
         self._turns += 1
@@ -71,6 +77,12 @@ class Transcript:
         """A copy to advance, which leaves this one as it is."""
         other = copy.copy(self)
         other._pieces, other._shortened = list(self._pieces), copy.copy(self._shortened)
+        return other
+
+    def at_rest(self) -> "Transcript":
+        """A copy to keep for long, and only to fork. Its ids are a tuple, which the garbage collector does not walk."""
+        other = self.fork()
+        other.ids = tuple(self.ids)  # type: ignore[assignment]
         return other
 
     def _missing_opening(self, reply: str) -> str:

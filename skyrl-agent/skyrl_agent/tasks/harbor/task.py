@@ -59,7 +59,7 @@ class Harbor(Task):
         if sandbox.image is not None:
             raise ConfigError("sandbox.image would have no effect, since each Harbor task has its own")
 
-    def records(self, source: str) -> Iterable[tuple[str, dict[str, Any]]] | None:
+    def read_source(self, source: str) -> Iterable[tuple[str, dict[str, Any]]] | None:
         from skyrl_agent.tasks.harbor.folder import records_under
 
         return records_under(folder) if (folder := Path(source).expanduser()).is_dir() else None

@@ -73,7 +73,7 @@ class SweBench(Task):
         if self.checkout is None and sandbox.image is not None:
             raise ConfigError("sandbox.image would have no effect: without task.checkout, each instance has its own")
 
-    def records(self, source: str) -> Iterator[tuple[str, dict[str, Any]]] | None:
+    def read_source(self, source: str) -> Iterator[tuple[str, dict[str, Any]]] | None:
         return None if source.startswith("generated:") else _with_issues(source)
 
     def check(self, row: Row) -> None:

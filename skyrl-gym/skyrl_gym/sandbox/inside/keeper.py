@@ -97,7 +97,7 @@ class Keeper:
             self.end_shell()
         self.status, self.status_there = os.pipe()
         options = {"stdin": subprocess.PIPE, "stderr": subprocess.STDOUT, "pass_fds": [self.status_there]}
-        self.bash = self.start(["bash", "--norc", "--noprofile"], cwd="/", **options)
+        self.bash = self.start(["bash", "--norc", "--noprofile"], user=None, cwd="/", **options)
         os.close(self.status_there)
         last, first = shlex.quote(self.folder), shlex.quote(self.settings["workdir"])
         self.bash.stdin.write(os.fsencode(f"{self.settings['prelude']}\ncd {last} || cd {first}\n"))

@@ -1,0 +1,2 @@
+task: sums.py:Sums
+data: {val_data: rows.csv}
