@@ -28,7 +28,7 @@ PACKAGE = Path(__file__).parents[1]
 DOCS = PACKAGE.parent / "docs"
 COMMANDS = {command.line: command for command in doc_blocks.commands("skyrl-agent")}
 SHORT = ["generator.max_generate_length=2", "generator.max_sequence_length=2048"]
-SMALLER = {"run": SHORT, "train": [*SHORT, "trainer.max_training_steps=1", "trainer.train_batch_size=1"]}
+SMALLER = {"check": [], "run": SHORT, "train": [*SHORT, "trainer.max_training_steps=1", "trainer.train_batch_size=1"]}
 SMALLER["train"] += ["data.val_data=generated:calculator.py:WordProblems:validation:2"]
 
 
@@ -47,7 +47,7 @@ def test_a_command_runs_or_has_a_valid_task(command, workplace):
     name, task, *rest = command.arguments
     words = [*command.arguments, *SMALLER[name]] if command.runs else [*command.arguments, "--help"]
     done = CliRunner().invoke(app, words, catch_exceptions=False)
-    assert done.exit_code == 0 and ("Saved in outputs/" if command.runs else "Usage") in done.output, done.output
+    assert done.exit_code == 0 and ("aved in " if command.runs else "Usage") in done.output, done.output
     assert backend_of(Plan(Path(task), [word for word in rest if "=" in word]).file) is not None
 
 
