@@ -44,6 +44,7 @@ BLOCKS_NOT_RUN = {
     "docs/formats.md#a-checkpoint": "A list of files.",
     "docs/formats.md#txs-state-folder": "A list of files.",
     "docs/model-families.md#models": "A run's output. See test_ways.py.",
+    "docs/tx.md#monitoring": "A server's output.",
     "docs/async.md#the-controller": "A formula.",
     "learnings/training-mechanics.md#appended-turns": "A diagram.",
     "learnings/training-mechanics.md#re-rendered-history": "A diagram.",

@@ -134,3 +134,8 @@ def test_an_episode_of_version_1_still_loads():
     result = load_result(PACKAGE / "tests/stored/v1/episode.json")
     assert (result.outcome, result.submission, result.trajectory.reward) == ("solved", "42", 1)
     assert tokenizer().decode(result.trajectory.context_ids(1)).endswith("sure?<|im_end|>\n<|im_start|>assistant\n")
+
+
+def test_the_harbor_task_is_the_examples():
+    shown = yaml.safe_load(code("docs/agents-tasks.md#harbor", "yaml"))
+    assert shown and shown.items() <= yaml.safe_load((PACKAGE / "examples/harbor/task.yaml").read_text()).items()

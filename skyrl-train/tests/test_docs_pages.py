@@ -14,11 +14,11 @@ SOURCES = {"skyrl_gym": "skyrl-gym", "skyrl_train": "skyrl-train", "skyrl_agent"
 
 
 def test_every_block_is_run_or_has_a_reason():
-    tests = "".join((package / "tests/test_docs.py").read_text() for package in PACKAGES)
+    tests = "".join(path.read_text() for package in PACKAGES for path in package.glob("tests/**/test_*.py"))
     named = set(re.findall(r'\bcode\(\s*"([^"]+)", "(\w+)"', tests))
     others = [block for block in doc_blocks.blocks() if block.language != "bash"]
     loose = {block.place for block in others if (block.place, block.language) not in named}
-    assert loose <= BLOCKS_NOT_RUN.keys(), "run it in a test_docs.py, or give the reason in scripts/doc_blocks.py"
+    assert loose <= BLOCKS_NOT_RUN.keys(), "run it in a test, or give the reason in scripts/doc_blocks.py"
     assert sorted(block.place for block in others if block.place in BLOCKS_NOT_RUN) == sorted(BLOCKS_NOT_RUN)
 
 

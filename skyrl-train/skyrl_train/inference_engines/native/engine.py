@@ -79,8 +79,11 @@ class NativeEngine:
         """The same as `sample`, and gives `on_part` each token as it is drawn."""
         self.check(prompt_ids, params)
         request, given = Request(prompt_ids, params, self.traces), itertools.count()
-        # Not at once, or an error in `on_part` would fail every request of the step.
-        request.on_token = lambda: asyncio.get_running_loop().call_soon(on_part, request.result(next(given)))
+
+        def give() -> None:  # not at once, or an error in `on_part` would fail every request of the step
+            asyncio.get_running_loop().call_soon(on_part, request.result(next(given)))
+
+        request.on_token = give
         return await self._submit(request)
 
     async def score(self, prompt_ids: Sequence[int], reply_ids: Sequence[int], temperature: float) -> list[float]:
