@@ -44,7 +44,8 @@ def main(url: str, model: str, tenants: str, repeats: str, *workloads: str) -> N
     """Each tenant has a key and an adapter of its own, and all send their request at once."""
     services = [tinker.ServiceClient(base_url=url, api_key=f"tml-{at}") for at in range(int(tenants))]
     start = time.perf_counter()
-    trainers = [settled(service.create_lora_training_client(model, rank=RANK)) for service in services]
+    # tx leaves a tied unembedding alone by default, so both sides are told to.
+    trainers = [settled(each.create_lora_training_client(model, rank=RANK, train_unembed=False)) for each in services]
     times, calls, logprobs = {"create": [time.perf_counter() - start]}, range(1 + int(repeats)), []
 
     def forward_backward() -> None:
