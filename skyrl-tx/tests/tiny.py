@@ -77,7 +77,7 @@ def save_model(folder, config, **options):
     model.save_pretrained(folder, **options)
     core = Tokenizer(models.BPE({each: at for at, each in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    core.add_special_tokens(["<|im_start|>", "<|im_end|>", "<|a|>", "<|b|>"])
+    core.add_special_tokens(["<|im_start|>", "<|im_end|>", "<think>", "</think>"])
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>")
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
