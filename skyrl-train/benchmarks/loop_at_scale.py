@@ -126,7 +126,10 @@ class Ranks:
     """Stands in for the connection to the ranks."""
 
     def __init__(self, count):
-        self.count, self.buckets = count, 0
+        self.count, self.buckets, self.peak_memory_gb = count, 0, 0.0
+
+    def check(self):
+        pass
 
     def call(self, method, role, **fields):
         started = time.perf_counter()
@@ -225,8 +228,8 @@ def measure(ranks, given, url):
     settings += [] if given.plays else [f"generator.generator_class={__name__}:Workers"]
 
     def start_learners(context, resources, folder, held):
-        policy = RemoteLearner(Ranks(ranks), "policy", Dealer(ranks, BUDGET, QWEN), folder)
-        return lambda: Learners({"policy": policy}, torch.device("cpu"))
+        policy = RemoteLearner(connection := Ranks(ranks), "policy", Dealer(ranks, BUDGET, QWEN), folder)
+        return lambda: Learners({"policy": policy}, torch.device("cpu"), [connection])
 
     with tempfile.TemporaryDirectory(dir=given.folder) as folder, contextlib.ExitStack() as patches:
         rows = Path(folder, "rows.jsonl")

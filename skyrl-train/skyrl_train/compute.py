@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import ctypes
+import gc
 import platform
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 # Each thread that calls torch gets its own OpenMP team, and with more threads than cores every team sleeps between
@@ -58,6 +59,20 @@ async def until_idle(seconds: float) -> None:
                 before = _jobs
                 await asyncio.wrap_future(_THREAD.submit(int))  # behind the job that runs
                 await asyncio.sleep(_PAUSE_SECONDS)
+
+
+@contextlib.contextmanager
+def older_objects_frozen() -> Iterator[None]:
+    """Keeps the garbage collector off all that exists before the block, until its end.
+
+    A large step's episodes set off several full collections, and each would walk all that torch and transformers made.
+    """
+    gc.collect()  # or the last step before a restart could stay in memory
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def tune_allocator() -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from skyrl_train.cancellation import run_blocking
 from skyrl_train.checkpoints.folders import START_ANEW, folder_of, write_config
 from skyrl_train.checkpoints.run_folder import RunFolder, open_run_folder
+from skyrl_train.compute import older_objects_frozen
 from skyrl_train.dataset.prompts import Prompts
 from skyrl_train.entrypoints.result import RunResult
 from skyrl_train.error import EnginesLost, Error, LearnerLost
@@ -130,7 +131,9 @@ def _train(
         )
         marks = {CODE_CHANGED: run.changed_code, SETTINGS_CHANGED: run.changed_settings, RESTARTED: restarted}
         tracker.mark(run.state.step + 1, filter(marks.get, marks))
-        run_blocking(_while_whole(trainer.run(), check), takes_calls=plan.takes_calls)
+        # A run with its learner in this process has small steps, and would only pay for the collection.
+        with older_objects_frozen() if started.learners.connections else contextlib.nullcontext():
+            run_blocking(_while_whole(trainer.run(), check), takes_calls=plan.takes_calls)
     return trainer.step, tracker.record
 
 

@@ -18,6 +18,8 @@ from skyrl_train.packing import Experts, Support, TokenSequence
 from skyrl_train.rollout.groups import is_cut_off
 from skyrl_train.sequences import Packed, Runs, as_array, joined
 
+_NO_AGE, _FRESH = torch.tensor(0, dtype=torch.int32), torch.tensor(True)
+
 
 @dataclass(frozen=True)
 class ScoredEpisode:
@@ -113,12 +115,12 @@ def to_scored_episode(trajectory: Trajectory, config: SkyRLConfig, started: int 
             token_rewards[max(sampled - 1, 0)] += earned
     masked = trajectory.masked or trajectory.ended_by == "max_sequence_length"
     masked |= cut_off and generator.apply_overlong_filtering
-    ages = [ages_of(turn.reply, started, version) for turn in trajectory.turns]
+    ages = [ages_of(turn.reply, started, version) for turn in trajectory.turns if started < version]
     if any(reply.any() for reply in ages):
         fresh = np.repeat([not reply.any() for reply in ages], [*map(len, ages)])
         by_token = torch.from_numpy(np.concatenate(ages)), torch.from_numpy(fresh)
     else:
-        by_token = torch.tensor(0, dtype=torch.int32).expand(sampled), torch.tensor(True).expand(sampled)
+        by_token = _NO_AGE.expand(sampled), _FRESH.expand(sampled)
     return ScoredEpisode(example, reward, torch.from_numpy(token_rewards), sampled > 0 and not masked, *by_token)
 
 

@@ -222,6 +222,8 @@ def test_a_checkpoint_reshards_with_its_optimizer(ranks, tmp_path, tiny_model, a
         calls = [("load", before), ("save", tmp_path / layout), *step, ("save", after)]
         ranks.run(4, megatron_cases.on_megatron, [*settings, *split(layout)], calls)
         assert_close(read_whole(tmp_path / layout), read_whole(before), 0)
+        written = [sum(file.stat().st_size for file in after.glob(f"shard-0000{rank}-*")) for rank in (1, 2, 3, 4)]
+        assert max(written) < 1.3 * sum(written) / 4
     assert_close(megatron_cases.in_one_process(settings, [("load", saves[2]), *step, ("weights",)])[-1], unbroken)
     calls = [("load", saves[2]), ("save", tmp_path / "fsdp")]
     ranks.run(2, megatron_cases.on_fsdp, settings, calls)

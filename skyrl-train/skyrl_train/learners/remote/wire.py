@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import safetensors.numpy
 import safetensors.torch
 import torch
 from pydantic import TypeAdapter
@@ -31,8 +32,8 @@ class Message(NamedTuple):
 
 
 def encode(fields: dict[str, Any], tensors: dict[str, Tensor] | None = None) -> bytes:
-    text = torch.frombuffer(bytearray(json.dumps(fields).encode()), dtype=torch.uint8)
-    return safetensors.torch.save({"json": text, **(tensors or {})})
+    arrays = {name: tensor.contiguous().numpy() for name, tensor in (tensors or {}).items()}  # saved faster than tensors
+    return safetensors.numpy.save({"json": np.frombuffer(json.dumps(fields).encode(), np.uint8), **arrays})
 
 
 def decode(data: bytes) -> Message:
@@ -55,28 +56,29 @@ def pack_examples(examples: Sequence[Example], columns: Sequence[str] = _COLUMNS
     tensors |= _arrays("routes", [path.routes for path in paths])
     for name in ("ids", "sizes"):
         tensors |= _arrays(f"support.{name}", [path.support and getattr(path.support, name) for path in paths])
-    for name in _COLUMNS:
-        tensors |= _joined(name, [getattr(example, name) if name in columns else None for example in examples])
+    for name in columns:
+        tensors |= _joined(name, [getattr(example, name) for example in examples])
     return tensors
 
 
 def unpack_examples(tensors: dict[str, Tensor]) -> list[Example]:
     ids = [part.tolist() for part in _split("ids", tensors)]
     targets = [Runs(itertools.starmap(range, part.tolist())) for part in _split("targets", tensors)]
+    counts = tensors["paths"].tolist()
     files, spans = _split("pictures.files", tensors), _split("pictures.ids", tensors)
     if files:
         pictures = (read_picture(file.numpy().tobytes()) for file in files)
         ids = [*map(functools.partial(with_pictures, [*map(PictureToken, pictures, map(Tensor.tolist, spans))]), ids)]
     routes, members, sizes = (
-        [None if part is None else part.numpy() for part in _split(name, tensors)]
+        [None if part is None else part.numpy() for part in _split(name, tensors, len(ids))]
         for name in ("routes", "support.ids", "support.sizes")
     )
     supports = [
         None if own is None or each is None else Support(own, each) for own, each in zip(members, sizes, strict=True)
     ]
     paths = map(TokenSequence, ids, targets, supports, routes)
-    columns, examples = {name: _split(name, tensors) for name in _COLUMNS}, []
-    for at, count in enumerate(tensors["paths"].tolist()):
+    columns, examples = {name: _split(name, tensors, len(counts)) for name in _COLUMNS}, []
+    for at, count in enumerate(counts):
         own, given = [*itertools.islice(paths, count)], {name: column[at] for name, column in columns.items()}
         if given["advantages"] is None:
             given["advantages"] = torch.zeros(sum(len(path.targets) for path in own))
@@ -87,7 +89,7 @@ def unpack_examples(tensors: dict[str, Tensor]) -> list[Example]:
 def encode_share(share: Share, *, trains: bool) -> bytes:
     """A pass that does not train needs only the sequences."""
     fields = {name: getattr(share, name) for name in ("micro_batches", "budget", "wants_entropies")}
-    own = {name: each.contiguous() for name in ("weights", "figures") if (each := getattr(share, name)) is not None}
+    own = {name: each for name in ("weights", "figures") if (each := getattr(share, name)) is not None}
     return encode(fields, pack_examples(share, _COLUMNS if trains else ()) | own)
 
 
@@ -104,18 +106,16 @@ def pack_pass(result: ForwardOutput) -> Message:
 
 
 def unpack_pass(totals: dict[str, Any], shares: Sequence[dict[str, Tensor]]) -> ForwardOutput:
-    scores, entropies = (
-        [part for tensors in shares if name in tensors for part in _split(name, tensors)]
-        for name in ("scores", "entropies")
-    )
+    scores, entropies = ([part for each in shares for part in _split(name, each)] for name in ("scores", "entropies"))
     return ForwardOutput(scores, entropies=entropies or None, **totals)
 
 
 def _arrays(name: str, parts: Sequence[Any]) -> dict[str, Tensor]:
-    """Joins arrays into one tensor, beside their lengths. A length of -1 stands for None."""
-    present = [part for part in parts if part is not None]
-    lengths = torch.tensor([-1 if part is None else len(part) for part in parts], dtype=torch.int64)
-    return {name: torch.from_numpy(np.concatenate(present)) if present else torch.empty(0), f"{name}.lengths": lengths}
+    """Joins arrays into one tensor, beside their lengths. A length of -1 stands for None. If all are, nothing goes."""
+    if not (present := [part for part in parts if part is not None]):
+        return {}
+    lengths = np.array([-1 if part is None else len(part) for part in parts], np.int64)
+    return {name: torch.from_numpy(np.concatenate(present)), f"{name}.lengths": torch.from_numpy(lengths)}
 
 
 def _joined(name: str, parts: Sequence[Tensor | None]) -> dict[str, Tensor]:
@@ -125,12 +125,15 @@ def _joined(name: str, parts: Sequence[Tensor | None]) -> dict[str, Tensor]:
         None if part is None else part.detach().numpy()[: 1 if count else None]
         for part, count in zip(parts, repeats, strict=True)
     ]
-    return _arrays(name, arrays) | {f"{name}.repeats": torch.tensor(repeats, dtype=torch.int64)}
+    return _arrays(name, arrays) | ({f"{name}.repeats": torch.tensor(repeats)} if any(repeats) else {})
 
 
-def _split(name: str, tensors: dict[str, Tensor]) -> list[Any]:
+def _split(name: str, tensors: dict[str, Tensor], absent: int = 0) -> list[Any]:
+    """The parts that were joined under a name, or so many Nones if it is `absent`."""
+    if name not in tensors:
+        return [None] * absent
     lengths = tensors[f"{name}.lengths"].tolist()
-    parts = iter(tensors[name].split([length for length in lengths if length >= 0] or [0]))
+    parts = iter(tensors[name].split([length for length in lengths if length >= 0]))
     found: list[Any] = [None if length < 0 else next(parts) for length in lengths]
     for at, count in enumerate(tensors[f"{name}.repeats"].tolist() if f"{name}.repeats" in tensors else ()):
         found[at] = found[at].expand(count) if count else found[at]
