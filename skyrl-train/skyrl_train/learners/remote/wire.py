@@ -32,9 +32,7 @@ class Message(NamedTuple):
 
 
 def encode(fields: dict[str, Any], tensors: dict[str, Tensor] | None = None) -> bytes:
-    arrays = {
-        name: tensor.contiguous().numpy() for name, tensor in (tensors or {}).items()
-    }  # saved faster than tensors
+    arrays = {name: tensor.contiguous().numpy() for name, tensor in (tensors or {}).items()}  # these save faster
     return safetensors.numpy.save({"json": np.frombuffer(json.dumps(fields).encode(), np.uint8), **arrays})
 
 
