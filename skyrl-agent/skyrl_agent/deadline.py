@@ -22,7 +22,8 @@ async def reply_within[Result](seconds: float, work: Awaitable[Result]) -> Resul
 
     Late work is cancelled, and left behind if it will not end.
     """
-    task = asyncio.ensure_future(_contained(work))
+    # Eagerly, or in a burst the first request would reach the model only after the last had been read.
+    task = asyncio.Task(_contained(work), loop=asyncio.get_running_loop(), eager_start=True)
     task.add_done_callback(lambda done: done.cancelled() or done.exception())  # so that asyncio logs nothing
     try:
         await asyncio.wait([task], timeout=seconds)

@@ -121,7 +121,8 @@ class Recording:
             except (Cut, Broken) as ending:
                 return ending
 
-        outcomes = await asyncio.gather(*map(ask, range(request.n)))
+        # A lone choice needs no task, which would wait behind every other request that is ready.
+        outcomes = [await ask(0)] if request.n == 1 else await asyncio.gather(*map(ask, range(request.n)))
         if ending := next((one for one in outcomes if not isinstance(one, Reply)), None):
             # A program may answer a full context by compacting its history, so that ends nothing yet.
             self.overflow = ending if _is_overflow(ending) else None
