@@ -36,6 +36,7 @@ def verdict(ranks, model_type, folder):
     except Exception as error:
         print(model_type, first_line(error))
         return "error"
+    found = dict.fromkeys(expected, 0) | found  # a parameter that only the ranks freeze must have no gradient
     close = all((found[name] - each).norm() <= 5e-4 * max(each.norm(), 1e-3 * norm) for name, each in expected.items())
     return "exact" if close else "wrong"
 
