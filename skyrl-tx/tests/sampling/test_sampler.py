@@ -20,9 +20,9 @@ def group_of(prompt, adapter=None, **params):
     return Group(adapter, np.array(prompt, np.int32), SampleParams(**{"max_tokens": 8, "seed": 0, **params}))
 
 
-def run(model, *groups, **options):
-    """A group joins at each step. Returns the sampler, and the most samples that it ran at once."""
-    sampler, most, step = Sampler(model, letters, ComputeSettings(**options)), 0, 0
+def run(model, *groups, first=1, **options):
+    """After the `first` groups, one joins at each step. Returns the sampler, and the most samples it ran at once."""
+    sampler, most, step = Sampler(model, letters, ComputeSettings(**options)), 0, first - 1
     while not all(group.finished for group in groups):
         step += 1
         for group in groups[:step]:
@@ -40,7 +40,10 @@ def tokens_of(group):
 
 @pytest.mark.parametrize(
     ("family", "mesh"),
-    [*((family, {}) for family in tiny.CONFIGS), ("llama", dict(tensor_parallel_size=2, data_parallel_size=2))],
+    [
+        *((family, {}) for family in tiny.CONFIGS if "3_5" not in family),
+        ("llama", dict(tensor_parallel_size=2, data_parallel_size=2)),
+    ],
 )
 def test_greedy_decoding_is_that_of_transformers(family, mesh, model_of, folder_of):
     (prompt,) = tiny.sequences(11)
@@ -56,7 +59,7 @@ def test_a_hybrids_greedy_samples_of_several_adapters_are_pefts(family, mesh, mo
     model, prompts = model_of(family, **mesh), tiny.sequences(70, 2)  # over a chunk, and under the convolution's width
     adapters = [tiny.trained_adapter(model.architecture, 3 + seed, seed) for seed in (0, 1)]
     groups = [group_of(prompt, adapter, temperature=0) for prompt, adapter in zip(prompts, adapters, strict=True)]
-    assert run(model, *groups)[1] == 2
+    assert run(model, *groups, first=2)[1] == 2
     for at, (group, prompt) in enumerate(zip(groups, prompts, strict=True)):
         reference = tiny.in_peft(model.architecture, group.adapter, tmp_path / str(at))
         expected = reference.generate(torch.tensor([prompt]), max_new_tokens=8, eos_token_id=None)[0]

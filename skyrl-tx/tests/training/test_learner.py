@@ -132,8 +132,8 @@ def test_the_gradient_does_not_depend_on_how_it_is_computed(options, steps, mode
     tiny.assert_close(job.gradient, alone(model, adapter).gradient, 1e-5)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_a_mesh_of_four_gives_the_gradients_of_one_device(family, model_of):
+def test_a_mesh_of_four_gives_the_gradients_of_one_device(model_of):
+    family = "llama"  # the hybrids' test has experts on a mesh
     adapters = [tiny.trained_adapter(model_of(family).architecture, 4, seed) for seed in (0, 1)]
     jobs = [tiny.job_of(adapter, BATCH) for adapter in adapters]
     run(model_of(family, tensor_parallel_size=2, data_parallel_size=2), *jobs)
