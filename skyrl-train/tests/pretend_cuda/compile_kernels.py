@@ -9,6 +9,7 @@ import os
 import re
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch.utils._triton
 
@@ -29,6 +30,7 @@ from triton.backends.compiler import GPUTarget
 
 import skyrl_train
 from pretend_cuda.runtime import H100
+from skyrl_train.inference_engines.native import decode_kernel
 from skyrl_train.models.flex_attention import attend_by_blocks, block_mask
 from skyrl_train.packing import Segment
 
@@ -40,6 +42,7 @@ class Sm90:
 
     get_current_target = staticmethod(lambda: GPUTarget("cuda", 90, H100.warp_size))
     get_current_device = staticmethod(lambda: 0)
+    get_current_stream = staticmethod(lambda device: 0)
     get_active_torch_device = staticmethod(lambda: torch.device("cuda", 0))
 
 
@@ -63,6 +66,7 @@ def compile_without_running():
 
     binaries, compile_triton = [], triton.compile
     triton.compile = lambda *args, **kwargs: binaries.append(compile_triton(*args, **kwargs)) or binaries[-1]
+    triton.compiler.compile = triton.compile
     backend = functools.partial(compile_fx.compile_fx, inner_compile=lower)
     torch.compile = functools.partial(torch.compile, backend=backend)
     return binaries
@@ -90,8 +94,25 @@ def flex_attention(*, trains):
             out.sum().backward()
 
 
+def decode_attention(dtype, heads, kv_heads, dim, cap):
+    """Through the launcher itself, so that the arguments and what is specialized on them are a real call's."""
+    jitted = decode_kernel._attend
+
+    class Compiling:
+        def __getitem__(self, grid):
+            return functools.partial(jitted.warmup, grid=grid)
+
+    query, cache = torch.empty(8, heads, dim, dtype=dtype), torch.empty(99, 2, kv_heads, dim, dtype=dtype)
+    with mock.patch.object(decode_kernel, "_attend", Compiling()):
+        decode_kernel.launch(query, cache, *torch.zeros(2, 16, dtype=torch.int32), 4, 2**30, cap)
+
+
 # By the file that holds it: each way in which a kernel is called, and the fewest binaries that this must give.
 KERNELS = {
+    "inference_engines/native/decode_kernel.py": {
+        "Qwen3's heads": (functools.partial(decode_attention, torch.bfloat16, 32, 8, 128, 0.0), 1),
+        "wide, capped heads in float32": (functools.partial(decode_attention, torch.float32, 8, 1, 192, 50.0), 1),
+    },
     "models/flex_attention.py": {
         "scoring": (functools.partial(flex_attention, trains=False), 1),
         "training": (functools.partial(flex_attention, trains=True), 2),

@@ -42,6 +42,20 @@ def varlen_attn(query, key, value, query_bounds, key_bounds, longest_query, long
     return _Attention.apply(*heads_first, sees.tril().bool(), scale)[0].transpose(0, 1)
 
 
+def attend_in_parts(query, cache, slots, bounds, parts, window, cap):
+    """On the host's tensors. The first part gets all of a sequence."""
+    outs, lses = torch.zeros(len(query), parts, *query.shape[1:]), torch.full(
+        (len(query), parts, query.shape[1]), -1e30
+    )
+    for row, (start, end) in enumerate(itertools.pairwise(bounds.tolist())):
+        seen = cache[slots[max(start, end - window) : end]].float()
+        key, value = seen.repeat_interleave(query.shape[1] // cache.shape[2], 2).permute(1, 2, 0, 3)
+        scores = query[row, :, None].float() @ key.mT * query.shape[2] ** -0.5
+        scores = cap * torch.tanh(scores / cap) if cap else scores
+        outs[row, 0], lses[row, 0] = (scores.softmax(-1) @ value)[:, 0], scores.logsumexp(-1)[:, 0]
+    return outs, lses
+
+
 def rms_norm(x, shape, weight, eps):
     return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
 

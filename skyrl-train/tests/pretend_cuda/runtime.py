@@ -1,4 +1,4 @@
-"""What `torch.cuda` answers on the pretend device. It patches torch alone, and knows no name of SkyRL's."""
+"""What `torch.cuda` answers on the pretend device. It patches torch alone."""
 
 import contextlib
 import ctypes
@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils._device import _device_constructors
 
-from pretend_cuda import kernels, memory
-from pretend_cuda.tensor import CudaTensor, OnPretendDevice
+from pretend_cuda import graphs, kernels, memory
+from pretend_cuda.tensor import STAND_INS, CudaTensor, OnPretendDevice
 
 H100 = SimpleNamespace(
     name="Pretend H100",
@@ -76,6 +76,8 @@ def install_device():
         setattr(torch.optim.Optimizer, name, lambda self: None)
     torch.compile = lambda function, **options: function  # compile_kernels.py does that
     _stand_in(F, "scaled_dot_product_attention")
+    torch.cuda.CUDAGraph, torch.cuda.graph = graphs.Graph, graphs.capturing
+    STAND_INS["skyrl::attend_in_parts"] = kernels.attend_in_parts
     _stand_in(F, "rms_norm")
     _stand_in(flex_attention, "flex_attention")
     _stand_in(varlen, "varlen_attn")

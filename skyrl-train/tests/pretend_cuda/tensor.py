@@ -6,18 +6,20 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from pretend_cuda import memory
+from pretend_cuda import graphs, memory
 
 aten = torch.ops.aten
 CUDA = torch.device("cuda", 0)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _TAKE_HOST_INDICES = {aten.index.Tensor, aten.index_put_.default, aten.index_put.default, aten._index_put_impl_.default}
+_WAIT = {aten._local_scalar_dense.default, aten.nonzero.default, aten.bincount.default, aten.masked_select.default}
 # For arguments that only CUDA's kernels take.
 _ON_THE_CPU = {
     aten._softmax.default: lambda x, dim, widens: aten._softmax(x.float() if widens else x, dim, False),
     aten._log_softmax.default: lambda x, dim, widens: aten._log_softmax(x.float() if widens else x, dim, False),
     aten.histc.default: lambda x, *args: aten.histc(x.double(), *args).to(x.dtype),
 }
+STAND_INS = {}  # for operators whose kernel is Triton's, by name
 
 
 class CudaTensor(torch.Tensor):
@@ -52,7 +54,7 @@ class CudaTensor(torch.Tensor):
         return f"CudaTensor({self.held!r})"
 
     def tolist(self):
-        return self.held.tolist()
+        return self.cpu().tolist()
 
     def numpy(self, *, force=False):
         if not force:
@@ -93,8 +95,10 @@ def _dispatch(operator, args, kwargs):
     if target == "cuda":
         moved_from_meta = operator is aten._to_copy.default and args[0].is_meta
         held_kwargs["device"] = torch.device("meta" if weightless or moved_from_meta else "cpu")
+    run = operator if weightless and operator.name() in STAND_INS else _on_the_cpu(operator)
     with torch._C._DisableAutocast():
-        result = _ON_THE_CPU.get(operator, operator)(*held_args, **held_kwargs)
+        result = run(*held_args, **held_kwargs)
+    graphs.record(operator, run, held_args, held_kwargs, result)
 
     if target in ("cpu", "meta") or operator is aten.copy_.default and not isinstance(args[0], CudaTensor):
         return result
@@ -110,6 +114,10 @@ def _dispatch(operator, args, kwargs):
     return tree_map_only(torch.Tensor, wrap, result)
 
 
+def _on_the_cpu(operator):
+    return _ON_THE_CPU.get(operator) or STAND_INS.get(operator.name(), operator)
+
+
 @functools.cache
 def _is_composite(operator):
     return operator.namespace == "aten" and operator.has_kernel_for_dispatch_key(_COMPOSITE)
@@ -121,6 +129,8 @@ def _refuse_what_cuda_does(operator, args, kwargs, tensors, target):
         on_host = [each for each in on_host if not any(each is index for index in args[1])]
     if on_host and target is None and operator is not aten.copy_.default:
         raise RuntimeError(f"Expected all tensors to be on the same device, but found cuda:0 and cpu in {operator}")
+    if graphs.is_capturing() and (on_host or target == "cpu" or operator in _WAIT):
+        raise RuntimeError(f"CUDA error: operation not permitted when stream is capturing, in {operator}")
     if kwargs.get("generator") is not None and kwargs["generator"].device.type == "cpu":
         raise RuntimeError(f"Expected a 'cuda' device type for generator but found 'cpu' in {operator}")
     if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(operator.name(), "CUDA"):

@@ -3,6 +3,7 @@
 It is a shortcut for the models that it is shown to equal. docs/benchmarks.md has what it gains over their own layers.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,14 +14,17 @@ from torch import Tensor
 from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from skyrl_train.inference_engines.native.attention import DecodeAttention, Heads, attend_to_prompt
+from skyrl_train.inference_engines.native.attention import Heads, attend_to_prompt
+from skyrl_train.inference_engines.native.experts import Hidden, all_experts, each_expert, grouping_works
+from skyrl_train.inference_engines.native.gpu_attention import SlotTable, decode_attention
+from skyrl_train.inference_engines.native.graphs import StepRunner
 from skyrl_train.inference_engines.native.kv_cache import KVCache
 from skyrl_train.inference_engines.native.scheduler import Step
 from skyrl_train.models.attention import AttentionOptions
 from skyrl_train.models.matmul import PackedLinear
 from skyrl_train.models.routes import no_routes
+from skyrl_train.weight_sync.layout import as_stored
 
-type Hidden = Float[Tensor, "tokens hidden"]
 type Copies = list[Callable[[], list[tuple[str, Tensor]]]]  # each gives some weights, by their names in a checkpoint
 
 
@@ -55,6 +59,16 @@ class Weights:
             gate, up = gate_up.chunk(2)
             first = self._pack({f"{name}.{index}.gate_proj": gate, f"{name}.{index}.up_proj": up})
             yield first, self._pack({f"{name}.{index}.down_proj": down})
+
+    def stack(self, name: str) -> Tensor:
+        """All the experts' matrices of one kind."""
+        copy = self._read(name).clone(memory_format=torch.contiguous_format)
+        name = self._prefix + name
+        self._copies.append(lambda: list(as_stored(name, copy)))
+        return copy
+
+    def shape(self, name: str) -> torch.Size:
+        return self._weights[self._prefix + name].shape
 
     def _read(self, name: str) -> Tensor:
         return self._weights[self._prefix + name].detach().to(self.like)
@@ -133,21 +147,20 @@ class _Experts:
         self._top_k, self._normalise = config.num_experts_per_tok, config.norm_topk_prob
         self._router = weights.linear("mlp.gate")
         self.routes = torch.empty(0)  # of the last call
-        self._experts = [_Mlp(config, gate_up, down) for gate_up, down in weights.experts("mlp.experts")]
+        self._run: Callable[[Hidden, Tensor, Tensor], Hidden]
+        if grouping_works(weights.like.device, weights.like.dtype, *weights.shape("mlp.experts.down_proj")[1:]):
+            gate_up, down = weights.stack("mlp.experts.gate_up_proj"), weights.stack("mlp.experts.down_proj")
+            self._run = functools.partial(all_experts, gate_up, down, ACT2FN[config.hidden_act])
+        else:
+            experts = [_Mlp(config, *layers) for layers in weights.experts("mlp.experts")]
+            self._run = functools.partial(each_expert, experts)
 
     def __call__(self, x: Hidden) -> Hidden:
         shares, routes = self._router(x).float().softmax(-1).topk(self._top_k)
         self.routes = routes
         if self._normalise:
             shares /= shares.sum(-1, keepdim=True)
-        order = routes.flatten().argsort(stable=True)
-        loads = routes.flatten().bincount(minlength=len(self._experts)).tolist()
-        out = torch.zeros_like(x, dtype=torch.float32)
-        for expert, picks in zip(self._experts, order.split(loads), strict=True):
-            if len(picks):
-                rows = picks // self._top_k
-                out.index_add_(0, rows, expert(x[rows]) * shares.flatten()[picks, None])
-        return out
+        return self._run(x, routes, shares)
 
 
 class FusedDecoder:
@@ -157,6 +170,7 @@ class FusedDecoder:
         self._rotary = LlamaRotaryEmbedding(config).to(self._like.device)
         self._layers: list[Layer] = []
         self._copies: Copies = []
+        self.runner = StepRunner(self._like.device, replays=not records_routes)
 
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
@@ -174,9 +188,11 @@ class FusedDecoder:
         return (named for read in self._copies for named in read())
 
     def release(self) -> None:
+        self.runner.forget()
         self.cache.release()
 
     def unload(self) -> None:
+        self.runner.forget()
         self._copies.clear()
         if self._layers:
             self._layers.clear()
@@ -184,7 +200,10 @@ class FusedDecoder:
 
     @torch.inference_mode()
     def __call__(self, step: Step) -> Float[Tensor, "decodes vocabulary"]:
-        ids, positions, writes = torch.tensor(step.inputs(), device=self._like.device)
+        return self.runner(self._forward, step, step.inputs())
+
+    def _forward(self, step: Step, inputs: Tensor, table: SlotTable | None) -> Tensor:
+        ids, positions, writes = inputs
         hidden = self._embedding[ids].float()
         cos, sin = (part[0, :, None] for part in self._rotary(hidden, positions[None]))
         sin[..., : sin.shape[-1] // 2] *= -1
@@ -192,7 +211,7 @@ class FusedDecoder:
         sizes = [*(len(span.ids) for span in step.prefills), len(step.decodes)]
         heads, slots_used = (self._config.num_key_value_heads, cos.shape[-1]), step.slots_used
         caches = [self.cache.layer(index, heads, slots_used) for index in range(len(self._layers))]
-        attend_to_replies = DecodeAttention(step.decodes, self._config.num_attention_heads, caches[0])
+        attend_to_replies = decode_attention(step.decodes, table, self._config.num_attention_heads, caches[0])
         plain = AttentionOptions(heads[1] ** -0.5)
 
         for layer, cache in zip(self._layers, caches, strict=True):

@@ -1,6 +1,7 @@
 """Runs one step through transformers' own model, whose attention alone is replaced by one over the KV cache's slots."""
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +10,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from skyrl_gym.pictures import FIRST_PICTURE_ID
-from skyrl_train.inference_engines.native.attention import DecodeAttention, attend_to_prompt
+from skyrl_train.inference_engines.native.attention import attend_to_prompt
+from skyrl_train.inference_engines.native.gpu_attention import SlotTable, decode_attention
+from skyrl_train.inference_engines.native.graphs import StepRunner
 from skyrl_train.inference_engines.native.kv_cache import KVCache
 from skyrl_train.inference_engines.native.model import SamplerModel
 from skyrl_train.inference_engines.native.scheduler import Step
@@ -22,14 +25,18 @@ PAGED_ATTENTION = "skyrl_paged"
 class PagedDecoder:
     def __init__(self, model: SamplerModel, cache: KVCache) -> None:
         self.model, self.cache = model, cache
+        self.runner = StepRunner(model.device, replays=not model.records_routes)
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
+        self.runner.forget()
         self.model.load(weights)
 
     def unload(self) -> None:
+        self.runner.forget()
         self.model.unload()
 
     def release(self) -> None:
+        self.runner.forget()
         self.cache.release()
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -39,8 +46,11 @@ class PagedDecoder:
     def __call__(self, step: Step) -> Float[Tensor, "decodes vocabulary"]:
         inputs = step.inputs()
         shown = self._place_pictures(step, *inputs[:2])
-        ids, positions, writes = torch.tensor(inputs, device=self.model.device)
-        paged = _PagedStep(step, writes, self.cache)
+        return self.runner(functools.partial(self._forward, shown), step, inputs)
+
+    def _forward(self, shown: Shown | None, step: Step, inputs: Tensor, table: SlotTable | None) -> Tensor:
+        ids, positions, writes = inputs
+        paged = _PagedStep(step, writes, table, self.cache)
         logits = self.model.logits(ids[None], len(step.decodes), shown, position_ids=positions[None], paged=paged)[0][0]
         if self.model.records_routes:
             step.note_routes(self.model.routes[0], self.cache.routes(self.model.routes.shape[2:]))
@@ -63,11 +73,12 @@ class PagedDecoder:
 class _PagedStep:
     """One step's attention. The layers call it in their order, and each gets a cache of the shape that it needs."""
 
-    def __init__(self, step: Step, writes: Tensor, cache: KVCache) -> None:
+    def __init__(self, step: Step, writes: Tensor, table: SlotTable | None, cache: KVCache) -> None:
+        self._table = table
         self._step, self._writes, self._cache, self._slots, self._layer = step, writes, cache, step.slots_used, 0
         self._prompts = [torch.from_numpy(span.slots).to(writes.device) for span in step.prefills]
         self._sizes = [*(len(span.ids) for span in step.prefills), len(step.decodes)]
-        self._decodes: dict[tuple[Any, ...], DecodeAttention] = {}  # by the kind of layer
+        self._decodes: dict[tuple[Any, ...], Callable[..., Tensor]] = {}  # by the kind of layer
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """Takes and returns tensors of tokens by heads."""
@@ -76,7 +87,7 @@ class _PagedStep:
         # Every write comes before any read, so a span may read what another one of this step computes.
         cache.index_copy_(0, self._writes, torch.stack([key, value], 1))
         if (kind := (query.shape[1], cache.shape, options.window, options.softcap)) not in self._decodes:
-            self._decodes[kind] = DecodeAttention(self._step.decodes, query.shape[1], cache, *kind[2:])
+            self._decodes[kind] = decode_attention(self._step.decodes, self._table, query.shape[1], cache, *kind[2:])
         *of_prompts, of_replies = query.split(self._sizes)
         parts = [
             attend_to_prompt(own, cache, slots, options) for own, slots in zip(of_prompts, self._prompts, strict=True)

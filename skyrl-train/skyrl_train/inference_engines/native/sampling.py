@@ -39,19 +39,22 @@ def draw(
     alike, forced = defaultdict(list), forced or {}
     for index, each in enumerate(params):
         alike[each.temperature, each.top_k, each.top_p, index in traced, index in forced].append(index)
-    drawn: dict[int, Drawn] = {}
+
+    def sent(values: Sequence[float], dtype: torch.dtype) -> Tensor:
+        return torch.tensor(values, dtype=dtype).to(logits.device, non_blocking=True)
+
+    order, pairs, supports = [], [], {}
     for (temperature, top_k, top_p, has_support, is_forced), indices in alike.items():
-        picked = [rows[index] for index in indices]
-        scaled = logits if picked == list(range(len(logits))) else logits[picked]
+        picked, order = [rows[index] for index in indices], order + indices
+        scaled = logits if picked == list(range(len(logits))) else logits[sent(picked, torch.int64)]
         if temperature not in (0, 1):
             scaled = (scaled - scaled.amax(-1, keepdim=True)) / temperature
         if is_forced:  # such a token may be too unlikely for a probability in float32
-            tokens = torch.tensor([forced[index] for index in indices], device=logits.device)[:, None]
-            logprobs = scaled.log_softmax(-1).gather(1, tokens)
-            drawn.update(zip(indices, map(Drawn, tokens[:, 0].tolist(), logprobs[:, 0].tolist()), strict=True))
+            tokens = sent([forced[index] for index in indices], torch.int64)[:, None]
+            pairs.append(torch.cat([tokens.double(), scaled.log_softmax(-1).gather(1, tokens)], 1))
             continue
         probs = scaled.softmax(-1)
-        points = probs.new_tensor([uniforms[index] for index in indices])[:, None]
+        points = sent([uniforms[index] for index in indices], probs.dtype)[:, None]
         if temperature == 0:
             tokens = scaled.argmax(-1, keepdim=True)
         elif top_k is None and top_p == 1:
@@ -60,11 +63,13 @@ def draw(
             kept, candidates = _truncate(probs, top_k, top_p)
             mass = kept.cumsum(-1)
             tokens = candidates.gather(1, _find(mass, points * mass[:, -1:]))
-        chosen, sets = probs.gather(1, tokens), [None] * len(indices)
+        chosen = probs.gather(1, tokens)
         if has_support:
-            chosen, sets = chosen / mass[:, -1:], _members(kept, candidates)
-        drawn.update(zip(indices, map(Drawn, tokens[:, 0].tolist(), chosen.log()[:, 0].tolist(), sets), strict=True))
-    return [drawn[index] for index in range(len(params))]
+            chosen = chosen / mass[:, -1:]
+            supports.update(zip(indices, _members(kept, candidates), strict=True))
+        pairs.append(torch.cat([tokens.double(), chosen.log()], 1))
+    found = dict(zip(order, torch.cat(pairs).cpu().tolist(), strict=True))  # the step's one wait for the device
+    return [Drawn(int(found[index][0]), found[index][1], supports.get(index)) for index in range(len(params))]
 
 
 def _truncate(probs: Tensor, top_k: int | None, top_p: float) -> tuple[Tensor, Tensor]:
