@@ -129,6 +129,13 @@ async def main():
         taken, calls[:] = calls[:], []
         return taken
 
+    @app.post("/quantization")
+    def read_quantization(words: list[str]):
+        from vllm.config.quantization import _ONLINE_SHORTHANDS
+
+        online = _ONLINE_SHORTHANDS[AsyncEngineArgs.from_cli_args(parse(words)).quantization]
+        return [str(online.linear.weight.dtype), str(online.moe.weight.dtype)]
+
     @app.post("/parse")
     def parse_other(words: list[str]):
         given = AsyncEngineArgs.from_cli_args(parse(words))

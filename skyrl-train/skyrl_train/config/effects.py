@@ -151,6 +151,8 @@ def _idle_keys(config: SkyRLConfig, command: Command) -> Iterator[tuple[str, str
         yield (
             r"generator\.(engine_timeout|weight_sync_(bucket_mb|timeout))|trainer\.placement\.start_timeout"
         ), "the learner and the engine are in this process"
+    if config.generator.quantization:
+        yield r"generator\.weight_sync_check", "a quantized engine's weights have other digests than the learner's"
     if trainer.sharding is None:
         yield r"trainer\.placement\.call_timeout", "the learners are in this process"
     if not {"wandb", "mlflow"} & set(trainer.logger):

@@ -48,6 +48,8 @@ class EngineKeys(Section):
     [gets less](gpu.md#will-it-fit) if the learner needs the room."""
     engine_init_kwargs: Annotated[dict[str, Any], SAMPLING] = {}
     """More options for SGLang's or vLLM's server."""
+    quantization: Annotated[Literal["fp8"] | None, SAMPLING] = None
+    """SGLang or vLLM [samples in FP8](engines.md#sampling-in-fp8), and the loss corrects for it."""
     engine_timeout: Annotated[Positive, SAMPLING] = 120.0
     """Seconds for an engine's server to show that it is alive. Then its requests go to the others."""
     weight_sync_backend: Annotated[
@@ -68,7 +70,7 @@ def idle_engine_keys(keys: EngineKeys) -> Iterator[tuple[str, str]]:
     prefix = r"generator\."
     of_the_server = "inference_engine_tensor_parallel_size|gpu_memory_utilization|engine_init_kwargs|engine_python"
     if keys.backend not in ("sglang", "vllm"):
-        yield rf"{prefix}({of_the_server})", "generator.backend is neither sglang nor vllm"
+        yield rf"{prefix}({of_the_server}|quantization)", "generator.backend is neither sglang nor vllm"
     if keys.backend == "openai":
         yield rf"{prefix}(.*inference_engine.*|engine_timeout|weight_sync_.*)", "an endpoint runs its own model"
     if keys.remote_inference_engine_urls:

@@ -204,9 +204,9 @@ class VisionConfig(Section):
 
 class LogprobGapConfig(Section):
     warn: Positive | None = None
-    """Warn above this `policy/logprob_gap`. Unset: 0.001 in float32, 0.05 with bfloat16."""
+    """Warn above this `policy/logprob_gap`. Unset: 0.001 in float32, 0.05 with bfloat16, 0.2 with FP8 sampling."""
     stop: Positive | None = None
-    """Stop above this, before the update. Unset: 0.05 in float32, 0.5 with bfloat16."""
+    """Stop above this, before the update. Unset: 0.05 in float32, 0.5 with bfloat16, 1 with FP8 sampling."""
 
 
 class TinkerConfig(Section):

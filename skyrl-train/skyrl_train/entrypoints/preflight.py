@@ -243,7 +243,8 @@ class Preflight:
     async def compare(self) -> str:
         if (sampled := self._sampled()).isnan().any():
             return "not known, since the generator gives no rollout_logprobs"
-        alarm = LogprobGapCheck(self._config.trainer.logprob_gap, float32=self._context.exact)
+        context = self._context
+        alarm = LogprobGapCheck(self._config.trainer.logprob_gap, float32=context.exact, fp8=context.samples_in_fp8)
         gap = alarm.check([sampled], [await self._logprobs()])["policy/logprob_gap"]
         found = f"{gap:.2g}, where the update moved the logprobs by {self._moved:.2g}"
         if self._context.exact and gap > max(self._moved / 4, 1e-4):

@@ -178,7 +178,7 @@ def build_rl(
     if teachers is not None and not plan.validation.has_rewards:
         held_out_kl = functools.partial(teachers.evaluate, temperature=generator.eval_sampling_params.temperature)
     evaluator = Evaluator(held_out, trainer.eval_batch_size, trainer.seed, folder, more_metrics=held_out_kl)
-    gap_check = LogprobGapCheck(trainer.logprob_gap, float32=context.exact)
+    gap_check = LogprobGapCheck(trainer.logprob_gap, float32=context.exact, fp8=context.samples_in_fp8)
     update = PolicyUpdate(config, models["policy"], models.get("ref"), models.get("critic"), gap_check, teachers)
     cost = models["policy"].cost
     return Reinforcement(

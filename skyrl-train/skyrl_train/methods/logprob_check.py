@@ -36,13 +36,13 @@ MAX_UNCHECKED_STEPS = 4  # in a row
 
 
 class LogprobGapCheck:
-    def __init__(self, config: LogprobGapConfig, *, float32: bool) -> None:
+    def __init__(self, config: LogprobGapConfig, *, float32: bool, fp8: bool = False) -> None:
         """Sets the gaps at which to warn and to stop.
 
-        bfloat16 has honest differences that float32 has not, so its default levels are higher.
+        bfloat16 has honest differences that float32 has not, and FP8 has more, so their default levels are higher.
         """
-        self._warn = config.warn or (1e-3 if float32 else 0.05)
-        self._stop = config.stop or (0.05 if float32 else 0.5)
+        warn, stop = (0.2, 1.0) if fp8 else (1e-3, 0.05) if float32 else (0.05, 0.5)
+        self._warn, self._stop = config.warn or warn, config.stop or stop
         self._warned = False
 
     def cannot_check(self) -> None:

@@ -21,7 +21,6 @@ from skyrl_train.algorithms.schedules import learning_rate
 from skyrl_train.checkpoints.store import Writes
 from skyrl_train.config import SkyRLConfig
 from skyrl_train.config.algorithm import CorrectionConfig
-from skyrl_train.config.trainer import TrainerConfig
 from skyrl_train.error import CheckpointError, ConfigError, TrainingError
 from skyrl_train.learners.base import Example, Learner, Objective, Scorer, Trainable
 from skyrl_train.methods.base import OptimizerStep, StepMetrics, in_chunks
@@ -50,7 +49,7 @@ class PolicyUpdate:
         self._kl_coef = self._algorithm.kl_loss_coef if self._algorithm.uses_kl else 0.0
         self._teacher_coef = self._algorithm.opd.kl_coef if self.teachers else 0.0
         self._policy_step, self._critic_step = OptimizerStep("policy"), OptimizerStep("critic")
-        self._correction = correction_of(self.config.trainer)
+        self._correction = correction_of(self.config)
         self._asynchronous = self.config.trainer.max_staleness > 0
         # There the loss weighs its own tokens, which saves every step a pass.
         self._corrects_in_loss = self._asynchronous and not by_sequence(self._correction)
@@ -148,12 +147,14 @@ class PolicyUpdate:
         if unknown and (
             corrects(self._correction) or POLICY_LOSSES[self._algorithm.policy_loss_type].holds_sampler_ratio
         ):
+            is_added = self._correction != self._algorithm.off_policy_correction
+            is_for_staleness = is_added and self.config.generator.quantization is None
             way_out = (
                 "; to train on stale samples uncorrected, set trainer.algorithm.off_policy_correction.when_stale=false"
             )
             raise TrainingError(
                 "this loss needs the sampler's logprobs, and the generator gave no rollout_logprobs"
-                + (way_out if self._correction != self._algorithm.off_policy_correction else "")
+                + (way_out if is_for_staleness else "")
             )
         corrects_first = corrects(self._correction) and not self._corrects_in_loss
         kl_of_stale = self._asynchronous and self._algorithm.use_kl_in_reward  # the sampler's logprobs will not do
@@ -298,14 +299,16 @@ def _float32(values: Tensor) -> Tensor:
     return values[:1].float().expand(len(values)) if values.stride() == (0,) else values.float()
 
 
-def correction_of(config: TrainerConfig) -> CorrectionConfig:
-    chosen, loss = config.algorithm.off_policy_correction, config.algorithm.policy_loss_type
-    if not config.max_staleness:
+def correction_of(config: SkyRLConfig) -> CorrectionConfig:
+    """The user's correction. If they chose none, a stale or quantized sampler gets truncated importance sampling."""
+    chosen, loss = config.trainer.algorithm.off_policy_correction, config.trainer.algorithm.policy_loss_type
+    is_quantized = config.generator.quantization is not None
+    if not config.trainer.max_staleness and not is_quantized:
         return chosen
     if POLICY_LOSSES[loss].holds_sampler_ratio:
         if chosen.tis_ratio_type is not None:
             raise ConfigError(f"{_KEY}.tis_ratio_type would correct twice, as the loss '{loss}' holds that ratio")
         return chosen
-    if chosen.when_stale and not corrects(chosen):
+    if (chosen.when_stale or is_quantized) and not corrects(chosen):
         return chosen.model_copy(update={"tis_ratio_type": "token"})
     return chosen

@@ -88,7 +88,12 @@ class RunContext:
     @property
     def exact(self) -> bool:
         """Whether the engine and the learner both compute in float32, and so must agree to the last few bits."""
-        return self.config.trainer.strategy != "tinker" and self.hardware.dtype == self.engine_dtype == torch.float32
+        computes_here = self.config.trainer.strategy != "tinker" and not self.samples_in_fp8
+        return computes_here and self.hardware.dtype == self.engine_dtype == torch.float32
+
+    @property
+    def samples_in_fp8(self) -> bool:
+        return self.config.generator.quantization == "fp8"
 
     @property
     def reference_is_free(self) -> bool:

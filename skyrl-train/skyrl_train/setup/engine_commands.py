@@ -80,6 +80,7 @@ def _sglang(context: RunContext, key: str, method: SyncMethod, sleeps: bool, ind
         "mm-process-config": json.dumps({"image": of_processor}) if of_processor else None,
         "enable-memory-saver": sleeps,
         "enable-weights-cpu-backup": sleeps and method == "adapter",
+        **({"quantization": "fp8", "load-format": "flash_rl"} if context.samples_in_fp8 else {}),
         **(_SGLANG_ON_CPU if on_cpu else {}),
     }
     if method == "adapter":
@@ -115,6 +116,7 @@ def _vllm(context: RunContext, key: str, method: SyncMethod, sleeps: bool) -> Co
         "disable-uvicorn-access-log": True,
         "middleware": "skyrl_vllm_key.RequireKey",
         "enable-sleep-mode": sleeps,
+        "quantization": "fp8_per_channel" if context.samples_in_fp8 else None,
         "weight-transfer-config": transfer and {"backend": transfer},
     }
     environment = {
@@ -127,6 +129,8 @@ def _vllm(context: RunContext, key: str, method: SyncMethod, sleeps: bool) -> Co
     if method == "adapter":
         options |= {"enable-lora": True, "max-lora-rank": next((n for n in _VLLM_LORA_RANKS if n >= rank), rank)}
         environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+    if context.samples_in_fp8:  # the mode in which it quantizes each layer again as its weights arrive
+        environment["VLLM_RELOAD_MODE"] = "layerwise"
     if method == "ipc":  # it takes handles only as a pickle, which the key keeps others from sending
         environment["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
     words = [_python(context), "-m", "vllm.entrypoints.cli.main", "serve", absolute(context.model.weights_path)]

@@ -43,7 +43,8 @@ from skyrl_train.weight_sync.publisher import AdapterSync, BroadcastSync, DeltaS
 logger = logging.getLogger(__name__)
 
 DEFAULT_CUDA_HOME = "/usr/local/cuda"
-_SYNC = "generator.weight_sync_backend"
+_SYNC, _QUANTIZED = "generator.weight_sync_backend", "generator.quantization"
+_SGLANG_REQUANTIZES = ("qwen2", "qwen3")  # the model types that its loader `flash_rl` takes
 
 POLL_SECONDS, ASK_SECONDS, REMINDER_SECONDS, CLOSE_SECONDS = 0.25, 5.0, 60.0, 5.0
 
@@ -86,6 +87,10 @@ def sync_method(context: RunContext, colocated: bool) -> SyncMethod:
         return generator.weight_sync_backend
     if sends_adapter(config):
         return "adapter"
+    if generator.quantization and generator.backend == "sglang":  # it quantizes again only what comes from memory
+        if shares_gpus and not shares_all:
+            raise ConfigError(f"{_QUANTIZED} with SGLang needs a rank of the learner on each engine's GPU; use Ray")
+        return "ipc" if shares_all else "broadcast"
     # Another environment has a torch and an NCCL of its own, which need not agree with the learner's. Files always do.
     if generator.engine_python or generator.remote_inference_engine_urls:
         return "disk"
@@ -122,6 +127,8 @@ def engine_urls(config: SkyRLConfig) -> list[str]:
 def check_engines(context: RunContext, trains: bool = True) -> None:
     """Refuses what no server could do."""
     config, generator = context.config, context.config.generator
+    if generator.quantization and generator.backend == "native":
+        raise ConfigError(f"the native engine cannot sample in FP8; unset {_QUANTIZED}, or use sglang or vllm")
     if in_process(config):
         return
     _check_sync(context)
@@ -140,7 +147,14 @@ def _check_sync(context: RunContext) -> None:
     # A cluster or a trainer may have GPUs that this process has not seen yet.
     unseen = trainer.device == "auto" and trainer.placement.elsewhere
     on_cpu = context.device.type == "cpu" and not unseen
+    quantized = generator.quantization is not None
+    if quantized and on_cpu and launches:
+        raise ConfigError(f"{_QUANTIZED} needs a GPU, and the run is on a CPU")
+    if quantized and backend == "sglang" and (kind := context.model.config.model_type) not in _SGLANG_REQUANTIZES:
+        raise ConfigError(f"{_QUANTIZED}: SGLang quantizes a sync only for qwen2 and qwen3, not for {kind}; use vllm")
     problems = [
+        ("adapter", quantized, "a quantized engine takes the merged weights"),
+        ("disk", quantized and backend == "sglang", "SGLang does not quantize weights that it reloads from files"),
         ("memory", True, "the engines are not in the learner's process"),
         ("adapter", bool(no_adapter := _why_no_adapter(context.config)), no_adapter),
         ("adapter", backend == "sglang" and launches and on_cpu, "SGLang's LoRA needs a GPU"),
@@ -288,7 +302,7 @@ class Engines:
             dtype_name(context.engine_dtype),
             tied,
             bucket_bytes,
-            generator.weight_sync_check,
+            generator.weight_sync_check and not generator.quantization,
             None if generator.backend == "native" else absolute(context.model.path),
         )
         self._sync = self._publisher(route), folder

@@ -287,7 +287,7 @@ def _check_algorithm(config: SkyRLConfig) -> None:
     group_size, estimator = config.generator.n_samples_per_prompt, ESTIMATORS[algorithm.advantage_estimator]
     if POLICY_LOSSES[algorithm.policy_loss_type].scope == "pair":
         raise ConfigError(f"the loss '{algorithm.policy_loss_type}' needs pairs; run `skyrl-train dpo`")
-    correction_of(config.trainer)
+    correction_of(config)
     needs = {estimator.name: estimator.min_group_size, "dynamic sampling": 2 if algorithm.dynamic_sampling.type else 1}
     for name, needed in needs.items() if config.trainer.learns_from_rewards else ():
         if group_size < needed:

@@ -132,3 +132,24 @@ def test_a_missing_cuda_compiler_is_named(tmp_path, monkeypatch, caplog):
     (tmp_path / "bin/nvcc").symlink_to(sys.executable)
     engines.check_cuda_compiler()
     assert not caplog.text
+
+
+@pytest.mark.parametrize(("colocated", "method"), [(True, "ipc"), (False, "broadcast")])
+def test_sglang_in_fp8_gets_its_weights_from_memory_even_in_another_environment(settings, colocated, method):
+    given = "generator={backend: sglang, quantization: fp8}", f"generator.engine_python={sys.executable}"
+    assert engines.sync_method(fitted(*settings("1.7B", *given)), colocated) == method
+
+
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [
+        (["generator.backend=native"], "neither sglang nor vllm"),
+        (["generator.backend=sglang", "generator.weight_sync_backend=disk"], "does not quantize weights that it"),
+        (["generator.backend=vllm", "generator.weight_sync_check=false"], "other digests"),
+        (["generator.backend=sglang", "trainer.policy.model.path=llama"], "not for llama; use vllm"),
+    ],
+)
+def test_fp8_sampling_that_cannot_work_is_refused(settings, more, words):
+    tiny.save("llama")
+    refused = dry_run(*settings("1.7B", "generator.quantization=fp8", *more))
+    assert refused.exit_code == 1 and words in refused.output

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import subprocess
 from dataclasses import replace
 
 import httpx
@@ -17,6 +18,7 @@ from skyrl_gym.rollout import SamplingParams, Transcript
 from skyrl_train.error import ConfigError, Error, TrainingError
 from skyrl_train.models.saving import save_tokenizer
 from skyrl_train.placement.launcher import LocalLauncher
+from skyrl_train.setup import engines
 from skyrl_train.setup.engine_commands import engine_command
 from skyrl_train.setup.engines import Engines
 
@@ -216,3 +218,20 @@ async def test_pictures_after_a_sync(seeing_model, tmp_path):
             )
             expected = seeing.Stock(tmp_path / "export-1").logprobs(messages, sample.ids).detach()
             torch.testing.assert_close(torch.tensor(sample.logprobs), expected, atol=2e-3, rtol=0)
+
+
+PARSE = """
+import argparse, pathlib, sys, sglang
+from sglang.srt.server_args import ServerArgs
+ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
+given, models = parser.parse_args(sys.argv[1:]), pathlib.Path(sglang.__file__).parent / "srt/models"
+reloading = sorted(path.stem for path in models.glob("*.py") if "@supports_quantized_rl_reload" in path.read_text())
+print(given.quantization, given.load_format, *reloading)
+"""
+
+
+def test_its_parser_takes_the_flags_for_fp8_and_its_loader_the_models_that_we_allow(context):
+    python, _, _, *words = engine_command(context("generator.quantization=fp8"), "key", "broadcast", False).words
+    words = [{"{port}": "1"}.get(word, word) for word in words]
+    printed = subprocess.check_output([python, "-c", PARSE, *words], text=True)
+    assert printed.splitlines()[-1].split() == ["fp8", "flash_rl", *engines._SGLANG_REQUANTIZES]

@@ -161,10 +161,10 @@ def test_the_key_guards_the_routes_that_change_weights(server):
 
 
 def test_vllm_takes_the_other_commands(server, context):
-    def parsed(method, sleeps, *overrides):
+    def parsed(method, sleeps, *overrides, route="/parse"):
         words = engine_command(context(*overrides), "key", method, sleeps).words[4:]
         return server.http.post(
-            "/parse",
+            route,
             json=[word.format(host="::1", port=1) if word[1:5] in ("host", "port") else word for word in words],
         ).json()
 
@@ -173,6 +173,7 @@ def test_vllm_takes_the_other_commands(server, context):
     assert parsed("broadcast", False, *settings) == ["nccl", "processed_logprobs", False, False]
     replay = ["trainer.algorithm.enable_sample_support_replay=true", "generator.sampling_params.top_k=9"]
     assert parsed("disk", False, *replay)[1] == "processed_logprobs"
+    assert parsed("disk", False, "generator.quantization=fp8", route="/quantization") == ["torch.float8_e4m3fn"] * 2
     with pytest.raises(ConfigError, match="port follows from other settings"):
         parsed("disk", False, "generator.engine_init_kwargs.port=1")
 

@@ -6,9 +6,10 @@ import torch
 
 from skyrl_gym.rollout import Context, Sample, Trajectory, Turn
 from skyrl_train import load_config
+from skyrl_train.error import TrainingError
 from skyrl_train.methods.examples import to_scored_episode
 from skyrl_train.methods.logprob_check import LogprobGapCheck
-from skyrl_train.methods.policy_update import PolicyUpdate
+from skyrl_train.methods.policy_update import PolicyUpdate, correction_of
 from skyrl_train.setup.context import open_context
 from skyrl_train.setup.learners import build_plain
 
@@ -27,6 +28,7 @@ LOSSES = ("regular", "dual_clip", "gspo", "cispo", "cross_entropy", "sapo")
         (["trainer.algorithm.policy_loss_type=clip_cov"], RATIOS.clamp(max=2)),
         (["trainer.update_epochs_per_batch=2"], RATIOS.clamp(max=2)),
         ([f"{CORRECTION}.when_stale=false"], torch.ones(2, 2)),
+        ([f"{CORRECTION}.when_stale=false", "generator={backend: vllm, quantization: fp8}"], RATIOS.clamp(max=2)),
         ([f"{CORRECTION}.tis_ratio_type=sequence"], RATIOS.prod(1, keepdim=True)),
         ([f"{CORRECTION}.token_mask_is_threshold_high=2"], (RATIOS < 2).float()),
     ],
@@ -49,3 +51,14 @@ def test_the_gradient_is_reinforce_with_one_weight_a_token(tiny_model, monkeypat
     torch.testing.assert_close(gradients[0], stock.lm_head.weight.grad, atol=1e-5, rtol=1e-4)
     assert metrics["staleness/weight_variance"] == pytest.approx(RATIOS.var(correction=0).item(), rel=1e-4)
     assert "policy/logprob_gap" not in metrics
+
+
+def test_a_synchronous_run_in_fp8_is_corrected_and_its_alarm_allows_for_it(tiny_model, caplog):
+    config = load_config([f"trainer.policy.model.path={tiny_model()}", "generator={backend: vllm, quantization: fp8}"])
+    context = open_context(config)
+    assert correction_of(config).tis_ratio_type == "token" and not context.exact
+    alarm = LogprobGapCheck(config.trainer.logprob_gap, float32=context.exact, fp8=context.samples_in_fp8)
+    alarm.check([torch.zeros(3)], [torch.full((3,), -0.15)])
+    assert "differ" not in caplog.text
+    with pytest.raises(TrainingError, match=r"logprob_gap.stop \(1\)"):
+        alarm.check([torch.zeros(3)], [torch.full((3,), -1.5)])
