@@ -24,57 +24,31 @@ not_in_nav: /skyrl-*/
 
 nav:
   - Overview: README.md
-  - Getting started:
-      - docs/first-run.md
-      - docs/install.md
-      - docs/recipes.md
-      - docs/public-skyrl.md
-  - Training:
+  - Start:
+      - docs/start.md
+      - docs/data.md
+      - docs/writing-environments.md
+      - docs/isolation.md
+  - Train:
       - docs/training.md
       - docs/python.md
-      - docs/model-families.md
       - docs/algorithms.md
-      - docs/distillation.md
-      - docs/replay.md
-      - docs/pictures.md
       - docs/supervised.md
-      - docs/chat-templates.md
-      - docs/evaluation.md
+      - docs/models.md
       - docs/monitoring.md
-      - docs/async.md
-  - Environments:
-      - docs/environments.md
-      - docs/data.md
-      - docs/tools.md
-      - docs/workers.md
-      - docs/sandbox.md
-      - docs/adapters.md
-  - Extending:
-      - docs/writing-environments.md
-      - docs/writing-algorithms.md
-      - docs/writing-generators.md
-  - Scaling out:
+  - Scale:
       - docs/gpu.md
       - docs/scaling.md
-      - docs/learners.md
-      - docs/megatron.md
       - docs/engines.md
-  - Agents:
+  - Agents and Tinker:
       - docs/agents.md
       - docs/agents-tasks.md
-      - docs/agents-proxy.md
-      - docs/agents-backends.md
-  - The Tinker server:
       - docs/tx.md
-      - docs/tx-protocol.md
   - Reference:
       - docs/config.md
-      - docs/public-names.md
       - docs/formats.md
-      - docs/limits.md
       - docs/support.md
-      - docs/benchmarks.md
-      - docs/gym-benchmarks.md
-  - How it works:
+      - docs/public-names.md
       - docs/architecture.md
+      - docs/benchmarks.md
       - learnings/training-mechanics.md

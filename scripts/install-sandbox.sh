@@ -17,11 +17,11 @@ install_bubblewrap() {
 works() { bwrap --unshare-all --ro-bind / / true; }
 
 if ! command -v bwrap >/dev/null && ! install_bubblewrap >&2; then
-  echo "warning: could not install bubblewrap; see docs/sandbox.md" >&2
+  echo "warning: could not install bubblewrap; see docs/isolation.md" >&2
   exit 0
 fi
 # Ubuntu forbids user namespaces by default. That is changed only on GitHub's own throwaway machines.
 if ! works 2>/dev/null && [ "${RUNNER_ENVIRONMENT:-}" = github-hosted ]; then
   as_root sysctl -q -w kernel.apparmor_restrict_unprivileged_userns=0 || true
 fi
-works || echo "warning: bubblewrap is installed but cannot make a sandbox; see docs/sandbox.md" >&2
+works || echo "warning: bubblewrap is installed but cannot make a sandbox; see docs/isolation.md" >&2

@@ -39,7 +39,7 @@ def workplace(tiny_model, tmp_path, monkeypatch):
     Path("examples").symlink_to(PACKAGE / "examples")
     Path("HuggingFaceTB").mkdir()
     Path("HuggingFaceTB/SmolLM2-135M-Instruct").symlink_to(tiny_model)
-    Path("task.yaml").write_text(code("docs/agents.md#agents", "yaml"))
+    Path("task.yaml").write_text(code("docs/agents.md#train-an-agent", "yaml"))
 
 
 @pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
@@ -54,7 +54,7 @@ def test_a_command_runs_or_has_a_valid_task(command, workplace):
 def test_the_proxy_records_a_program_that_you_start(workplace):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    example = code("docs/agents-proxy.md#recording-programs-that-you-start", "bash").replace("8100", str(port))
+    example = code("docs/agents.md#recording-programs-that-you-start", "bash").replace("8100", str(port))
     proxy, program, curl = map(shlex.split, example.splitlines())
     variables, ended = dict(word.split("=") for word in program[:-1]), threading.Event()
 
@@ -83,16 +83,16 @@ def test_the_proxy_records_a_program_that_you_start(workplace):
 
 
 def test_the_outside_agent_is_the_examples():
-    shown = yaml.safe_load(code("docs/agents-proxy.md#training-one", "yaml"))
+    shown = yaml.safe_load(code("docs/agents.md#training-one", "yaml"))
     example = yaml.safe_load((PACKAGE / "examples/mini_swe_agent/task.yaml").read_text())
     assert shown and all(shown[section].items() <= example[section].items() for section in shown)
 
 
 async def test_the_first_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("task.yaml").write_text(code("docs/agents.md#agents", "yaml"))
+    Path("task.yaml").write_text(code("docs/agents.md#train-an-agent", "yaml"))
     names = {"infer_engine": Scripted("<python>print(6 * 7)</python>", "<answer>42</answer>"), "tokenizer": tokenizer()}
-    example = code("docs/agents.md#agents", "python")
+    example = code("docs/agents.md#train-an-agent", "python")
     await eval(compile(example, "agents.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
     assert names["trajectories"][0].reward == 1
 

@@ -44,7 +44,7 @@ def workplace(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     Path("my_package").mkdir()
     files = {
-        "questions.csv": code("docs/first-run.md#your-own-questions", "csv"),
+        "questions.csv": code("docs/start.md#your-own-questions", "csv"),
         "short.py": code("docs/writing-environments.md#from-a-reward-function", "python"),
         "warehouse.py": code("docs/writing-environments.md#with-a-tool", "python"),
         "my_package/warehouse.py": code("docs/writing-environments.md#with-a-tool", "python"),
@@ -84,20 +84,20 @@ async def test_an_episode_with_another_trainer(capsys):
 
 async def test_a_judge_decides_the_reward(serve):
     verdict = {"choices": [{"message": {"role": "assistant", "content": "VERDICT: PASS"}, "finish_reason": "stop"}]}
-    example = code("docs/tools.md#graders", "python")
+    example = code("docs/writing-environments.md#graders", "python")
     exec(example.replace("http://127.0.0.1:8000", serve(lambda *_: (200, verdict))), names := {})
     assert (await play(EnvSpec("judged", names["judged"]), "Paris", extras=truth("Paris"))).reward == 1
 
 
 def test_the_sandbox():
-    exec(code("docs/sandbox.md#sandbox", "python"), names := {})
+    exec(code("docs/isolation.md#the-sandbox", "python"), names := {})
     assert names["result"].stdout == "hi\n"
 
 
 async def test_gymnasium_in_both_directions():
-    exec(code("docs/adapters.md#ours-as-a-gymnasium-environment", "python"), names := {})
+    exec(code("docs/data.md#ours-as-a-gymnasium-environment", "python"), names := {})
     assert names["observation"].startswith("No. c:")
-    config = tomllib.loads(code("docs/adapters.md#a-gymnasium-environment-as-ours", "toml"))
+    config = tomllib.loads(code("docs/data.md#a-gymnasium-environment-as-ours", "toml"))
     row, settings = read_rows(config["data"]["train_data"][0])[0], config["environment"]["skyrl_gym"]["gymnasium"]
     assert (await play("gymnasium", "left", prompt=row.prompt, extras=row.extras, env_config=settings)).reward == 5
 

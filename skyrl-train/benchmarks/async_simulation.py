@@ -2,7 +2,7 @@
 
     python benchmarks/async_simulation.py [--gpus 64 1024] [--episodes-per-gpu 48]
 
-No GPU is measured. The constants below are the assumptions, and docs/async.md explains them.
+No GPU is measured. The constants below are the assumptions, and docs/benchmarks.md explains them.
 """
 
 import argparse

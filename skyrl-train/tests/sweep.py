@@ -2,7 +2,7 @@
 
     python tests/sweep.py [--write] [TYPE...]
 
-With `--write` it writes the table in docs/model-families.md. It fails if any type is wrong without an error.
+With `--write` it writes the table in docs/models.md. It fails if any type is wrong without an error.
 """
 
 import argparse
@@ -33,7 +33,7 @@ from skyrl_train.models.loading import load_policy
 from skyrl_train.models.source import open_model
 from skyrl_train.packing import TokenSequence
 
-PAGE = Path(__file__).parents[2] / "docs" / "model-families.md"
+PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 CPU, TOLERANCE = torch.device("cpu"), 5e-4
 PROMPTS = [[*range(3, 33)], [*range(40, 18, -1)]]
 REPLY_LENGTHS, ADVANTAGES = (9, 3, 6, 1), (1.2, -0.9, 0.4, -0.7)

@@ -49,10 +49,10 @@ def furnished(tmp_path_factory, tiny_model):
     tiny.save(folder / "Qwen/Qwen3-30B-A3B", "qwen3_moe", num_experts=8, num_hidden_layers=4)
     chat = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
     files = {
-        "questions.csv": code("docs/first-run.md#your-own-questions", "csv"),
+        "questions.csv": code("docs/start.md#your-own-questions", "csv"),
         "warehouse.py": code("docs/writing-environments.md#with-a-tool", "python"),
-        "mine.py": code("docs/writing-algorithms.md#an-example", "python"),
-        "generator.py": code("docs/writing-generators.md#your-own-generator", "python"),
+        "mine.py": code("docs/algorithms.md#your-own-algorithm", "python"),
+        "generator.py": code("docs/writing-environments.md#your-own-generator", "python"),
         "chats.jsonl": json.dumps({"messages": chat}),
         "pairs.jsonl": json.dumps({"prompt": "hi", "chosen": "hello", "rejected": "no"}),
         "test.csv": "question,answer\n1 and 1?,2\n",
@@ -96,8 +96,8 @@ def test_a_pages_commands_run_in_order(page, workplace, configure, capsys):
                 train(configure(f"trainer.output_dir={folder}", *ONE_STEP))
         assert invoke(app, name, *arguments, *SMALLER.get(name, ()))
     assert not any(line.get("rollout/failed") or line.get("eval/all/failed") for line in logged())
-    if page == "docs/first-run.md":
-        exec(code("docs/first-run.md#the-result", "python"), names := {})
+    if page == "docs/start.md":
+        exec(code("docs/start.md#the-result", "python"), names := {})
         assert names["chat"].model.config.hidden_size == 32 and capsys.readouterr().out
 
 
@@ -117,9 +117,9 @@ def test_the_commands_that_are_not_run_have_valid_configs(workplace):
 @pytest.mark.parametrize(
     "text",
     [
-        code("docs/adapters.md#a-gymnasium-environment-as-ours", "toml"),
-        code("docs/adapters.md#a-verifiers-environment", "toml"),
-        code("docs/adapters.md#an-openenv-server", "toml"),
+        code("docs/data.md#a-gymnasium-environment-as-ours", "toml"),
+        code("docs/data.md#a-verifiers-environment", "toml"),
+        code("docs/data.md#an-openenv-server", "toml"),
     ],
     ids=["gymnasium", "verifiers", "openenv"],
 )
@@ -131,7 +131,7 @@ def test_an_adapters_config_loads(text, tmp_path):
 
 
 def test_the_config_of_several_teachers_loads(tmp_path):
-    (tmp_path / "run.toml").write_text(code("docs/distillation.md#several-teachers", "toml"))
+    (tmp_path / "run.toml").write_text(code("docs/supervised.md#several-teachers", "toml"))
     teachers = load_config([f"@{tmp_path / 'run.toml'}"]).trainer.teacher.by_role()
     assert [bool(each.server_url) for each in teachers.values()] == [False, False, True]
 
@@ -140,6 +140,12 @@ def test_a_run_from_python(workplace):
     example = code("docs/training.md#a-run", "python")
     exec(example.replace('"trainer.seed=1"', f"*{SMALLER['rl']}"), names := {})
     assert names["result"].step == 1
+
+
+def test_the_readmes_call(workplace):
+    example = code("README.md#skyrl", "python")
+    exec(example.replace("train(", "train(config, "), names := {"config": load_config(SHORT)})
+    assert names["result"].step == 2
 
 
 def test_a_run_from_keywords(workplace, capsys):
@@ -160,8 +166,8 @@ def test_plain_functions_as_tools_and_a_choice_of_prompts(workplace, tmp_path):
 
 
 @pytest.mark.integrations
-def test_the_readmes_script_runs_in_trl_and_its_port_learns(workplace):
-    lines = code("README.md#from-trl", "diff").splitlines()
+def test_the_trl_script_runs_in_trl_and_its_port_learns(workplace):
+    lines = code("docs/python.md#port-a-trl-script", "diff").splitlines()
     theirs, ours = ("\n".join(line[1:] for line in lines if line[:1] != other) for other in "+-")
     exec(theirs.replace("max_steps=20", "max_steps=1, use_cpu=True, bf16=False, save_strategy='no'"), {})
     exec(ours.replace("5e-4", "3e-3"), names := {})  # a random model has further to go
@@ -175,7 +181,7 @@ def test_public_skyrls_two_ways_to_start(workplace, arguments, monkeypatch, tmp_
     [launch] = [command for command in doc_blocks.commands("python") if main_base.__name__ in command.line]
     main_base.main([*launch.arguments[2:], *SMALLER["rl"]])
     monkeypatch.setattr(sys, "argv", ["script.py", *arguments, *ONE_STEP])
-    exec(code("docs/public-skyrl.md#scripts-built-on-baseppoexp", "python"), {})
+    exec(code("docs/python.md#scripts-built-on-baseppoexp", "python"), {})
     assert all((run / "checkpoints/global_step_1").is_dir() for run in (Path("outputs/gsm8k"), tmp_path / "run"))
 
 
@@ -216,7 +222,7 @@ def test_a_dry_run_prints_a_config_and_writes_nothing(workplace, arguments, conf
 @pytest.mark.slow
 def test_the_four_commands_in_a_row(command, tmp_path):
     (tmp_path / "examples").symlink_to(PACKAGE / "examples")
-    chain = [each.arguments for each in COMMANDS if each.page == "docs/evaluation.md"][-4:]
+    chain = [each.arguments for each in COMMANDS if each.page == "docs/monitoring.md"][-4:]
     assert [words[0] for words in chain] == ["synthesize", "sft", "rl", "eval"]
     for words in chain:
         done = command(*words, cwd=tmp_path)

@@ -57,7 +57,7 @@ def test_the_extras_are_those_of_the_packages():
     projects = [tomllib.loads((package / "pyproject.toml").read_text())["project"] for package in PACKAGES]
     offered = {(project["name"], extra) for project in projects for extra in project["optional-dependencies"]}
     listed, package = set(), None
-    for first, extras in re.findall(r"^\|(?: `(\S+)`)? \| (`.*?) \|", (ROOT / "docs/install.md").read_text(), re.M):
+    for first, extras in re.findall(r"^\|(?: `(\S+)`)? \| (`.*?) \|", (ROOT / "docs/start.md").read_text(), re.M):
         package = first or package
         listed |= {(package, extra) for extra in re.findall(r"\w+", extras)}
     assert listed == {each for each in offered if each[1] != "dev"}
@@ -67,8 +67,9 @@ def test_the_extras_are_those_of_the_packages():
 
 def test_the_config_keys_in_the_text_exist():
     known = {key.rsplit(".", cut)[0] for key in readers() for cut in range(key.count("."))}
-    foreign = ("public-skyrl.md", "agents.md", "agents-backends.md")  # these also have other programs' keys
-    text = "".join(page.read_text() for page in PAGES if page.name not in foreign)
+    # These stretches also have other programs' keys.
+    foreign = r"^## Move from public SkyRL$.*|^# Train an agent$.*?(?=^## Outside agents$)"
+    text = "".join(re.sub(foreign, "", page.read_text(), flags=re.M | re.S) for page in PAGES)
     named = set(re.findall(r"`((?:data|trainer|generator)(?:\.\w+)+)[`=]", text)) - {"trainer.py", "data.jsonl"}
     free = (
         "data.columns.",

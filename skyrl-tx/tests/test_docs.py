@@ -35,7 +35,7 @@ def first_column(text, heading):
 def test_the_tables_are_the_codes():
     assert first_column(MANUAL, "Settings") == {f"--{name.replace('_', '-')}" for name in Settings.model_fields}
     assert first_column(MANUAL, "Training without a server") == {"tx.loaders", *tx.loaders.__all__}
-    assert first_column((DOCS / "tx-protocol.md").read_text(), "Losses") == set(LOSSES)
+    assert first_column(MANUAL, "Losses") == set(LOSSES)
 
 
 def test_the_example_learns_its_sentence(server, capsys):
@@ -67,7 +67,7 @@ def test_the_commands_run_in_order(llama, tmp_path, monkeypatch):
 
 def test_the_added_family_matches_transformers_or_is_refused(tmp_path):
     changed = {}
-    for path, source in doc_blocks.patched(code("docs/model-families.md#in-skyrl-tx", "diff")).items():
+    for path, source in doc_blocks.patched(code("docs/architecture.md#adding-a-model-family-to-tx", "diff")).items():
         exec(source, changed.setdefault(path.stem, {"__name__": f"tx.models.{path.stem}"}))
     open_model = changed["architecture"]["open_model"]
     full, sliding = (

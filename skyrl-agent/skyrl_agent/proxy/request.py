@@ -121,4 +121,4 @@ def pass_over(fields: Iterable[str]) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _log_once(field: str) -> None:
-    logger.warning("the proxy passes over %r in requests; docs/agents-proxy.md lists what takes effect", field)
+    logger.warning("the proxy passes over %r in requests; docs/agents.md lists what takes effect", field)

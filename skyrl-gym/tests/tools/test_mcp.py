@@ -51,7 +51,7 @@ def call(name, **arguments):
 @pytest.fixture
 def assistant(tmp_path):
     """The docs' environment."""
-    (file := tmp_path / "assistant.py").write_text(code("docs/tools.md#mcp-servers", "python"))
+    (file := tmp_path / "assistant.py").write_text(code("docs/writing-environments.md#mcp-servers", "python"))
     return f"{file}:Assistant"
 
 

@@ -53,7 +53,7 @@ class DppoConfig(Section):
 
 class DistillationConfig(Section):
     kl_coef: Positive = 1.0
-    """The weight of the KL from the [teacher](distillation.md)."""
+    """The weight of the KL from the [teacher](supervised.md#distillation)."""
     use_task_reward: bool = False
     """Learn from the rewards too. Otherwise they are only logged."""
     exact_kl: bool = False
@@ -151,7 +151,8 @@ class AlgorithmConfig(Section):
     dppo: Annotated[DppoConfig, RL] = DppoConfig()
     opd: Annotated[DistillationConfig, RL] = DistillationConfig()
     enable_sample_support_replay: Annotated[bool, RL] = False
-    """Under top-k or top-p, [normalise each logprob](replay.md) over the set that its token was drawn from."""
+    """Under top-k or top-p, [normalise each logprob](algorithms.md#replay) over the set that its token was drawn
+    from."""
     dpo_beta: Annotated[Positive, DPO] = 0.1
     """For `dpo`: how strongly the policy is held to the reference."""
     loss_reduction: Annotated[Literal["token_mean", "sequence_mean", "seq_mean_token_sum_norm"], RL | SFT] = (

@@ -131,14 +131,14 @@ class GeneratorConfig(EngineKeys):
     chat_template: Annotated[Text | None, EVERY_RUN | INFERENCE | TRAINER] = None
     """A Jinja file that takes the place of the tokenizer's template, in the export too."""
     chat_template_kwargs: Annotated[dict[str, Any], EVERY_RUN | INFERENCE] = {}
-    """Variables for the [chat template](chat-templates.md), such as `{enable_thinking: false}`."""
+    """Variables for the [chat template](models.md#chat-templates), such as `{enable_thinking: false}`."""
     chat_template_date: Annotated[datetime.date | None, EVERY_RUN | INFERENCE] = None
     """The day for a template that writes today's date, such as `2026-01-31`. Unset: the day that the run began."""
     retokenize_chat_history: Annotated[bool, SAMPLING] = False
     """Render the history anew each turn, for templates that drop earlier thinking."""
     use_conversation_multi_turn: Annotated[bool, SAMPLING] = True
     """Each observation is a message of its own. `false`: its text goes on inside
-    [one assistant message](chat-templates.md#one-message-for-a-whole-episode)."""
+    [one assistant message](models.md#one-message-for-a-whole-episode)."""
     step_wise_trajectories: Annotated[bool, RL] = False
     """Each turn counts as a sequence of its own in the loss, with its episode's advantage."""
     apply_overlong_filtering: Annotated[bool, RL | SYNTHESIZE] = False
@@ -148,8 +148,8 @@ class GeneratorConfig(EngineKeys):
     env_timeout: Annotated[Positive, SAMPLING] = 300.0
     """Seconds for each call to an environment or a reward function."""
     env_workers: Annotated[Whole | None, SAMPLING] = None
-    """[Worker processes](workers.md) for the environments; 0 keeps them in the run's own. Unset: 1 for a command,
-    and 0 for a call from Python or a generator of your own."""
+    """[Worker processes](isolation.md#worker-processes) for the environments; 0 keeps them in the run's own.
+    Unset: 1 for a command, and 0 for a call from Python or a generator of your own."""
     env_memory_gb: Annotated[Positive | None, SAMPLING] = None
     """A worker process that uses more memory is replaced. Unset: half of the machine's."""
     sample_timeout: Annotated[Positive, SAMPLING] = 3600.0
@@ -160,7 +160,7 @@ class GeneratorConfig(EngineKeys):
     """Start the turns of a batch in waves, so that timing cannot change the result. Unset: in a synchronous run
     on a CPU."""
     enable_return_routed_experts: Annotated[bool, RL | INFERENCE] = False
-    """The learner sends each token to [the experts that the sampler did](replay.md#an-moes-routes)."""
+    """The learner sends each token to [the experts that the sampler did](algorithms.md#an-moes-routes)."""
     model_dtype: Annotated[Dtype, SAMPLING | INFERENCE] = "auto"
     """The engine's weights and KV cache. `auto`: as `trainer.dtype`."""
     max_num_seqs: Annotated[Count, SAMPLING | INFERENCE] = 256

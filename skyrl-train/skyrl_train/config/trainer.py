@@ -36,8 +36,8 @@ PrefixSharing = Literal["auto", "flat", "forked", "plain"]
 
 class AsynchronyConfig(Section):
     mode: Literal["adaptive", "fixed", "april"] = "adaptive"
-    """How far sampling [runs ahead](async.md): as far as the measured staleness allows, always `max_staleness` batches,
-    or by `oversampling`."""
+    """How far sampling [runs ahead](training.md#asynchronous-training): as far as the measured staleness allows,
+    always `max_staleness` batches, or by `oversampling`."""
     target: Annotated[Positive, Field(le=1)] = 0.15
     """The staleness score that `adaptive` aims at."""
     ceiling: Annotated[Positive, Field(le=1)] = 0.2
@@ -149,7 +149,8 @@ class RefConfig(Parallelism):
 
 class TeacherSource(Section):
     model: Text | None = None
-    """The model to [distil](distillation.md): a Hugging Face name or a folder, with the policy's vocabulary."""
+    """The model to [distil](supervised.md#distillation): a Hugging Face name or a folder, with the policy's
+    vocabulary."""
     server_url: Text | None = None
     """An engine that serves that model, such as `http://127.0.0.1:8001`. Unset: the run loads it."""
 
@@ -193,7 +194,7 @@ class CriticConfig(Parallelism):
 
 class VisionConfig(Section):
     train_tower: bool = False
-    """Train the policy's vision tower too. A frozen one encodes each [picture](pictures.md) only once."""
+    """Train the policy's vision tower too. A frozen one encodes each [picture](models.md#pictures) only once."""
     processor_kwargs: dict[str, Any] = {}
     """Options for the model's processor, such as `{do_image_splitting: false}`."""
     cache_gb: NonNegative = 4.0
@@ -255,7 +256,7 @@ class TrainerConfig(AsyncKeys):
     on a CPU or 16,384 on a GPU always is, unless `max_tokens_per_micro_batch` holds it. Left unset, it is turned on
     for a GPU that has no room otherwise."""
     prefix_sharing: Annotated[PrefixSharing, EVERY_RUN | INFERENCE | TRAINER] = "auto"
-    """The fastest [way](model-families.md#three-ways) that the learner and the native engine may take, if it is exact
+    """The fastest [way](models.md#three-ways) that the learner and the native engine may take, if it is exact
     for the model. `auto` is `flat`, with our own layers where they equal the model's."""
     max_prompt_length: Annotated[Count | None, EVERY_RUN] = None
     """Rows whose prompt has more tokens are left out, with a warning. For `sft` and `dpo` the replies count too."""

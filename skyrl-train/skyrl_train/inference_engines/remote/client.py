@@ -162,10 +162,10 @@ class Client(Receiver, ABC):
     def _check_traces(self, part: Part, traces: Traces, prompt_length: int) -> None:
         sets = part.support or ()
         if traces.support and (len(sets) != len(part.ids) or not all(map(operator.contains, sets, part.ids))):
-            raise Refusal("did not send the set that each token was drawn from; see docs/replay.md")
+            raise Refusal("did not send the set that each token was drawn from; see docs/algorithms.md#replay")
         shape = (prompt_length + len(part.ids) - 1, *self._terms.route_shape)
         if traces.routes and (found := getattr(part.routes, "shape", None)) != shape:
-            raise Refusal(f"sent routes of the shape {found}, not {shape}; see docs/replay.md")
+            raise Refusal(f"sent routes of the shape {found}, not {shape}; see docs/algorithms.md#replay")
 
     async def score(self, path: TokenSequence, temperature: float) -> list[float]:
         """The logprobs of a sequence's targets."""
