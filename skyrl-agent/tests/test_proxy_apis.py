@@ -229,7 +229,7 @@ async def test_litellm_moves_the_thinking_and_goes_on_from_the_exact_ids(start, 
     import litellm
 
     proxy = await start(reply)
-    to = {"model": "openai/any", "api_base": f"{proxy.url}/one/v1", "api_key": "any"}
+    to = {"model": "openai/any", "api_base": f"{proxy.url}/one/v1", "api_key": "any"}  # pragma: allowlist secret
     said = (await asyncio.to_thread(litellm.completion, messages=[user("Go.")], **to)).choices[0].message
     assert (said.reasoning_content, said.content) == ("Hm.", "Yes.")
     await asyncio.to_thread(litellm.completion, messages=[user("Go."), said.model_dump(), user("More.")], **to)

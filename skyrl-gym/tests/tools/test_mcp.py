@@ -33,7 +33,7 @@ from skyrl_gym.tools.core import ToolFailure
 pytestmark = pytest.mark.timeout(180)
 
 SERVER = str(Path(__file__).with_name("mcp_server.py"))
-SECRET = "sk-7c1f9e"
+SECRET = "sk-7c1f9e"  # pragma: allowlist secret
 
 # Only `step` gets the short deadline, since a loaded machine may take any time to start a server.
 IMPATIENT = """
