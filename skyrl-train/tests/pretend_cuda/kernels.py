@@ -52,7 +52,8 @@ def attend_in_parts(query, cache, slots, bounds, parts, window, cap):
         key, value = seen.repeat_interleave(query.shape[1] // cache.shape[2], 2).permute(1, 2, 0, 3)
         scores = query[row, :, None].float() @ key.mT * query.shape[2] ** -0.5
         scores = cap * torch.tanh(scores / cap) if cap else scores
-        outs[row, 0], lses[row, 0] = (scores.softmax(-1) @ value)[:, 0], scores.logsumexp(-1)[:, 0]
+        shares = scores.softmax(-1).to(cache.dtype).float()  # the kernel rounds them too, for its second product
+        outs[row, 0], lses[row, 0] = (shares @ value)[:, 0], scores.logsumexp(-1)[:, 0]
     return outs, lses
 
 
