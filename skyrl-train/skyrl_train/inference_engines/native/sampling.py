@@ -43,7 +43,7 @@ def draw(
     def sent(values: Sequence[float], dtype: torch.dtype) -> Tensor:
         return torch.tensor(values, dtype=dtype).to(logits.device, non_blocking=True)
 
-    order, pairs, supports = [], [], {}
+    order, pairs, supports = list[int](), list[Tensor](), dict[int, NDArray[np.int32]]()
     for (temperature, top_k, top_p, has_support, is_forced), indices in alike.items():
         picked, order = [rows[index] for index in indices], order + indices
         scaled = logits if picked == list(range(len(logits))) else logits[sent(picked, torch.int64)]
