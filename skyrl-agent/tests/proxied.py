@@ -3,9 +3,7 @@
 import contextlib
 from dataclasses import dataclass
 
-import anthropic
 import httpx
-import openai
 import pytest
 from scripted import CHATML, Scripted, ids_of, tokenizer
 
@@ -35,9 +33,13 @@ class Proxy:
     episodes: Episodes
 
     def openai(self, episode="one", key="any"):
+        import openai
+
         return openai.AsyncOpenAI(base_url=f"{self.url}/{episode}/v1", api_key=key, max_retries=0)
 
     def anthropic(self, episode="one", key="any"):
+        import anthropic  # here, since verl's environment has only this package's own dependencies
+
         return anthropic.AsyncAnthropic(base_url=f"{self.url}/{episode}", api_key=key, max_retries=0)
 
     async def ask(self, *messages, episode="one", key="any", **options):

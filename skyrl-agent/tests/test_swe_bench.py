@@ -88,7 +88,8 @@ async def test_an_environment_in_which_no_test_runs_is_a_failure_and_no_zero(tas
 
 async def test_a_required_test_that_this_checkout_lacks_is_a_failure_and_no_zero(task, clone):
     row = {**clone[1], "PASS_TO_PASS": ["test_renamed (tests.test_sums.Sums)"]}
-    row["test_patch"] = row["test_patch"].replace("assert add(2, 3) == 5", "assert not print('first' + 'x' * 9000)")
+    at_the_end = "__import__('atexit').register(print, 'first' + 'x' * 9000)"  # not amid the runner's own lines
+    row["test_patch"] = row["test_patch"].replace("assert add(2, 3) == 5", at_the_end)
     result = await play(task, FIX, "Done.", row=row)
     assert "shows 50% of its required tests; missing: test_renamed (tests" in result.trajectory.failure.message
     assert "first" + "x" * 9000 in result.log
