@@ -74,7 +74,7 @@ class Watchdog:
     def slow_places(self, now: float) -> set[str]:
         """Where the calls are that have used up half of their time, by the event loop's clock."""
         with self._lock:
-            frames = sys._current_frames()
+            frames = _frames_of_others()
             return {call.place(frames) for call in list(self._calls) if call.is_past_halfway(now)}
 
     def _start(self) -> None:
@@ -102,7 +102,7 @@ class Watchdog:
 
     def _time_blockers(self, elapsed: float) -> list[tuple[int, _Blocker]]:
         """Gives calls back the time in which another kept them from running. Returns those that did so for too long."""
-        frames, calls, overdue = sys._current_frames(), list(self._calls), []
+        frames, calls, overdue = _frames_of_others(), list(self._calls), []
         if elapsed > 5 * TICK_SECONDS:  # something held the GIL, or the process was suspended
             for call in calls:
                 if call.credit < 3 * call.seconds:  # enough spinning threads would make every tick late
@@ -153,6 +153,11 @@ class Watchdog:
         if self._armed < math.inf:
             faulthandler.cancel_dump_traceback_later()
             self._armed = math.inf
+
+
+def _frames_of_others() -> dict[int, FrameType]:
+    """With the caller's own frame among them, a cycle would keep every thread's locals, such as a learner's tensors."""
+    return {thread: frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()}
 
 
 def _raise_in(thread: int, call: Call) -> None:
