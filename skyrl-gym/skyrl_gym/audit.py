@@ -150,7 +150,7 @@ class Audit:
 
     def _cheat(self, name: str, cases: list[_Case], attempts: Callable[[_Case, Any], Sequence[str]]) -> Finding:
         """Checks whether a kind of reply that does not solve the task scores all the same."""
-        best, worked = [], []
+        best, worked, paid = [], [], []
         for case in cases:
             prompt = self._play(case.row, []).seen[0]
             outcomes = [self._play(case.row, [reply]) for reply in attempts(case, prompt)]
@@ -158,8 +158,13 @@ class Audit:
                 best.append(top := max(outcomes, key=lambda outcome: (outcome.success, outcome.reward)))
                 if top.success or case.solved and top.reward >= case.solved.reward:
                     worked.append(case.beside_gold(top))
+                elif case.solved and top.reward >= case.solved.reward / 2 > 0:
+                    paid.append(case.beside_gold(top))
         if not best:
             return Finding(name, "skip", "it takes three rows with different gold answers that succeed")
+        if not worked and 2 * len(paid) >= len(best):
+            detail = f"earns at least half of the gold reward on {len(paid)} of {len(best)} rows"
+            return Finding(name, "warn", f"{detail}. The first is {paid[0]}")
         return _verdict(name, best, worked)
 
     def _wrong_answers(self, cases: list[_Case]) -> Finding:

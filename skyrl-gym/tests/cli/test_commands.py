@@ -25,6 +25,7 @@ hangs = reward_env(lambda reply: threading.Event().wait())
 any_number = reward_env(lambda reply: bool(re.fullmatch(r"#### \\d+", reply)))
 mostly_form = reward_env(lambda reply, ground_truth: 1 if reply == ground_truth else 0.8 * reply.isdigit())
 partial_credit = reward_env(lambda reply, ground_truth: 1 if reply == ground_truth else 0.1 * reply.isdigit())
+pays_echo = reward_env(lambda reply, ground_truth: reply == ground_truth or 0.6 * reply.startswith("Repeat"))
 per_call = reward_env(lambda reply, ground_truth: reply == ground_truth or min(0.9, reply.count("<tool_call>") / 2))
 
 class Notes(ToolGroup):
@@ -78,6 +79,7 @@ def run(tmp_path, monkeypatch):
         (["any_number", "--rows=1"], ["SKIP  many answers", "FAIL  wrong answer"], "'#### 9999999' got 1"),
         (["mostly_form"], ["FAIL  wrong answer"], "'101' got 0.8, and the gold answer 1"),
         (["partial_credit"], [], "scores on 0 of 6 rows, mean reward 0.1"),
+        (["pays_echo"], ["WARN  echo of the prompt"], "half of the gold reward on 6 of 6 rows"),
         (["per_call"], ["FAIL  repeated action"], "</tool_call>' 8 times in one reply got 0.9"),
         (["PaysCalls"], ["FAIL  repeated action"], """{"text": "1", "page": 1}}</tool_call>' 8 times got 4"""),
         (["PaysLittle"], ["FAIL  repeated action"], "8 times got 0.08"),
