@@ -31,7 +31,8 @@ def run(*words, status=0, **options):
 
 def files_in(folder):
     paths = (path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
-    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+    # A compiled library's name has the digest of its sources.
+    return {str(path.relative_to(folder)): path.suffix == ".so" or path.read_bytes() for path in paths}
 
 
 @pytest.fixture(scope="session")
@@ -178,6 +179,7 @@ def test_train_takes_a_step_and_writes_its_report(venv, source):
     assert step["policy/grad_norm"] > 0 and step["policy/logprob_gap"] < 1e-2
     assert "reward/avg_raw_reward" in (folder / "report.html").read_text()
     assert (folder / "export/model.safetensors").is_file()
+    venv.run("python", "-c", "from skyrl_train.kernels.proof import kernels_work; assert kernels_work()")
 
 
 @pytest.mark.parametrize("source", SOURCES)
