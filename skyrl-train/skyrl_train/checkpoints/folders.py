@@ -24,7 +24,7 @@ HOUSEKEEPING = re.compile(
     r"data\.val_data"
     r"|trainer\.(output_dir|epochs|max_training_steps|eval_.*|ckpt_.*|max_ckpts_to_keep|resume_mode|logprob_gap\..*"
     r"|device|max_tokens_per_micro_batch|gradient_checkpointing|hf_save_interval|export_path|logger|project_name"
-    r"|stall_seconds|max_episodes_gb|max_failure_rate|gpu_memory_gb|check_memory|prefix_sharing"
+    r"|stall_seconds|max_episodes_gb|max_failure_rate|gpu_memory_gb|check_memory|prefix_sharing|kept_products_gb"
     r"|teacher\.server_url|tinker\..*|strategy|placement\..*|remote_ckpt_path|\w+\.((fsdp|megatron)_config\..*|\w+_parallel_size))"
     rf"|generator\.({'|'.join(EngineKeys.model_fields.keys() - {'backend'})})(\..*)?"
     r"|generator\.(eval_.*|.*_timeout|env_(workers|memory_gb)|max_num_seqs|kv_cache_tokens)"

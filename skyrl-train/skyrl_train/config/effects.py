@@ -151,6 +151,9 @@ def _idle_keys(config: SkyRLConfig, command: Command) -> Iterator[tuple[str, str
         yield (
             r"generator\.(engine_timeout|weight_sync_(bucket_mb|timeout))|trainer\.placement\.start_timeout"
         ), "the learner and the engine are in this process"
+    spread = trainer.sharding is not None or trainer.strategy == "tinker" or not in_process(config)
+    if spread or trainer.max_staleness or trainer.device == "cuda" or trainer.dtype == "bfloat16":
+        yield r"trainer\.kept_products_gb", "the run is not synchronous, in one process and in float32 on a CPU"
     if config.generator.quantization:
         yield r"generator\.weight_sync_check", "a quantized engine's weights have other digests than the learner's"
     if trainer.sharding is None:

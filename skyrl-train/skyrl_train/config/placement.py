@@ -47,7 +47,8 @@ class PlacementConfig(Section):
     teacher_num_nodes: Annotated[Count, RL] = 1
     """The teachers' nodes."""
     colocate_all: Annotated[bool | None, RL | DPO] = None
-    """Learners and engines take turns on the same devices. Unset: if training is synchronous and they are as many."""
+    """Learners and engines take turns on the same devices. Unset: they do if training is synchronous, and the
+    engines take as many devices as the policy."""
     num_env_workers: Annotated[Whole, RL] = 0
     """Ray actors that play the episodes, each with its own `generator.env_workers`. 0: this process plays them."""
     cpus_per_worker: Annotated[Positive, TRAINING] = 1.0

@@ -241,7 +241,7 @@ class TrainerConfig(AsyncKeys):
     epochs: Annotated[Count | None, TRAINING] = None
     """Passes over the data. Unset: one, or as many as `max_training_steps` takes."""
     max_training_steps: Annotated[Count | None, TRAINING] = None
-    """The run ends after this many batches."""
+    """The run ends after this many batches, or after `epochs` if that is set and comes first."""
     train_batch_size: Annotated[Count, TRAINING | SYNTHESIZE] = 8
     """Prompts a step. An epoch's last batch may be smaller."""
     policy_mini_batch_size: Annotated[Count | None, RL] = None
@@ -258,6 +258,9 @@ class TrainerConfig(AsyncKeys):
     prefix_sharing: Annotated[PrefixSharing, EVERY_RUN | INFERENCE | TRAINER] = "auto"
     """The fastest [way](models.md#three-ways) that the learner and the native engine may take, if it is exact
     for the model. `auto` is `flat`, with our own layers where they equal the model's."""
+    kept_products_gb: Annotated[NonNegative | None, RL] = None
+    """Memory in which the sampler [keeps its matrix products](models.md#on-a-cpu) for the learner, in a synchronous
+    run in one process, in float32 on a CPU. 0 keeps none. Unset: 1.5, or a tenth of the machine's if that is less."""
     max_prompt_length: Annotated[Count | None, EVERY_RUN] = None
     """Rows whose prompt has more tokens are left out, with a warning. For `sft` and `dpo` the replies count too."""
     device: Annotated[Literal["auto", "cpu", "cuda"], EVERY_RUN | INFERENCE | TRAINER] = "auto"

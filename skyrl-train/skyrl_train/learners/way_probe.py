@@ -18,6 +18,7 @@ from skyrl_train.error import ModelError, TrainingError, first_line
 from skyrl_train.learners.sharding import MicroBatch, Sharding
 from skyrl_train.learners.ways import TreeRunner, Way
 from skyrl_train.models import calls, head
+from skyrl_train.models.fused_layers import can_compile, fusable_layers, uncompiled
 from skyrl_train.models.layers import equal_layers, layers_of
 from skyrl_train.models.sight import Shown, Sight
 from skyrl_train.models.twin import Twins, probing, twins_of
@@ -41,14 +42,15 @@ _SLOPES = torch.arange(sum(len(path.targets) for path in _PATHS)).sin()  # of th
 
 def choose_way(config: Any, limit: PrefixSharing = "auto") -> Way:
     """The fastest exact way for a model that is no faster than `limit`. Refuses a model that is not causal."""
-    if (way := _choose(twins_of(config), limit)) is None:
+    fuses = limit == "auto" and can_compile("cuda" if torch.cuda.is_available() else "cpu")
+    if (way := _choose(twins_of(config), limit, fuses)) is None:
         name = config.name_or_path or config.model_type
         raise ModelError(f"cannot train '{name}': it is no causal language model, since a token sees those after it")
     return way
 
 
 @functools.cache
-def _choose(twins: Twins, limit: PrefixSharing) -> Way | None:
+def _choose(twins: Twins, limit: PrefixSharing, fuses: bool) -> Way | None:
     with probing(twins):
         try:
             twin = twins[0]
@@ -66,10 +68,18 @@ def _choose(twins: Twins, limit: PrefixSharing) -> Way | None:
             if (fault := twins.fault(functools.partial(_differs, way, stock))) is None:
                 recomputes = twins.fault(functools.partial(_differs, replace(way, recomputes=True), stock)) is None
                 reasons.pop(way.name, None)
-                return replace(way, recomputes=recomputes, reasons=tuple(reasons.values()))
+                way = replace(way, recomputes=recomputes, reasons=tuple(reasons.values()))
+                return _with_fused_layers(way, twins, stock) if fuses else way
             reasons.setdefault(way.name, f"not {way.name}: {fault}")
         reasons.pop("plain")
         return Way(reasons=tuple(reasons.values()))
+
+
+def _with_fused_layers(way: Way, twins: Twins, stock: Any) -> Way:
+    fused = replace(way, fused=fusable_layers(twins[0]))
+    if fused.fused and (fault := twins.fault(functools.partial(_differs, fused, stock))):
+        return replace(way, reasons=(*way.reasons, f"its layers are not compiled: {fault}"))
+    return fused
 
 
 def _candidates(base: Way, limit: PrefixSharing) -> Iterator[Way]:
@@ -95,7 +105,7 @@ def _differs(way: Way, stock: Any, twin: Any) -> str | None:
 
     twin.zero_grad()
     try:
-        runner = TreeRunner(twin, way, Sharding(torch.device("cpu")), torch.float32, "runs")
+        runner = TreeRunner(twin, way, Sharding(torch.device("cpu")), torch.float32, "runs", run_fused=uncompiled)
         runner.run(tree, finish, recompute=way.recomputes)
     finally:
         calls.use_attention(twin, "eager")

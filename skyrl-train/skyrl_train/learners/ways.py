@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from skyrl_train.learners.sharding import MicroBatch, Sharding
-from skyrl_train.models import calls, head, states
+from skyrl_train.models import calls, fused_layers, head, states
 from skyrl_train.models.layers import LayerKind, use_our_layers
 from skyrl_train.models.router_loss import Routes, recorded_routes
 from skyrl_train.models.routes import replaying
@@ -38,6 +38,7 @@ class Way:
     head_scale: float | None = None  # None: the head is not just a product, so the model computes its own logits
     head_cap: float | None = None
     layers: frozenset[LayerKind] = frozenset()  # those that ours replace
+    fused: frozenset[fused_layers.FusedKind] = frozenset()  # those that a GPU runs compiled
     recomputes: bool = False  # whether activation checkpointing works
     reasons: tuple[str, ...] = ()  # why it is no faster way
 
@@ -74,16 +75,26 @@ class TreeRunner:
         *,
         logits: bool = True,
         sight: Sight | None = None,
+        run_fused: fused_layers.Run | None = None,
     ) -> None:
-        """Without `logits`, the caller has a head of its own and always gets hidden states."""
+        """Without `logits`, the caller has a head of its own and always gets hidden states.
+
+        With `run_fused`, the way's fused layers are used on any device, and run by that instead of the compiler.
+        """
         self._model, self._way, self._sharding, self._dtype, self._kernel = model, way, sharding, dtype, kernel
         self._sight = sight or Sight(None, model, sharding.device, dtype)
         self._own_logits = logits and way.head_scale is None
         self._head_gradient: list[Tensor] = []  # one for all of a tree's stems, which wait for their backward pass
         calls.use_attention(model, TREE_ATTENTION if way.name == "flat" else way.attention)
         use_our_layers(model, way.layers)
+        fused = way.fused if run_fused or fused_layers.can_compile(sharding.device.type) else frozenset()
+        self._fused = fused_layers.FusedLayers(model, fused, run_fused or fused_layers.COMPILER)
 
     def run(self, tree: Tree, finish: Finish, *, recompute: bool = False, routes: bool = False) -> None:
+        with self._fused.in_use():
+            self._run(tree, finish, recompute, routes)
+
+    def _run(self, tree: Tree, finish: Finish, recompute: bool, routes: bool) -> None:
         def call(batch: MicroBatch, **keywords: Any) -> tuple[Tensor | None, Any]:
             caches = []
 
@@ -115,7 +126,7 @@ class TreeRunner:
         if (scale := self._way.head_scale) is None:
             return features, None, edges
         hidden = features if scale == 1 else features * scale
-        return hidden.to(self._dtype), self._model.get_output_embeddings().weight.to(self._dtype), edges
+        return hidden.to(self._dtype), self._model.get_output_embeddings().weight, edges
 
     def _run_forked(self, tree: Tree, call: Callable[..., tuple[Tensor | None, Any]]) -> None:
         stem_calls, leaf_calls = fork_calls(tree, share=self._way.name == "forked")

@@ -1,5 +1,6 @@
 """Estimates the memory that a micro-batch's activations take.
 
+It counts for uncompiled layers, which keep more than compiled ones, since a run may have to fall back on them.
 tests/gpu/test_memory.py holds it to what the learner really keeps.
 """
 

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from skyrl_train.models.matmul import product_dtype
+
 MASKED_QUERIES = 256  # at a time, for `masked_attention`
 # Dropout is among them: the learner must compute what the sampler did.
 _NO_EFFECT = ("dropout", "position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep")
@@ -42,8 +44,7 @@ def of_one_size(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
 
     Under autocast, the rotation leaves queries and keys in float32.
     """
-    device, size = query.device.type, max(query.shape[-1], value.shape[-1])
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    dtype, size = product_dtype(value), max(query.shape[-1], value.shape[-1])
     parts = [part.to(dtype) for part in (query, key, value)]
     return [part if part.shape[-1] == size else F.pad(part, (0, size - part.shape[-1])) for part in parts]
 

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -56,6 +57,8 @@ def flex_works(device: torch.device, dtype: torch.dtype, head_size: int) -> bool
     It needs Triton, a C compiler, a recent GPU and heads of at least 16, so the sure way to know is to try.
     """
     try:
+        if os.environ.get("TORCHDYNAMO_DISABLE") == "1":  # under which it would run, with a dense mask
+            raise RuntimeError("TORCHDYNAMO_DISABLE is set")
         with torch.enable_grad():
             parts = [torch.zeros(1, 2, 3, head_size, dtype=dtype, device=device, requires_grad=True) for _ in range(3)]
             query, key, value = parts

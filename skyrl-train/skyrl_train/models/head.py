@@ -9,7 +9,9 @@ import torch
 from jaxtyping import Float, Int64
 from torch import Tensor
 
-from skyrl_train.models.matmul import linear, weight_gradient
+from skyrl_train.kernels import operations
+from skyrl_train.kernels.proof import takes
+from skyrl_train.models.matmul import held_gradient, linear, weight_gradient
 from skyrl_train.packing import Support
 
 OUTSIDE = -1e30  # a logit outside the support; an infinite one would make `0 * logprob` NaN
@@ -47,13 +49,13 @@ class Teacher:
 def score(hidden: Tensor, weight: Tensor | None, edges: Edges) -> tuple[Tensor, Tensor]:
     """Each edge's logprob, and the entropy of the distribution that it was drawn from.
 
-    Without a `weight`, `hidden` holds the logits already.
+    The `weight` is cast to the type of `hidden`. Without one, `hidden` holds the logits already.
     """
     if not len(hidden):
         return hidden.new_zeros(0, dtype=torch.float32), hidden.new_zeros(0, dtype=torch.float32)
     if edges.support is not None:
         hidden, edges = hidden[edges.rows], _row_each(edges)
-    chunks = [(chunk.logprobs, chunk.entropies) for chunk in _chunks(hidden, weight, edges)]
+    chunks = [(chunk.logprobs, chunk.entropies) for chunk in _chunks(hidden, _cast(weight, hidden), edges)]
     return torch.cat([logprobs for logprobs, _ in chunks]), torch.cat([entropies for _, entropies in chunks])
 
 
@@ -69,6 +71,10 @@ def score_with_loss(
     return _HeadLoss.apply(hidden, weight, edges, loss, teacher)
 
 
+def _cast(weight: Tensor | None, hidden: Tensor) -> Tensor | None:
+    return None if weight is None else weight.to(hidden.dtype)
+
+
 def _row_each(edges: Edges) -> Edges:
     """Gives each edge a row of its own, since two that leave one node may have been drawn from different sets."""
     return replace(edges, rows=torch.arange(len(edges.rows), device=edges.rows.device))
@@ -82,7 +88,7 @@ class _Chunk:
     columns: Tensor | None  # the ids that are in any of its supports; None: all
     labels: Tensor  # counted in those columns
     probs: Float[Tensor, "rows columns"]
-    p_log_p: Float[Tensor, "rows columns"]
+    p_log_p: Float[Tensor, "rows columns"] | None  # if it was worked out on the way
     logprobs: Float[Tensor, " edges"]
     entropies: Float[Tensor, " edges"]
     cap_slopes: Float[Tensor, "rows columns"] | None  # of the capped logits, by those before the cap
@@ -101,6 +107,12 @@ def _chunks(hidden: Tensor, weight: Tensor | None, edges: Edges, teacher: Teache
             columns, outside = _columns(edges.support.take(np.arange(span.start, span.stop)), hidden.device)
             labels = torch.searchsorted(columns, labels.contiguous())
         logits, cap_slopes = _logits(hidden[rows], weight, columns, edges.cap)
+        if outside is None and teacher is None and takes(logits):
+            chosen = (logits if edges.temperature == 1 else logits.div_(edges.temperature))[edge_rows, labels]
+            top, log_total, entropies = (each[edge_rows] for each in operations.softmax_(logits))
+            chosen = chosen - top - log_total
+            yield _Chunk(rows, span, edge_rows, columns, labels, logits, None, chosen, entropies, cap_slopes, None)
+            continue
         logprobs = _log_softmax(logits, edges.temperature, outside)
         probs, p_log_ratio = torch.exp(logprobs, out=logits), None
         if teacher is not None:
@@ -154,9 +166,12 @@ def _logit_gradient(chunk: _Chunk, slopes: Tensor, entropy_slopes: Tensor | None
     of_probs = by_row(slopes if entropy_slopes is None else slopes + entropy_slopes * chunk.entropies)
     if kl_slopes is not None and chunk.p_log_ratio is not None:
         of_probs += by_row(kl_slopes) * chunk.p_log_ratio.sum(-1, keepdim=True)
+    p_log_p = chunk.p_log_p
+    if entropy_slopes is not None and p_log_p is None:
+        p_log_p = torch.xlogy(chunk.probs, chunk.probs)
     grad = chunk.probs.mul_(-of_probs)
-    if entropy_slopes is not None:
-        grad.addcmul_(chunk.p_log_p, -by_row(entropy_slopes))
+    if entropy_slopes is not None and p_log_p is not None:
+        grad.addcmul_(p_log_p, -by_row(entropy_slopes))
     if kl_slopes is not None and chunk.p_log_ratio is not None:
         grad.addcmul_(chunk.p_log_ratio, by_row(kl_slopes))
     grad.view(-1).index_add_(0, chunk.edge_rows * grad.shape[1] + chunk.labels, slopes)
@@ -180,6 +195,9 @@ class _HeadLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor | None, edges: Edges, loss: ChunkLoss, teacher: Teacher | None
     ) -> tuple[Tensor, ...]:
         grad_hidden, grad_weight = torch.empty_like(hidden), edges.pending.pop() if edges.pending else None
+        ctx.in_place = weight is not None and (held := held_gradient(weight)) is not None
+        grad_weight = held if ctx.in_place else grad_weight
+        weight = _cast(weight, hidden)  # here, or autograd would round the gradient to that type and back
         total, logprobs, entropies = hidden.new_zeros((), dtype=torch.float32), [], []
         for chunk in _chunks(hidden, weight, edges, teacher):
             with torch.enable_grad():
@@ -203,7 +221,7 @@ class _HeadLoss(torch.autograd.Function):
                 grad_weight = torch.zeros_like(weight, dtype=torch.float32) if grad_weight is None else grad_weight
                 grad_weight.index_add_(0, chunk.columns, weight_gradient(grad, hidden[chunk.rows]).float())
         ctx.grad_hidden, ctx.pending = grad_hidden, edges.pending
-        if grad_weight is not None:
+        if grad_weight is not None and not ctx.in_place:
             ctx.shape = grad_weight.shape
             edges.pending.append(grad_weight)
         scores = torch.cat(logprobs), torch.cat(entropies)
@@ -214,6 +232,9 @@ class _HeadLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_weight = ctx.grad_hidden.mul_(grad), None
         del ctx.grad_hidden  # it is scaled in place, so a second backward pass must fail
-        if ctx.needs_input_grad[1]:  # zeros if another call took it, since ranks must agree on what has a gradient
+        if ctx.in_place and grad != 1:
+            raise ValueError("the head's gradient has been added in place, so its loss cannot be scaled")
+        if ctx.needs_input_grad[1] and not ctx.in_place:
+            # Zeros if another call took it, since ranks must agree on what has a gradient.
             grad_weight = ctx.pending.pop().mul_(grad) if ctx.pending else grad.new_zeros(ctx.shape)
         return grad_hidden, grad_weight, None, None, None

@@ -13,8 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from skyrl_train.kernels import operations
+from skyrl_train.kernels.proof import takes
 from skyrl_train.models.anatomy import blocks
-from skyrl_train.models.matmul import FastLinear, linear, weight_gradient
+from skyrl_train.models.matmul import FastLinear, Multiply, gradient_for_autograd, linear, product_dtype
 
 type LayerKind = tuple[str, type]  # its name in a block, and its class
 
@@ -67,13 +69,15 @@ def inverse_rms(x: Tensor, eps: float) -> Tensor:
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = inverse_rms(x, eps)
+        scale, ctx.eps = None if takes(x, weight) else inverse_rms(x, eps), eps
         ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight)
+        return operations.rms_norm(x, weight, eps) if scale is None else (x * scale).mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, scale = ctx.saved_tensors
+        if scale is None:
+            return *operations.rms_norm_backward(grad, x, weight, ctx.eps), None
         products = grad * x
         grad_weight = scale.flatten() @ products.flatten(0, -2) if ctx.needs_input_grad[1] else None
         along_x = (products @ weight)[..., None] * scale.square() / -x.shape[-1]
@@ -81,23 +85,37 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def _gated_mlp(layer: Any, x: Tensor) -> Tensor:
+    x = x.to(product_dtype(x)) if x.is_cpu and type(layer.gate_proj) is FastLinear else x  # once for both
     gate, up, down = layer.gate_proj(x), layer.up_proj(x), layer.down_proj
     if type(down) is FastLinear and down.bias is None:  # not so under LoRA
-        return _GatedDown.apply(gate, up, down.weight.to(gate.dtype))
+        return _GatedDown.apply(gate, up, down.weight, down.multiply)
     return down(F.silu(gate) * up)
 
 
 class _GatedDown(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up, weight)
-        return linear(F.silu(gate).mul_(up), weight)
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, multiply: Multiply) -> Tensor:
+        ctx.save_for_backward(gate, up, weight, cast := weight.to(gate.dtype))
+        return multiply(swiglu(gate, up), cast, None)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gate, up, weight = ctx.saved_tensors
-        activated, grad = F.silu(gate), grad.flatten(0, -2)
-        grad_weight = weight_gradient(grad, (activated * up).flatten(0, -2)) if ctx.needs_input_grad[2] else None
-        grad_product = linear(grad, weight.T).view(gate.shape)
-        grad_up = activated.mul_(grad_product)
-        return torch.ops.aten.silu_backward(grad_product.mul_(up), gate), grad_up, grad_weight
+        gate, up, weight, cast = ctx.saved_tensors
+        grad = grad.flatten(0, -2)
+        grad_gate, grad_up, product = _swiglu_backward(linear(grad, cast.T).view(gate.shape), gate, up)
+        grad_weight = gradient_for_autograd(weight, grad, product.flatten(0, -2)) if ctx.needs_input_grad[2] else None
+        return grad_gate, grad_up, grad_weight, None
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """`silu(gate) * up`, outside autograd."""
+    return operations.swiglu(gate, up) if takes(gate, up, or_bfloat16=True) else F.silu(gate).mul_(up)
+
+
+def _swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+    """The gradients of `gate` and `up`, and `swiglu` of them again. It overwrites `grad`."""
+    if takes(grad, gate, up, or_bfloat16=True):
+        return *operations.swiglu_backward_(grad, gate, up), grad
+    activated = F.silu(gate)
+    grad_up = activated * grad
+    return torch.ops.aten.silu_backward(grad.mul_(up), gate), grad_up, activated.mul_(up)

@@ -146,7 +146,10 @@ def _read_config(path: str, key: str) -> PreTrainedConfig:
 
 def _read_tokenizer(path: str, **options: Any) -> Any:
     try:
-        return AutoTokenizer.from_pretrained(path, trust_remote_code=False, **options)
+        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False, **options)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # which transformers makes up when it finds no files
+            raise ValueError("it has no vocabulary; the model needs its tokenizer.json and tokenizer_config.json")
+        return tokenizer
     except Exception as error:
         raise ModelError(f"cannot load the tokenizer of '{path}': {first_line(error)}") from error
 

@@ -13,6 +13,8 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from skyrl_train.kernels import operations
+from skyrl_train.kernels.proof import takes
 from skyrl_train.models.attention import MASKED_QUERIES, AttentionOptions, masked_attention, of_one_size
 from skyrl_train.models.flex_attention import attend_by_blocks, block_mask, flex_works
 from skyrl_train.packing import Segment
@@ -49,6 +51,8 @@ class TreeLayout:
         self._chunks: dict[int | None, list[tuple[slice, Tensor]]] = {}  # by window
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Float[Tensor, "1 heads nodes dim"]:
+        if self._kernel == "runs" and takes(query, key, value, or_bfloat16=True):
+            return _CompiledAttention.apply(query, key, value, self._run_table, scale)
         if self._kernel == "runs":
             return _AttentionByRuns.apply(query, key, value, self.runs, scale)
         if self._kernel == "flex":
@@ -74,9 +78,13 @@ class TreeLayout:
         return torch.cat([keeping_nothing(*chunk, part, key, value) for chunk, part in chunks], 2)
 
     @functools.cached_property
+    def _run_table(self) -> Tensor:
+        return torch.tensor(self.runs)
+
+    @functools.cached_property
     def _ends_and_depths(self) -> tuple[Tensor, Tensor]:
         """For each node, where its subtree ends and how many ancestors it has."""
-        starts, stops, run_ends = torch.tensor(self.runs).T
+        starts, stops, run_ends = self._run_table.T
         ends = run_ends.repeat_interleave(stops - starts)
         closed = ends.bincount().cumsum(0)[: len(ends)]  # the nodes before each whose subtrees it is not in
         return ends, torch.arange(len(ends)) - closed
@@ -120,8 +128,27 @@ def tree_attention(
 AttentionInterface.register(TREE_ATTENTION, tree_attention)
 
 
+class _CompiledAttention(torch.autograd.Function):
+    """Tree attention on a CPU, by our own kernel. That works in float32, which is faster than torch's in bfloat16."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, runs: Tensor, scale: float) -> Tensor:
+        query, key, value = (each.contiguous() for each in (query[0].transpose(0, 1), key[0], value[0]))
+        out, lse = operations.tree_attention(query.float(), key.float(), value.float(), runs, scale)
+        ctx.save_for_backward(runs, out := out.to(query.dtype), lse, query, key, value)
+        ctx.scale = scale
+        return out.transpose(0, 1)[None]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        runs, *saved = ctx.saved_tensors
+        grad, out, lse, query, key, value = (each.float() for each in (grad[0].transpose(0, 1), *saved))
+        query, key, value = operations.tree_attention_backward(grad, out, lse, query, key, value, runs, ctx.scale)
+        return query.transpose(0, 1)[None], key[None], value[None], None, None
+
+
 class _AttentionByRuns(torch.autograd.Function):
-    """Tree attention on a CPU, one run of nodes at a time. It needs no mask and copies no key.
+    """Tree attention on a CPU by torch's kernel, one run of nodes at a time. It needs no mask and copies no key.
 
     The nodes that see a run are one slice that starts with the run, so each run is one causal attention with more
     queries than keys. A node's parts are joined by their log-sum-exps, as flash attention joins its blocks (Dao et

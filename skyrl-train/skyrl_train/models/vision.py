@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -53,7 +54,13 @@ class Vision:
         self._weights_path, self._room = weights_path, cache_bytes
         self._layouts: dict[tuple[int, int], PictureLayout] = {}
         self._tower: Any = None
+        self._held: Mapping[str, Tensor] = {}  # a learner's frozen weights, for the tower to share
         self._encodings: OrderedDict[int, Encoding] = OrderedDict()  # in host memory, the least recently used first
+
+    def share_weights_of(self, model: Any) -> None:
+        """Lets the tower use those frozen weights of a whole model that are in the type and the place that it needs."""
+        frozen = {name: each for name, each in model.named_parameters() if not each.requires_grad}
+        self._held = weakref.WeakValueDictionary(frozen)
 
     def layout(self, token: PictureToken) -> PictureLayout:
         if token.picture.size not in self._layouts:
@@ -63,7 +70,7 @@ class Vision:
     def encode_frozen(self, token: PictureToken, device: torch.device, dtype: torch.dtype) -> Encoding:
         if (key := int(token)) not in self._encodings:
             if self._tower is None:
-                self._tower = _load_tower(self._weights_path(), self.config, device, dtype)
+                self._tower = _load_tower(self._weights_path(), self.config, device, dtype, self._held)
             with torch.no_grad(), calls.autocast(self._tower.device, self._tower.dtype):
                 self._encodings[key] = _each(Tensor.cpu, self.encode(self._tower, token, self._tower.device))
             self._room -= _bytes_of(self._encodings[key])
@@ -115,7 +122,7 @@ def _read_processor(path: str) -> Any:
         raise ModelError(f"cannot load the processor of '{path}': {first_line(error)}") from error
 
 
-def _load_tower(path: str, config: Any, device: torch.device, dtype: torch.dtype) -> Any:
+def _load_tower(path: str, config: Any, device: torch.device, dtype: torch.dtype, held: Mapping[str, Tensor]) -> Any:
     """The model without its language model and head, which are never read."""
     model = build_policy(config := with_trained_tower(config), torch.device("meta")).requires_grad_(False)
     make_tables(model, device)
@@ -123,7 +130,8 @@ def _load_tower(path: str, config: Any, device: torch.device, dtype: torch.dtype
     for name in [name for name, module in model.named_modules() if module in text]:
         model.set_submodule(name, nn.Module())
     blanks = model.state_dict()
-    weights = {name: stored.read(name, blank.shape) for name, blank in blanks.items()}
+    shared = {name: each.detach() for name, each in held.items() if each.dtype == dtype}
+    weights = {name: shared[name] if name in shared else stored.read(name, each.shape) for name, each in blanks.items()}
     moved = {name: each.to(device, dtype if each.is_floating_point() else None) for name, each in weights.items()}
     model.load_state_dict(moved, assign=True)
     calls.use_attention(model, "sdpa" if model._supports_sdpa else "eager")

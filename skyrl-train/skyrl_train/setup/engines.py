@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import psutil
 import torch
 
 from skyrl_train.cancellation import run_blocking
@@ -26,6 +27,7 @@ from skyrl_train.inference_engines.remote.router import Ended, Replica, Router
 from skyrl_train.inference_engines.remote.sglang import SglangClient
 from skyrl_train.inference_engines.remote.vllm import VllmClient
 from skyrl_train.models.anatomy import attention_heads
+from skyrl_train.models.kept_products import KeptProducts
 from skyrl_train.models.loading import skeleton
 from skyrl_train.models.lora import EXPERTS
 from skyrl_train.models.routes import route_shape
@@ -42,6 +44,7 @@ from skyrl_train.weight_sync.publisher import AdapterSync, BroadcastSync, DeltaS
 
 logger = logging.getLogger(__name__)
 
+KEPT_PRODUCTS_BYTES = 1.5e9
 DEFAULT_CUDA_HOME = "/usr/local/cuda"
 _SYNC, _QUANTIZED = "generator.weight_sync_backend", "generator.quantization"
 _SGLANG_REQUANTIZES = ("qwen2", "qwen3")  # the model types that its loader `flash_rl` takes
@@ -238,7 +241,24 @@ def build_native_engine(context: RunContext, learner: Any = None) -> NativeEngin
         ),
     )
     logger.info("the engine runs %s", engine.decoding)
+    if learner and context.model.vision is not None and strategy_of(context.config, 1) == "plain":
+        context.model.vision.share_weights_of(learner.model)
+    if learner and (size := room_for_products(context.config, context.device, context.hardware.dtype, engine.dtype)):
+        learner.kept = KeptProducts(learner.model, size)
+        engine.keep_products(learner.kept)
     return engine
+
+
+def room_for_products(
+    config: SkyRLConfig, device: torch.device, dtype: torch.dtype, engine_dtype: torch.dtype
+) -> float:
+    """The bytes in which the engine may keep its products for the learner. Zero if the run cannot use them."""
+    takes_turns = in_process(config) and strategy_of(config, 1) == "plain" and not config.trainer.max_staleness
+    if not (takes_turns and device.type == "cpu" and dtype == engine_dtype == torch.float32):
+        return 0
+    if (given := config.trainer.kept_products_gb) is not None:
+        return given * 1e9
+    return min(KEPT_PRODUCTS_BYTES, psutil.virtual_memory().total / 10)
 
 
 def shares_base(config: SkyRLConfig, dtype: torch.dtype, engine_dtype: torch.dtype) -> bool:

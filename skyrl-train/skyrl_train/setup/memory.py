@@ -17,12 +17,13 @@ from skyrl_train.inference_engines.native.kv_cache import kv_bytes_per_token
 from skyrl_train.learners.base import Execution
 from skyrl_train.models.activations import Activations
 from skyrl_train.models.anatomy import attention_heads, blocks
+from skyrl_train.models.kept_products import bytes_per_token
 from skyrl_train.models.loading import skeleton
 from skyrl_train.models.lora import adapter_parameters
 from skyrl_train.models.source import ModelSource
 from skyrl_train.placement.layout import ClusterLayout
 from skyrl_train.setup.context import Models, roles_of
-from skyrl_train.setup.engines import shares_base
+from skyrl_train.setup.engines import room_for_products, shares_base
 from skyrl_train.setup.learners import megatron_sizes, strategy_of
 
 RUNTIME_BYTES = 1.0e9  # Python with torch and transformers loaded, or a CUDA context
@@ -193,6 +194,10 @@ def _add_native(work: Workload, plan: MemoryPlan, device: DeviceMemory) -> None:
     token = kv_bytes_per_token(model, work.engine_dtype)
     if work.device.type == "cpu":  # there it grows with use
         own["engine's KV cache"] = token * min(work.kv_tokens, work.sampled)
+        if room := room_for_products(config, work.device, work.dtype, work.engine_dtype):
+            kept = work.sampled if config.generator.eval_sampling_params.temperature else work.batch
+            needed = kept * bytes_per_token(_skeleton(work.models["policy"]), nn.Linear)
+            device.held["products that the engine keeps for the learner"] = min(room, needed)
         return
     device.sampling["engine's work"] = DECODING_BYTES
     if work.capacity is not None and config.trainer.check_memory and config.generator.kv_cache_tokens is None:

@@ -36,6 +36,7 @@ from skyrl_train.learners.way_probe import choose_way
 from skyrl_train.methods.policy_update import correction_of
 from skyrl_train.models.cost import peak_memory_gb
 from skyrl_train.models.hardware import can_use_gpu
+from skyrl_train.models.matmul import has_bfloat16
 from skyrl_train.models.tinker_service import TinkerService
 from skyrl_train.placement.launcher import LocalLauncher
 from skyrl_train.placement.layout import ClusterLayout
@@ -154,6 +155,10 @@ def settle_run(
         hardware = hardware_of(config, torch.device(about["device"]), getattr(torch, about["dtype"]))
     else:
         hardware = own_hardware(config)
+        if hardware.device.type == "cpu" and config.trainer.dtype == "auto" and has_bfloat16():
+            logger.info(
+                "this processor multiplies faster in bfloat16; trainer.dtype=bfloat16 trades precision for that"
+            )
     context = _check_with_hardware(plan, make_context(config, models, hardware, served))
     started_by_us = resources.tinker is None and resources.trainer is None
     return fit_on_gpus(plan, context) if started_by_us else context, resources

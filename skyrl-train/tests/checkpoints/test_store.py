@@ -19,7 +19,7 @@ from skyrl_train.checkpoints.store import Checkpoints, RunState, read_state
 from skyrl_train.config.trainer import OptimizerConfig
 from skyrl_train.error import CheckpointError
 from skyrl_train.learners.sharding import Sharding
-from skyrl_train.learners.torch_learner import TorchState
+from skyrl_train.learners.torch_state import TorchState
 
 
 def state(step):

@@ -1,6 +1,7 @@
 """The real commands on a GPU, in bfloat16, on a dense model and an MoE. Stock transformers reads the exports."""
 
 import functools
+import gc
 import importlib
 import json
 import shutil
@@ -53,6 +54,7 @@ def train(command, model, rows, steps, *overrides):
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     settings = ["data.train_data=rows.jsonl", f"trainer.policy.model.path={model}", "trainer.output_dir=run"]
     settings += ["trainer.train_batch_size=2", "trainer.policy.optimizer_config.lr=1e-2"]
+    gc.collect()  # or an earlier test's tensors would count now, and be gone when this run makes its own
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     invoke(command, *settings, f"trainer.max_training_steps={steps}", *overrides)

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import device_cases as cases
+import fused_cases
 import pytest
 import tiny
 import torch
@@ -58,6 +59,15 @@ def assert_equal_to_stock(folder, output, before, after, tolerance):
 def test_one_process(model_of, tmp_path, device, architecture, dtype):
     scores = cases.step_and_resume(model_of(architecture), device, dtype, tmp_path)
     assert_equal_to_stock(model_of(architecture), tmp_path, *scores, TOLERANCES[dtype])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "recomputes", "rank"), [(torch.float32, False, 0), (torch.bfloat16, True, 0), (torch.bfloat16, False, 4)]
+)
+def test_the_layers_are_compiled_once_and_give_the_plain_gradient(model_of, dtype, recomputes, rank):
+    """It fails if they give way. FlexAttention is left out, so that only their own compilations count."""
+    fused_cases.compare(model_of("qwen3"), torch.device("cuda"), Execution(None, dtype, recomputes, "plain"), rank)
 
 
 @pytest.mark.real_gpu

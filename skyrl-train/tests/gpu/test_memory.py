@@ -3,6 +3,7 @@
 import gc
 import re
 
+import fused_cases
 import pretend_cuda
 import pytest
 import tiny
@@ -60,5 +61,8 @@ def measured(config, rank, checkpointing):
 def test_the_dry_run_foresees_a_micro_batchs_memory(tmp_path, width, rank, checkpointing):
     shape = {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151936, "max_position_embeddings": 40960}
     config = tiny.config("qwen3", num_hidden_layers=LAYERS, **shape, **WIDTHS[width])
-    really = measured(config, rank, checkpointing)
-    assert foreseen(config, tmp_path, rank, checkpointing) == pytest.approx(really, rel=0.15)
+    with fused_cases.compiling(None):  # which a run must have room for, since the compiler may fail
+        plain = measured(config, rank, checkpointing)
+    estimate, compiled = foreseen(config, tmp_path, rank, checkpointing), measured(config, rank, checkpointing)
+    assert estimate == pytest.approx(plain, rel=0.15)
+    assert all(found <= 1.01 * most for found, most in zip(compiled, plain, strict=True))

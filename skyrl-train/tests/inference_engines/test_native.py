@@ -85,7 +85,6 @@ async def test_the_plain_kernels_of_other_hardware(tiny_model, monkeypatch):
 async def test_long_shared_prompts_beside_short_and_lone_ones(tiny_model):
     model = tiny.stock(tiny_model("qwen3"))
     prompts = [*[STEM * 5] * 3, *[STEM[::-1] * 9] * 2, [4] * 200, *PROMPTS]
-    assert len(STEM) < attention.SHARED_FROM < len(STEM * 5)
     assert_logprobs_are_stock(model, prompts, await sample_all(await engine_of(model), prompts))
 
 

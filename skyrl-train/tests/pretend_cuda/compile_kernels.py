@@ -23,6 +23,7 @@ import torch
 import triton
 from functorch.compile import make_boxed_func
 from torch._dynamo.device_interface import CudaInterface
+from torch._dynamo.utils import counters
 from torch._inductor import compile_fx, config
 from torch._inductor.runtime import triton_heuristics
 from torch._subclasses import fake_tensor
@@ -31,6 +32,7 @@ from triton.backends.compiler import GPUTarget
 import skyrl_train
 from pretend_cuda.runtime import H100
 from skyrl_train.inference_engines.native import decode_kernel
+from skyrl_train.models import fused_layers
 from skyrl_train.models.flex_attention import attend_by_blocks, block_mask
 from skyrl_train.packing import Segment
 
@@ -64,10 +66,12 @@ def compile_without_running():
         compile_fx.compile_fx_inner(graph, inputs, **options)
         return make_boxed_func(graph.forward)
 
+    def backend(graph, inputs, options=None):
+        return compile_fx.compile_fx(graph, inputs, inner_compile=lower, config_patches=options)
+
     binaries, compile_triton = [], triton.compile
     triton.compile = lambda *args, **kwargs: binaries.append(compile_triton(*args, **kwargs)) or binaries[-1]
     triton.compiler.compile = triton.compile
-    backend = functools.partial(compile_fx.compile_fx, inner_compile=lower)
     torch.compile = functools.partial(torch.compile, backend=backend)
     return binaries
 
@@ -107,6 +111,45 @@ def decode_attention(dtype, heads, kv_heads, dim, cap):
         decode_kernel.launch(query, cache, *torch.zeros(2, 16, dtype=torch.int32), 4, 2**30, cap)
 
 
+def fused_layer(function, *args):
+    """With a row's shape and a type for each tensor. Once it is proved, no number of rows may compile it again."""
+
+    def call(rows):
+        def made(shape, dtype):
+            return torch.empty([rows if size is ... else size for size in shape], dtype=dtype, device="cuda:0")
+
+        compiler(function, *(made(*each) if isinstance(each, tuple) else each for each in args))
+
+    compiler, before = fused_layers.Compiler(), counters["stats"]["unique_graphs"]
+    with FAKE, torch.no_grad(), mock.patch.object(fused_layers, "_agree", lambda found, expected: True):
+        call(8000)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            for rows in (2, 128, 1024, 4097, 16384, 2**19):
+                call(rows)
+    if not compiler.works:
+        sys.exit(f"{function.__name__} gave way")
+    if (graphs := counters["stats"]["unique_graphs"] - before) != 1:
+        sys.exit(f"{function.__name__} was compiled {graphs} times")
+
+
+def fused_layers_of_qwen3():
+    """At the widths of Qwen3-0.6B, in bfloat16."""
+    half, full = torch.bfloat16, torch.float32
+    hidden, head, wide, angles = (..., 1024), (..., 128), ((..., 3072), half), ((..., 1, 128), full)
+    rotated = ((..., 16, 128), half), ((..., 8, 128), half), angles, angles
+    calls = {
+        "a block's norm": (fused_layers._rms_norm, (hidden, full), ((1024,), full), 1e-6, half),
+        "its gradient": (fused_layers._rms_norm_gradient, (hidden, half), (hidden, full), ((1024,), full), 1e-6, True),
+        "a head's norm": (fused_layers._rms_norm, (head, half), ((128,), half), 1e-6, half),
+        "that one's": (fused_layers._rms_norm_gradient, (head, half), (head, half), ((128,), half), 1e-6, True),
+        "gating": (fused_layers._gating, wide, wide),
+        "gating's gradient": (fused_layers._gating_gradient, wide, wide, wide, True),
+        "rotation": (fused_layers._rotation, *rotated),
+        "rotation's gradient": (fused_layers._rotation_gradient, *rotated),
+    }
+    return {name: (functools.partial(fused_layer, *call), 1) for name, call in calls.items()}
+
+
 # By the file that holds it: each way in which a kernel is called, and the fewest binaries that this must give.
 KERNELS = {
     "inference_engines/native/decode_kernel.py": {
@@ -117,6 +160,7 @@ KERNELS = {
         "scoring": (functools.partial(flex_attention, trains=False), 1),
         "training": (functools.partial(flex_attention, trains=True), 2),
     },
+    "models/fused_layers.py": fused_layers_of_qwen3(),
 }
 
 

@@ -1,7 +1,6 @@
 """Attention over the slots of the KV cache. A step's indices are worked out once, and serve every layer."""
 
 import functools
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -15,20 +14,19 @@ from torch import Tensor
 
 from skyrl_train.inference_engines.native.kv_cache import PADDING_SLOT, LayerCache
 from skyrl_train.inference_engines.native.scheduler import Span
+from skyrl_train.kernels import operations
+from skyrl_train.kernels.proof import takes
 from skyrl_train.models.attention import MASKED_QUERIES, AttentionOptions, beside_sinks, capped, masked_attention
 
 QUERY_CHUNK = 1024  # bounds the mask of a prompt that continues a cached prefix
 GATHER_SLOTS = 2**16  # bounds the KV that is copied out of the cache at once
-SHARED_FROM = 128  # tokens; where the cache is read in place, a shorter prefix is not worth a product of its own
-
-warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", module=__name__)
 
 type Heads = Float[Tensor, "tokens heads dim"]
 
 
 def attend_to_prompt(query: Heads, cache: LayerCache, slots: Tensor, options: AttentionOptions) -> Heads:
     """Causal attention of the last tokens of the sequence in `slots`."""
-    key, value = cache.index_select(0, slots).permute(1, 2, 0, 3)[:, None]
+    key, value = cache.index_select(0, slots).to(query.dtype).permute(1, 2, 0, 3)[:, None]
     query, known = query.transpose(0, 1)[None], len(slots) - len(query)
     if not known and options.is_plain(len(slots)):
         out = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=options.scale, enable_gqa=True)
@@ -46,22 +44,23 @@ def attend_to_prompt(query: Heads, cache: LayerCache, slots: Tensor, options: At
 class DecodeAttention:
     """Attention of one token for each sequence.
 
-    Sequences that share a long prefix, such as a group's prompt, read it once, in one matrix product. Each then reads
-    the rest of its own, and the two parts are joined by their log-sum-exps (Juravsky et al. 2024, "Hydragen").
+    On a CPU our kernel reads the cache in place. Otherwise the KV is copied out. Sequences that share a prefix, such as
+    a group's prompt, then read it once, in one matrix product. Each reads the rest of its own, and the two parts are
+    joined by their log-sum-exps (Juravsky et al. 2024, "Hydragen").
     """
 
     def __init__(
         self, spans: Sequence[Span], heads: int, like: LayerCache, window: int | None = None, cap: float | None = None
     ) -> None:
         in_place, seen = _reads_in_place(like) and not cap, [span.slots[-(window or 0) :] for span in spans]
-        splits = [0 if in_place and split < SHARED_FROM else split for split in _shared_lengths(seen)]
+        splits = [0] * len(seen) if in_place else _shared_lengths(seen)
         sharers = defaultdict(list)
         for row, split in enumerate(splits):
             if split:
                 sharers[seen[row][0], seen[row][split - 1]].append(row)
         shared = [_Read(rows, seen[rows[0]][: splits[rows[0]]]) for rows in sharers.values()]
         own = [_Read([row], slots[splits[row] :]) for row, slots in enumerate(seen)]
-        self._own = _ReadsInPlace(own, heads, like) if in_place else _Reads(own, len(spans), like, cap)
+        self._own = _ReadsInPlace(own) if in_place else _Reads(own, len(spans), like, cap)
         self._shared = _Reads(shared, len(spans), like, cap) if shared else None
         self._shares = torch.tensor([split > 0 for split in splits], device=like.device)[:, None]
 
@@ -128,44 +127,22 @@ class _Reads:
 
 
 def _reads_in_place(cache: LayerCache) -> bool:
-    return cache.is_cpu and cache.dtype == torch.float32
+    return takes(cache, or_bfloat16=True)
 
 
 class _ReadsInPlace:
-    """Attends to the cached KV in place, with one read for each row.
+    """Attends to the cached KV in place, with one read for each row, by our kernel for a CPU.
 
-    On a CPU, copying the keys and values would take longer than the rest.
-
-    With the cache as a table of head-sized rows, the scores are a sparse product, and the output is an embedding bag.
+    Copying the keys and values would take longer than the rest.
     """
 
-    def __init__(self, reads: list[_Read], heads: int, cache: LayerCache) -> None:
-        kv_heads, self._batches, order = cache.shape[2], [], []
-        for batch in _batch_by_length(reads):
-            slots = np.full((len(batch), 1, width := len(batch[0].slots)), PADDING_SLOT, dtype=np.int64)
-            for index, read in enumerate(batch):
-                slots[index, 0, : len(read.slots)] = read.slots
-            keys = torch.from_numpy(slots * 2 * kv_heads + np.arange(heads)[:, None] // (heads // kv_heads)).flatten()
-            bias = torch.from_numpy(np.where(slots == PADDING_SLOT, -np.inf, 0).astype(np.float32))
-            starts, size = torch.arange(0, len(keys) + 1, width), (len(batch) * heads, cache.shape[:3].numel())
-            biases = bias.expand(-1, heads, -1).flatten()
-            pattern = torch.sparse_csr_tensor(starts, keys, biases, size, check_invariants=False)
-            rows = [read.rows[0] for read in batch]
-            self._batches.append((torch.tensor(rows), pattern, keys + kv_heads, starts[:-1]))
-            order += rows
-        self._places = torch.tensor(order).argsort()
+    def __init__(self, reads: list[_Read]) -> None:
+        self._slots = torch.from_numpy(np.concatenate([read.slots for read in reads], dtype=np.int64))
+        self._bounds = torch.tensor([0, *(len(read.slots) for read in reads)]).cumsum(0)
 
     def __call__(self, query: Heads, cache: LayerCache) -> tuple[Heads, Float[Tensor, "tokens heads"]]:
-        table, outs, lses = cache.view(-1, dim := query.shape[2]), [], []
-        for rows, pattern, values, starts in self._batches:
-            queries = query.index_select(0, rows).view(-1, dim)
-            scores = torch.sparse.sampled_addmm(pattern, queries, table.T, alpha=dim**-0.5).values()
-            scores = scores.view(len(queries), -1)
-            shares = scores.softmax(-1)
-            outs.append(F.embedding_bag(values, table, starts, mode="sum", per_sample_weights=shares.view(-1)))
-            lses.append(scores.amax(-1) - shares.amax(-1).log_())
-        out, lse = torch.cat(outs).view(query.shape), torch.cat(lses).view(query.shape[:2])
-        return out.index_select(0, self._places), lse.index_select(0, self._places)
+        out, lse = operations.decode_attention(query.float(), cache, self._slots, self._bounds)
+        return out.to(query.dtype), lse
 
 
 def _batch_by_length(reads: list[_Read]) -> Iterator[list[_Read]]:

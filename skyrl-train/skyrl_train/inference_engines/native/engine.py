@@ -20,6 +20,7 @@ from skyrl_train.inference_engines.native.sampling import Drawn, draw
 from skyrl_train.inference_engines.native.scheduler import Detokenize, Request
 from skyrl_train.inference_engines.traces import NO_TRACES, Traces
 from skyrl_train.models.anatomy import text_config
+from skyrl_train.models.kept_products import KeptProducts
 from skyrl_train.models.sight import pictures_are_causal
 from skyrl_train.models.vision import Vision
 from skyrl_train.weight_sync.check import Digests, digests_of
@@ -63,10 +64,18 @@ class NativeEngine:
         self._decoder, self._scheduler = self.decoding.build(
             config, kv_tokens, max_num_seqs, device, dtype, base, traces.routes, vision
         )
+        self._kept: KeptProducts | None = None
+        self._keys: dict[int, int] = {}  # of the kept products, by slot
         self._version: int | None = None
         self._replies: dict[Request, asyncio.Future[Sample]] = {}
         self._between_steps = asyncio.Lock()
         self._driver: asyncio.Task[None] | None = None
+
+    def keep_products(self, kept: KeptProducts) -> None:
+        """Keeps its linear layers' outputs there, for a learner. A `stateful` decoder cannot, and keeps none."""
+        if self.decoding.name != "stateful":
+            self._kept = kept
+            self._decoder.keep_products(kept)
 
     async def sample(self, prompt_ids: Sequence[int], params: SamplingParams, traces: Traces | None = None) -> Sample:
         """Samples a reply, with these `traces` or else the engine's own. It has routes only if those ask for them."""
@@ -119,7 +128,7 @@ class NativeEngine:
     async def update_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
         """Copies in new weights between two steps. A request in flight goes on over its own older KV."""
         async with self._between_steps:
-            self._scheduler.forget_prefixes()
+            self._forget()
             await compute(self._load, weights, version)
 
     async def digests(self) -> Digests:
@@ -138,7 +147,7 @@ class NativeEngine:
 
     async def reset_prefix_cache(self) -> None:
         async with self._between_steps:
-            self._scheduler.forget_prefixes()
+            self._forget()
 
     def check(self, prompt_ids: Sequence[int], params: SamplingParams) -> None:
         text = prompt_ids
@@ -153,6 +162,11 @@ class NativeEngine:
                 f"a prompt of {len(prompt_ids)} tokens and a reply of up to {params.max_tokens} do not fit in a KV "
                 f"cache of {self._kv_tokens}; raise generator.kv_cache_tokens"
             )
+
+    def _forget(self) -> None:
+        self._scheduler.forget_prefixes()
+        if self._kept is not None:
+            self._kept.clear()
 
     def _load(self, weights: Mapping[str, Tensor], version: int) -> None:
         self._version = None  # in case loading fails halfway
@@ -202,6 +216,8 @@ class NativeEngine:
         if self._pages_pictures:
             return
         decoding, old = await compute(choose_decoding, self._config, "forked"), self._scheduler
+        self._forget()
+        self._kept = None
         self._decoder.release()
         self._decoder, self._scheduler = decoding.around(
             self._decoder.model, self._kv_tokens, self._max_num_seqs, self.dtype
@@ -215,6 +231,10 @@ class NativeEngine:
         params, uniforms = [each.params for each in requests], [each.random.random() for each in requests]
         traced = {at for at, each in enumerate(requests) if each.traces.support}
         forced = {at: each.forced_token for at, each in enumerate(requests) if each.forced_token is not None}
+        if self._kept is not None:
+            keys = step.keys(self._keys)
+            greedy = not any(each.temperature for each in params)  # as in an evaluation, which no learner follows
+            self._kept.begin_step([] if greedy else keys)
         drawn = draw(self._decoder(step), step.rows, params, uniforms, traced, forced)
         if not all(math.isfinite(each.logprob) for each in drawn):
             raise Error("the model's logits are not finite; its weights may have diverged")

@@ -4,11 +4,10 @@ It is a shortcut for the models that it is shown to equal. docs/benchmarks.md ha
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 from transformers.activations import ACT2FN
@@ -16,79 +15,18 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from skyrl_train.inference_engines.native.attention import Heads, attend_to_prompt
 from skyrl_train.inference_engines.native.experts import Hidden, all_experts, each_expert, grouping_works
+from skyrl_train.inference_engines.native.fused_weights import Copies, Linear, Weights
 from skyrl_train.inference_engines.native.gpu_attention import SlotTable, decode_attention
 from skyrl_train.inference_engines.native.graphs import StepRunner
 from skyrl_train.inference_engines.native.kv_cache import KVCache
 from skyrl_train.inference_engines.native.scheduler import Step
+from skyrl_train.kernels.layer import LayerKernels
+from skyrl_train.kernels.proof import takes
 from skyrl_train.models.attention import AttentionOptions
+from skyrl_train.models.kept_products import KeptProducts
+from skyrl_train.models.layers import swiglu
 from skyrl_train.models.matmul import PackedLinear
 from skyrl_train.models.routes import no_routes
-from skyrl_train.weight_sync.layout import as_stored
-
-type Copies = list[Callable[[], list[tuple[str, Tensor]]]]  # each gives some weights, by their names in a checkpoint
-
-
-class Weights:
-    """Builds the decoder's layers from the weights under one prefix.
-
-    What it hands out are copies, which `copies` reads back for a check.
-    """
-
-    def __init__(self, weights: Mapping[str, Tensor], prefix: str, like: Tensor, copies: Copies) -> None:
-        self._weights, self._prefix, self.like, self._copies = weights, prefix, like, copies
-
-    def __contains__(self, name: str) -> bool:
-        return self._prefix + name in self._weights
-
-    def table(self, name: str) -> Tensor:
-        return self._copy(f"{name}.weight", self.like.dtype)
-
-    def norm(self, name: str, eps: float) -> Callable[[Tensor], Tensor]:
-        weight = self._copy(f"{name}.weight", torch.float32)
-        return lambda x: F.rms_norm(x.float(), weight.shape, weight, eps)
-
-    def linear(self, *names: str) -> PackedLinear:
-        """The named layers as one, their outputs side by side."""
-        biases = [self._read(f"{name}.bias") for name in names if f"{name}.bias" in self]
-        return self._pack({name: self._read(f"{name}.weight") for name in names}, biases)
-
-    def experts(self, name: str) -> Iterator[tuple[PackedLinear, PackedLinear]]:
-        """For each expert: its gate and up projections as one layer, and its down projection."""
-        both = zip(self._read(f"{name}.gate_up_proj"), self._read(f"{name}.down_proj"), strict=True)
-        for index, (gate_up, down) in enumerate(both):
-            gate, up = gate_up.chunk(2)
-            first = self._pack({f"{name}.{index}.gate_proj": gate, f"{name}.{index}.up_proj": up})
-            yield first, self._pack({f"{name}.{index}.down_proj": down})
-
-    def stack(self, name: str) -> Tensor:
-        """All the experts' matrices of one kind."""
-        copy = self._read(name).clone(memory_format=torch.contiguous_format)
-        name = self._prefix + name
-        self._copies.append(lambda: list(as_stored(name, copy)))
-        return copy
-
-    def shape(self, name: str) -> torch.Size:
-        return self._weights[self._prefix + name].shape
-
-    def _read(self, name: str) -> Tensor:
-        return self._weights[self._prefix + name].detach().to(self.like)
-
-    def _copy(self, name: str, dtype: torch.dtype) -> Tensor:
-        copy = self._weights[name := self._prefix + name].detach().to(self.like.device, dtype, copy=True)
-        self._copies.append(lambda: [(name, copy)])
-        return copy
-
-    def _pack(self, matrices: Mapping[str, Tensor], biases: Sequence[Tensor] = ()) -> PackedLinear:
-        parts, rows = [*matrices.values()], {self._prefix + name: len(matrix) for name, matrix in matrices.items()}
-        layer = PackedLinear(torch.cat(parts) if len(parts) > 1 else parts[0], torch.cat([*biases]) if biases else None)
-        self._copies.append(
-            lambda: [
-                (f"{name}.{kind}", part)
-                for kind, joined in layer.unpacked().items()
-                for name, part in zip(rows, joined.split([*rows.values()]), strict=True)
-            ]
-        )
-        return layer
 
 
 class Layer:
@@ -111,16 +49,41 @@ class Layer:
             self._mlp = _Experts(config, weights)
         else:
             self._mlp = _Mlp(config, weights.linear("mlp.gate_proj", "mlp.up_proj"), weights.linear("mlp.down_proj"))
+        self._kept, self._kernels = weights.kept, self._compiled(config, weights.like)
+
+    def _compiled(self, config: Any, like: Tensor) -> LayerKernels | None:
+        """The layer as two calls of our CPU kernels, if it is dense and they take its sizes."""
+        if not isinstance(mlp := self._mlp, _Mlp) or config.hidden_act != "silu" or len(self._head_norms) == 1:
+            return None
+        linears: list[Any] = [self._qkv, self._out, mlp.gate_up, mlp.down]
+        head_size = sum(self._qkv.widths.values()) // (self._heads + 2 * self._kv_heads)
+        rows = [like.new_empty(0, size) for size in (head_size, config.hidden_size, config.intermediate_size)]
+        if not (takes(*rows, or_bfloat16=True) and all(each.packed.is_ours for each in linears)):
+            return None
+        norms = [each.weight for each in (self._attention_norm, self._mlp_norm, *self._head_norms)]
+        projections, heads = [each.for_kernels() for each in linears], (self._heads, self._kv_heads)
+        return LayerKernels(projections, [*norms, None, None][:4], *heads, config.rms_norm_eps)
+
+    def _kept_rows(self, hidden: Hidden) -> range:
+        return range(0) if self._kept is None else self._kept.rows_of_last(len(hidden))
 
     def project(self, hidden: Hidden, cos: Tensor, sin: Tensor) -> tuple[Heads, Float[Tensor, "tokens 2 kv_heads dim"]]:
         """The rotated queries, and the keys and values to cache. The first half of `sin` is negated."""
+        qkv = (
+            self._kernels.project(hidden, cos, sin, self._kept_rows(hidden))
+            if self._kernels
+            else self._heads_of(hidden, cos, sin)
+        )
+        return qkv[:, : self._heads], qkv[:, self._heads :].unflatten(1, (2, -1))
+
+    def _heads_of(self, hidden: Hidden, cos: Tensor, sin: Tensor) -> Heads:
         qkv = self._qkv(self._attention_norm(hidden).to(self._dtype))
         qkv = qkv.view(len(hidden), self._heads + 2 * self._kv_heads, -1)
         rotating = qkv[:, : -self._kv_heads]
         for norm, part in zip(self._head_norms, rotating.split([self._heads, self._kv_heads], dim=1), strict=False):
             part.copy_(norm(part))
         rotating.copy_(torch.addcmul(rotating * cos, rotating.roll(qkv.shape[-1] // 2, -1), sin))
-        return qkv[:, : self._heads], qkv[:, self._heads :].unflatten(1, (2, -1))
+        return qkv
 
     @property
     def routes(self) -> Tensor | None:
@@ -128,18 +91,21 @@ class Layer:
         return self._mlp.routes if isinstance(self._mlp, _Experts) else None
 
     def finish(self, hidden: Hidden, attended: Heads) -> Hidden:
+        if self._kernels is not None:
+            self._kernels.finish_(hidden, attended, self._kept_rows(hidden))
+            return hidden
         hidden += self._out(attended.flatten(1))
         hidden += self._mlp(self._mlp_norm(hidden).to(self._dtype))
         return hidden
 
 
 class _Mlp:
-    def __init__(self, config: Any, gate_up: PackedLinear, down: PackedLinear) -> None:
-        self._activation, self._gate_up, self._down = ACT2FN[config.hidden_act].forward, gate_up, down
+    def __init__(self, config: Any, gate_up: Linear | PackedLinear, down: Linear | PackedLinear) -> None:
+        activation, self.gate_up, self.down = ACT2FN[config.hidden_act].forward, gate_up, down
+        self._gated = swiglu if config.hidden_act == "silu" else lambda gate, up: activation(gate).mul_(up)
 
     def __call__(self, x: Hidden) -> Hidden:
-        gate, up = self._gate_up(x).chunk(2, dim=-1)
-        return self._down(self._activation(gate).mul_(up))
+        return self.down(self._gated(*self.gate_up(x).chunk(2, dim=-1)))
 
 
 class _Experts:
@@ -170,7 +136,12 @@ class FusedDecoder:
         self._rotary = LlamaRotaryEmbedding(config).to(self._like.device)
         self._layers: list[Layer] = []
         self._copies: Copies = []
+        self._kept: KeptProducts | None = None
         self.runner = StepRunner(self._like.device, replays=not records_routes)
+
+    def keep_products(self, kept: KeptProducts) -> None:
+        """Call it before `load`."""
+        self._kept = kept
 
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
@@ -180,7 +151,7 @@ class FusedDecoder:
         self._norm = top.norm("model.norm", self._config.rms_norm_eps)
         self._head = top.linear("lm_head")
         for index in range(self._config.num_hidden_layers):
-            own = Weights(weights, f"model.layers.{index}.", self._like, self._copies)
+            own = Weights(weights, f"model.layers.{index}.", self._like, self._copies, self._kept)
             self._layers.append(Layer(self._config, own))
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -217,7 +188,7 @@ class FusedDecoder:
         for layer, cache in zip(self._layers, caches, strict=True):
             query, key_value = layer.project(hidden, cos, sin)
             # Every write comes before any read, so a span may read what another one of this step computes.
-            cache.index_copy_(0, writes, key_value)
+            cache.index_copy_(0, writes, key_value.to(cache.dtype))
             *prefill_queries, decode_query = query.split(sizes)
             attended = attend_to_replies(decode_query, cache)
             if layer is self._layers[-1]:  # nothing reads the last layer's output for a prompt

@@ -17,6 +17,7 @@ from skyrl_train.inference_engines.native.kv_cache import KVCache
 from skyrl_train.inference_engines.native.model import SamplerModel
 from skyrl_train.inference_engines.native.scheduler import Step
 from skyrl_train.models.attention import AttentionOptions, of_one_size
+from skyrl_train.models.kept_products import KeptProducts
 from skyrl_train.models.sight import Shown
 
 PAGED_ATTENTION = "skyrl_paged"
@@ -26,6 +27,9 @@ class PagedDecoder:
     def __init__(self, model: SamplerModel, cache: KVCache) -> None:
         self.model, self.cache = model, cache
         self.runner = StepRunner(model.device, replays=not model.records_routes)
+
+    def keep_products(self, kept: KeptProducts) -> None:
+        kept.keep_from(self.model.model)
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         self.runner.forget()

@@ -13,6 +13,7 @@ from skyrl_gym.pictures import FIRST_PICTURE_ID
 from skyrl_gym.rollout import Sample, SamplingParams
 from skyrl_train.inference_engines.native.kv_cache import RESERVED_SLOTS, ROOT, SCRATCH_SLOT, PrefixCache
 from skyrl_train.inference_engines.traces import NO_TRACES, Traces, traced
+from skyrl_train.models.kept_products import NO_PREFIX, keys_after
 from skyrl_train.packing import Experts, Support
 
 type Detokenize = Callable[[Sequence[int]], str]
@@ -126,6 +127,15 @@ class Step:
             positions += range(len(span.slots) - len(span.ids), len(span.slots))
             writes += [SCRATCH_SLOT] if span.cached else span.slots[-len(span.ids) :].tolist()
         return [ids, positions, writes]
+
+    def keys(self, by_slot: dict[int, int]) -> list[int]:
+        """Each token's key among the kept products. It notes them `by_slot`, for the tokens that follow."""
+        keys: list[int] = []
+        for span in (*self.prefills, *self.decodes):
+            known = len(span.slots) - len(span.ids)
+            keys += keys_after(by_slot.get(int(span.slots[known - 1]), NO_PREFIX) if known else NO_PREFIX, span.ids)
+            by_slot.update(zip(span.slots[known:].tolist(), keys[-len(span.ids) :], strict=True))
+        return keys
 
     def note_routes(self, routes: Experts, by_slot: Experts) -> None:
         """Keeps the routes of `inputs` with their slots, and gives each request all that it lacks, cached ones too."""
