@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import ctypes
+import functools
 import gc
 import platform
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +16,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 _THREAD = ThreadPoolExecutor(max_workers=1, thread_name_prefix="skyrl-train compute")
 _jobs = 0  # that it was given
 _PAUSE_SECONDS = 0.01
+_OMP_PAUSE_SOFT = 1  # from omp.h
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 
@@ -24,7 +27,22 @@ async def compute[**Arguments, Result](
     """Runs a blocking function on the compute thread."""
     global _jobs
     _jobs += 1
+    _end_own_team()
     return await asyncio.wrap_future(_THREAD.submit(function, *args, **kwargs))
+
+
+def _end_own_team() -> None:
+    """Ends the OpenMP team that the caller has from its own use of torch, such as loading the model."""
+    if "torch" in sys.modules and (pause := _openmp_pause()):
+        pause(_OMP_PAUSE_SOFT)
+
+
+@functools.cache
+def _openmp_pause() -> Callable[[int], int] | None:
+    """GNU's OpenMP, which torch has on Linux, ends only the calling thread's team."""
+    import torch
+
+    return getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None) if sys.platform == "linux" else None
 
 
 def in_thread[**Arguments, Result](
