@@ -18,21 +18,24 @@ lane() {
   done
 }
 
-# Runs jobs two at a time, in their order, so give the longest first. The second lane's output comes after the first's.
-two_at_a_time() {
-  local claims first second status=0
+# Runs COUNT jobs at a time, in their order, so give the longest first: in_lanes COUNT JOB...
+# The other lanes' output comes after the first's.
+in_lanes() {
+  local count=$1 claims index pid pids status=0
+  shift
   claims=$(mktemp -d)
   set -m # a process group each, so that Ctrl-C can end all that they started
   lane "$claims" "$@" </dev/null &
-  first=$!
-  lane "$claims" "$@" </dev/null >"$claims/log" 2>&1 &
-  second=$!
+  pids=($!)
+  for ((index = 1; index < count; index++)); do
+    lane "$claims" "$@" </dev/null >"$claims/log-$index" 2>&1 &
+    pids+=($!)
+  done
   set +m
-  trap 'kill -- "-$first" "-$second" 2>/dev/null; exit 130' INT TERM
-  wait "$first" || status=1
-  wait "$second" || status=1
+  trap 'kill -- "${pids[@]/#/-}" 2>/dev/null; exit 130' INT TERM
+  for pid in "${pids[@]}"; do wait "$pid" || status=1; done
   trap - INT TERM
-  cat "$claims/log"
+  cat "$claims"/log-*
   if [ -e "$claims/failed" ]; then cat "$claims/failed" && status=1; fi
   rm -r "$claims"
   return "$status"
@@ -46,8 +49,9 @@ case "${1:-}" in
   "")
     bash scripts/install-sandbox.sh
     for package in "${PACKAGES[@]}"; do bash scripts/install.sh "$package" dev; done
-    two_at_a_time "tests skyrl-train "{--ignore=,}tests/commands "tests skyrl-"{tx,gym,agent} \
-      "bash scripts/quality.sh" "types_and_layers skyrl-"{train,tx,agent,gym}
+    # Three lanes keep two cores busy, since many tests wait for a time limit to pass.
+    in_lanes 3 "tests skyrl-train "{--ignore=,}tests/commands "tests skyrl-"{tx,gym,agent} \
+      "types_and_layers skyrl-"{train,tx,agent} "bash scripts/quality.sh" "types_and_layers skyrl-gym"
     ;;
   integration)
     for program in sandbox postgres chromium seaweedfs; do bash "scripts/install-$program.sh"; done
@@ -55,7 +59,7 @@ case "${1:-}" in
     bash scripts/install.sh skyrl-agent dev
     bash scripts/install.sh skyrl-tx dev integrations
     bash scripts/install.sh skyrl-train dev integrations benchmarks gcs hub mcore mlflow ray s3 tensorboard wandb
-    two_at_a_time \
+    in_lanes 2 \
       "tests skyrl-train -m slow" \
       "tests skyrl-tx -m 'integrations or slow'" \
       "tests skyrl-train -m 'integrations or megatron'" \

@@ -3,9 +3,11 @@
     with Ranks(4) as ranks:
         first, second = ranks.run(2, function, *arguments)
 
-A case runs on the first few ranks, in new forks and a default process group of its own.
+A case runs on the first few ranks, in forks that have a default process group of that size. The next case of that size
+runs in the same forks, unless one raised: torch's plans for sharded tensors and our probes of a model cost more than
+a case does, and both are cached in the process.
 The function must be at the top level of a module in `tests/` that is not a test file, since the ranks import it by
-name. What it imports only when it runs is imported again for each case.
+name.
 """
 
 import contextlib
@@ -18,10 +20,12 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import signal
 import tempfile
 import threading
 import time
 import traceback
+import uuid
 from pathlib import Path
 
 import torch
@@ -34,17 +38,24 @@ get_checkpoint_conversion_mapping("llama")  # it compiles a thousand patterns, w
 
 
 class Ranks:
-    def __init__(self, count, device="cpu", preload=()):
-        """The ranks are forks of one process, which imports the modules in `preload` for them all."""
+    def __init__(self, count, device="cpu", preload=(), fresh=False):
+        """The ranks are forks of one process, which imports the modules in `preload` for them all.
+
+        With `fresh`, and on GPUs, each case has new forks and a new process group.
+        """
         self._count, self._device, self._preload, self._processes, self._pipes = count, device, preload, [], []
+        self._fresh, self._stores = fresh or device != "cpu", {}  # by their count, where the living forks met
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload([__name__, *preload])
+        # The first pool starts the fork server of all later ones, and most of those need `learner_cases`.
+        self._context.set_forkserver_preload([__name__, *preload, *([] if self._fresh else ["learner_cases"])])
 
     def __enter__(self):
         return self
 
     def __exit__(self, *failure):
         self.stop()
+        self._folder.cleanup()
 
     def run(self, count, function, *arguments, **options):
         """Each rank's result. If any raised, so does this."""
@@ -58,25 +69,27 @@ class Ranks:
         """Each rank's result, or its exception."""
         if not self._processes:
             self._start()
+        store = self._stores.pop(count, None) or str(Path(self._folder.name, uuid.uuid4().hex))
         outcomes, end = {}, time.monotonic() + DEADLINE
         try:
-            with tempfile.TemporaryDirectory() as folder:
-                for pipe in self._pipes[:count]:
-                    pipe.send_bytes(_dumps((count, str(Path(folder, "store")), function, arguments, options)))
-                while waiting := [pipe for pipe in self._pipes[:count] if pipe not in outcomes]:
-                    if not (ready := multiprocessing.connection.wait(waiting, max(0, end - time.monotonic()))):
-                        raise TimeoutError(f"{len(waiting)} ranks did not answer; the others gave {outcomes.values()}")
-                    outcomes |= {pipe: pickle.loads(pipe.recv_bytes()) for pipe in ready}
+            for pipe in self._pipes[:count]:
+                pipe.send((count, store, self._fresh, _dumps((function, arguments, options))))
+            while waiting := [pipe for pipe in self._pipes[:count] if pipe not in outcomes]:
+                if not (ready := multiprocessing.connection.wait(waiting, max(0, end - time.monotonic()))):
+                    raise TimeoutError(f"{len(waiting)} ranks did not answer; the others gave {outcomes.values()}")
+                outcomes |= {pipe: pickle.loads(pipe.recv_bytes()) for pipe in ready}
         except BaseException:
             self.stop()
             raise
+        if not self._fresh and not any(isinstance(outcome, BaseException) for outcome in outcomes.values()):
+            self._stores[count] = store
         return [outcomes[pipe] for pipe in self._pipes[:count]]
 
     def stop(self):
         for process in self._processes:
             process.kill()
             process.join()
-        self._processes, self._pipes = [], []
+        self._processes, self._pipes, self._stores = [], [], {}
 
     def _start(self):
         # The fork server of Python 3.12 ignores `sys.path`, and passes over a module that it cannot find.
@@ -115,35 +128,62 @@ def _dumps(value):
 
 
 def _serve(rank, device, preload, pipe):
-    """Imports what a case needs, and runs it in a fork. A process group's threads outlive it, and would pile up."""
+    """Hands each case to the fork for its count of ranks. A new store means a new process group, and so a new fork."""
     torch.set_num_threads(1)
     faulthandler.enable()
     for module in preload:  # if another pool started the fork server
         importlib.import_module(module)
-    lifeline, held = os.pipe()
-    with contextlib.suppress(EOFError):
+    lifeline, forks = os.pipe(), {}
+    with contextlib.suppress(EOFError):  # the pool has stopped, or a fork has died
         while True:
-            case = pickle.loads(pipe.recv_bytes())
-            gc.freeze()  # or the fork's first collection would copy every page
-            if not (child := os.fork()):
-                os.close(held)
-                threading.Thread(target=lambda: (os.read(lifeline, 1), os._exit(1)), daemon=True).start()
-                try:
-                    pipe.send_bytes(_dumps(_outcome(rank, device, *case)))
-                except BaseException:
-                    traceback.print_exc()
-                    os._exit(1)
-                os._exit(0)
-            if os.waitpid(child, 0)[1]:
-                return
+            count, store, fresh, case = pipe.recv()
+            if count in forks and forks[count].store != store:
+                forks.pop(count).end()
+            if count not in forks:
+                pickle.loads(case)  # which imports what it needs, for later forks too
+                forks[count] = _Fork(rank, device, count, store, lifeline)
+            forks[count].pipe.send_bytes(case)
+            outcome = forks[count].pipe.recv_bytes()
+            if fresh:
+                forks.pop(count).end()
+            pipe.send_bytes(outcome)
 
 
-def _outcome(rank, device, count, store, function, arguments, options):
+class _Fork:
+    """Runs cases in one process group. A group's threads outlive it, and would pile up in the rank itself."""
+
+    def __init__(self, rank, device, count, store, lifeline):
+        self.store, (self.pipe, theirs) = store, multiprocessing.Pipe()
+        gc.freeze()  # or the fork's first collection would copy every page
+        self._pid = os.fork()
+        if not self._pid:
+            try:
+                os.close(lifeline[1])
+                threading.Thread(target=lambda: (os.read(lifeline[0], 1), os._exit(1)), daemon=True).start()
+                leaving = _join(rank, device, count, store)
+                while True:
+                    theirs.send_bytes(_dumps(_outcome(rank, leaving, *pickle.loads(theirs.recv_bytes()))))
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        theirs.close()
+
+    def end(self):
+        os.kill(self._pid, signal.SIGKILL)
+        os.waitpid(self._pid, 0)
+
+
+def _join(rank, device, count, store):
+    """Starts the default process group, and returns another for the ranks to wait in after a case."""
     if device == "cuda":
         torch.cuda.set_device(rank)
     backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, f"file://{store}", datetime.timedelta(seconds=DEADLINE / 2), count, rank)
-    leaving = dist.new_group(backend="gloo")
+    return dist.new_group(backend="gloo")
+
+
+def _outcome(rank, leaving, function, arguments, options):
     try:
         outcome = function(*arguments, **options)
     except Exception as error:

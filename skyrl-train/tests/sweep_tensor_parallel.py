@@ -43,7 +43,7 @@ def verdict(ranks, model_type, folder):
 
 if __name__ == "__main__":
     types = collections.defaultdict(list)
-    with Ranks(2, preload=["learner_cases"]) as ranks:
+    with Ranks(2, preload=["learner_cases"], fresh=True) as ranks:
         for model_type in sys.argv[1:] or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
             with tempfile.TemporaryDirectory() as folder:
                 types[found := verdict(ranks, model_type, Path(folder))].append(model_type)

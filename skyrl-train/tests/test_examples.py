@@ -1,5 +1,6 @@
 """The GPU examples pass `--dry-run`, on their models' shapes and with no weights."""
 
+import json
 import os
 import re
 import shutil
@@ -27,8 +28,18 @@ SHAPES = {  # from the models' config.json
 }
 
 
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prepared")
+    for n in (1, 2):
+        (folder / f"{n}.jsonl").write_text(json.dumps({"question": f"{n} and 0?", "answer": f"#### {n}"}))
+    gym = Path(sys.executable).with_name("skyrl-gym")
+    subprocess.run([gym, "prepare", "gsm8k", "--train", "1.jsonl", "--validation", "2.jsonl"], check=True, cwd=folder)
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def workplace(tmp_path, monkeypatch, write_rows):
+def workplace(tmp_path, monkeypatch, prepared):
     """A folder in which the examples' model names and data files are found."""
     monkeypatch.chdir(tmp_path)
     for name, (architecture, sizes, own) in SHAPES.items():
@@ -37,9 +48,7 @@ def workplace(tmp_path, monkeypatch, write_rows):
         tiny.tokenizer().save_pretrained(name)
     AutoConfig.for_model("qwen3_5").save_pretrained("Qwen/Qwen3.5-9B")  # its defaults are that model's
     tiny.tokenizer().save_pretrained("Qwen/Qwen3.5-9B")
-    one, other = (write_rows([{"question": f"{n} and 0?", "answer": f"#### {n}"}], f"{n}.jsonl") for n in (1, 2))
-    gym = Path(sys.executable).with_name("skyrl-gym")
-    subprocess.run([gym, "prepare", "gsm8k", "--train", one, "--validation", other], check=True)
+    shutil.copytree(prepared, tmp_path, dirs_exist_ok=True)
 
 
 @pytest.fixture

@@ -5,6 +5,8 @@ import re
 import shlex
 from pathlib import Path
 
+import pytest
+
 # It uses only the names that environments for public SkyRL use.
 DOOR = """
 from skyrl_gym.envs.base_text_env import BaseTextEnv, BaseTextEnvStepOutput
@@ -47,6 +49,7 @@ def metrics(folder):
     return [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_model_learns_to_call_a_users_tool_and_to_use_its_result(command, arguments, write_rows, tmp_path):
     (tmp_path / "door.py").write_text(DOOR)
     rows = write_rows([{"prompt": "open", "reward_spec": {"ground_truth": letter}} for letter in "xy"])

@@ -28,11 +28,15 @@ def print_plan(plan: Plan[Any]) -> None:
         print("# the model is on the Tinker server, which was not asked")
         return
     work = with_micro_batch_that_fits(workload_of(plan, context))
-    memory = plan_memory(work)
+    memory, gpus = plan_memory(work), context.device.type == "cuda"
     lines = [
         f"run folder: {folder_of(plan.config, plan.command)}",
         f"rows: {len(plan.training)} to train on, {len(plan.validation)} to evaluate on",
-        *([] if layout is None else [f"on Ray: {layout.describe(gpus=context.device.type == 'cuda')}"]),
+        *(
+            []
+            if layout is None
+            else [f"on Ray: {layout.describe(gpus=gpus)}", f"the cluster must have {layout.total(gpus=gpus)}"]
+        ),
         *describe_ways(plan.config, context.models),
         f"a checkpoint takes {checkpoint_bytes(plan.config, context.models) / 1e9:.3g} GB",
         *notes_on_fitting(plan.config, work.config),

@@ -67,6 +67,9 @@ class ClusterLayout:
         asked = self.resources(gpus=gpus)
         return ", ".join(f"{bundle.name}: {_amount([each])}" for bundle, each in zip(self.bundles, asked, strict=True))
 
+    def total(self, *, gpus: bool) -> str:
+        return _amount(self.resources(gpus=gpus))
+
     def check_fits(self, nodes: Sequence[Node], *, gpus: bool) -> None:
         """Refuses a run that the cluster cannot hold, but only if no packing could place it."""
         asked, has = self.resources(gpus=gpus), [{"CPU": node.cpus, "GPU": node.gpus} for node in nodes]

@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 from conftest import ENVS
+from tiers import slow_except
 
 from skyrl_gym import register
 from skyrl_gym.envs import deregister
@@ -25,7 +26,7 @@ def assert_learns(result, by=0.3):
     assert fmean(rewards[-5:]) > fmean(rewards[:3]) + by, rewards
 
 
-@pytest.mark.parametrize("preset", sorted(PRESETS.keys() - {"dapo"}))
+@pytest.mark.parametrize("preset", slow_except(sorted(PRESETS.keys() - {"dapo"}), "grpo", "gspo", "ppo"))
 def test_every_preset_raises_the_reward(configure, preset):
     steps = [
         "trainer.max_training_steps=25",

@@ -154,6 +154,7 @@ def test_a_run_may_change_its_bound_on_resuming_and_trains_each_row_once_an_epoc
     assert sorted(group.ref for group, _ in trained) == [(epoch, row) for epoch in range(3) for row in range(6)]
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_exits_and_the_run_goes_on(arguments, configure, start, tmp_path, trained):
     settings = [*AHEAD, "trainer.max_training_steps=null", "trainer.epochs=3", "trainer.stall_seconds=0.2"]
     settings += ["trainer.ckpt_interval=0", f"environment.env_class={__file__}:Stubborn"]

@@ -74,6 +74,7 @@ def test_each_tokens_advantage_is_the_rewards_less_the_kl(configure, teacher, ti
         torch.testing.assert_close(torch.tensor(found), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_teacher_behind_a_url_teaches_as_one_in_the_process(configure, teacher, tiny_model, tmp_path):
     settings = [teacher, TWO_TURNS, "generator.sampling_params.temperature=0.8", "trainer.max_training_steps=2"]
     local = train(configure(*settings, f"trainer.output_dir={tmp_path / 'local'}"))

@@ -16,6 +16,7 @@ from conftest import ENVS
 from safetensors.torch import load_file
 from seeing import picture, user
 from servers import PATIENCE, context_of, native_server
+from tiers import slow_except
 
 from skyrl_gym.error import DataError
 from skyrl_gym.pictures import picture_spans, read_picture
@@ -53,7 +54,7 @@ def changed(before, after):
     return {"vis" in name for name in first if not first[name].equal(second[name])}
 
 
-@pytest.mark.parametrize("family", seeing.FAMILIES)
+@pytest.mark.parametrize("family", slow_except(seeing.FAMILIES, "idefics3"))
 def test_lora_over_two_turns_then_a_resume_and_an_export(slides, seeing_model, tmp_path, family, monkeypatch):
     encoded, encode = [], Vision.encode
     monkeypatch.setattr(Vision, "encode", lambda self, *given: encoded.append(given[1]) or encode(self, *given))
@@ -72,7 +73,7 @@ def test_lora_over_two_turns_then_a_resume_and_an_export(slides, seeing_model, t
     assert "base64" not in (tmp_path / "run/samples.jsonl").read_text()
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "idefics3"])
+@pytest.mark.parametrize("family", slow_except(["qwen3_5", "idefics3"], "idefics3"))
 def test_a_trained_tower_is_synced_resumed_and_exported(slides, seeing_model, tmp_path, family):
     settings = [TOWER, "trainer.algorithm={preset: ppo, use_kl_loss: true}"]
     train(slides(family, *settings, "trainer.max_training_steps=1"))

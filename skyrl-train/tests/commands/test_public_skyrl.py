@@ -40,6 +40,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_a_launch_script(tiny_model, write_rows, tmp_path):
     rows = write_rows(
         [{"prompt": [{"role": "user", "content": "1 and 1? ####"}], "reward_spec": {"ground_truth": "2"}}] * 4
@@ -51,7 +52,10 @@ def test_a_launch_script(tiny_model, write_rows, tmp_path):
         assert done.returncode == 0, done.stderr
         return done
 
-    assert "# on Ray: policy node 0: 4 GPUs and 4 CPUs\n" in launch("trainer.device=cuda", "--dry-run").stdout
+    assert (
+        "# on Ray: policy node 0: 4 GPUs and 4 CPUs\n# the cluster must have 4 GPUs and 4 CPUs\n"
+        in launch("trainer.device=cuda", "--dry-run").stdout
+    )
     one_device = [
         "generator={backend: native, num_inference_engines: 1}",
         "trainer.placement.policy_num_gpus_per_node=null",

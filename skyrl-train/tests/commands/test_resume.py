@@ -10,6 +10,7 @@ import time
 import filelock
 import pytest
 from conftest import ENVS
+from tiers import slow_except
 
 from skyrl_train import train
 from skyrl_train.error import CheckpointError
@@ -76,7 +77,9 @@ def test_ctrl_c_saves_and_exits(arguments, configure, start, tmp_path):
     assert outcome(train(configure(*LONG)).folder) == outcome(unbroken.folder)
 
 
-@pytest.mark.parametrize(("ending", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(
+    ("ending", "status"), slow_except([(signal.SIGTERM, 143), (signal.SIGINT, 130)], (signal.SIGTERM, 143))
+)
 def test_a_signal_that_also_ends_the_reader_of_the_log_still_saves(arguments, start, tmp_path, ending, status):
     process = start(
         "rl",

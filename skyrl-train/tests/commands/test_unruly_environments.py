@@ -25,6 +25,7 @@ def logged(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("staleness", [0, 1])
 def test_a_tenth_of_the_episodes_hang_spin_crash_exit_or_leak(start, arguments, write_rows, tmp_path, staleness):
     faults = [(fault, waits) for waits in (False, True) for fault in FAULTS]

@@ -104,6 +104,7 @@ async def test_requests_leave_an_engine_that_hangs(pair, tiny_model, tmp_path, m
         assert policy.router.urls == [pair[1].url]
 
 
+@pytest.mark.slow
 def test_a_run_outlasts_a_killed_engine_and_loses_no_prompt(configure, monkeypatch):
     """Of two launched engines, one is killed in the second step, with requests on their way to it."""
     pids, replies, killed = {}, [], []

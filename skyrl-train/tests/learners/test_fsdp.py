@@ -15,6 +15,7 @@ import torch
 from ranks import Ranks
 from safetensors.torch import load_file, save_file
 from stored_shards import read_whole
+from tiers import slow_except
 
 from skyrl_train import load_config, sft
 from skyrl_train.compute import in_thread
@@ -69,20 +70,24 @@ def assert_same_updates(on_ranks, expected, tolerance=1e-4):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+@pytest.mark.parametrize("architecture", slow_except(tiny.ARCHITECTURES, "llama", "qwen3"))
 def test_each_mode_gives_the_gradient_of_one_process(on, tiny_model, architecture, mode):
     folder = tiny_model(architecture)
     assert_same_updates(on(mode, cases.gradients, folder), cases.gradients(folder))
 
 
 @pytest.mark.parametrize(
-    ("family", "lora"), [("gemma3", 0), ("gemma3_text", 3), ("mistral", 0), ("olmo2", 3), ("phi3", 0)]
+    ("family", "lora"),
+    slow_except([("gemma3", 0), ("gemma3_text", 3), ("mistral", 0), ("olmo2", 3), ("phi3", 0)], ("gemma3_text", 3)),
 )
 def test_tensor_parallelism_follows_the_models_own_plan(on, family_model, family, lora):
     """Gemma 3 and Mistral have windows shorter than the sequences. The other two gather what their layers project."""
     settings = (family_model(family), f"trainer.policy.model.lora.rank={lora}")
     case = functools.partial(cases.gradients, objectives=[cases.REGULAR] * (1 + bool(lora)), lr=0.01)
-    assert_same_updates(on("tensor", case, *settings), case(*settings))
+    found, expected = on("tensor", case, *settings), case(*settings)
+    assert_same_updates([updates[:1] for updates in found], expected[:1])
+    # Adam's first step divides each gradient by its size, which magnifies the rounding of those near zero.
+    assert_same_updates(found, expected, tolerance=5e-4)
 
 
 @pytest.mark.parametrize(
@@ -94,14 +99,14 @@ def test_a_model_whose_plan_cannot_be_followed_is_refused(family_model, family, 
         check_fsdp(context.config, context.models, "policy", 2)
 
 
-@pytest.mark.parametrize("mode", [*MODES, *MORE])
+@pytest.mark.parametrize("mode", slow_except([*MODES, *MORE], *MODES, "three", "fsdp+tensor"))
 def test_an_moe_with_its_auxiliary_loss_and_recomputed_activations(on, tiny_model, mode):
     settings = (tiny_model("qwen3_moe"), AUX)
     found = on(mode, cases.gradients, *settings, "trainer.gradient_checkpointing=true")
     assert_same_updates(found, cases.gradients(*settings))
 
 
-@pytest.mark.parametrize("mode", ["fsdp", "fsdp+tensor", "tensor+sequence"])
+@pytest.mark.parametrize("mode", slow_except(["fsdp", "fsdp+tensor", "tensor+sequence"], "fsdp"))
 def test_lora_on_a_tied_model_with_biases(on, tmp_path, mode):
     folder = tiny.save(tmp_path / "model", attention_bias=True, mlp_bias=True)
     assert_same_updates(on(mode, cases.gradients, folder), cases.gradients(folder))
@@ -111,7 +116,10 @@ def test_lora_on_a_tied_model_with_biases(on, tmp_path, mode):
     assert_same_updates(on(mode, case, folder, LORA, "trainer.gradient_checkpointing=true"), case(folder, LORA))
 
 
-@pytest.mark.parametrize(("mode", "budget"), [("fsdp", 7), ("three", 100), ("tensor", 100), ("fsdp+sequence", 16)])
+@pytest.mark.parametrize(
+    ("mode", "budget"),
+    slow_except([("fsdp", 7), ("three", 100), ("tensor", 100), ("fsdp+sequence", 16)], ("fsdp", 7), ("tensor", 100)),
+)
 def test_losses_with_figures_of_an_episode_a_pair_or_the_batch(on, tiny_model, mode, budget):
     objectives = [Objective(name, "sequence_mean", cases.ALGORITHM, 0.8) for name in ("gspo", "clip_cov", "kl_cov")]
     objectives += [
@@ -123,7 +131,7 @@ def test_losses_with_figures_of_an_episode_a_pair_or_the_batch(on, tiny_model, m
     assert_same_updates(found, case(tiny_model(), "trainer.max_tokens_per_micro_batch=100"))
 
 
-@pytest.mark.parametrize("mode", ["fsdp", "three", "tensor+sequence"])
+@pytest.mark.parametrize("mode", slow_except(["fsdp", "three", "tensor+sequence"], "fsdp", "three"))
 def test_one_token_of_loss_four_and_three_of_loss_zero(on, tiny_model, mode):
     examples = [
         Example([TokenSequence([5, 6], [1])], torch.tensor([-4.0])),
@@ -153,7 +161,9 @@ def test_a_batch_with_nothing_to_train(on, tiny_model):
         assert (result.computed, result.scores, norm) == (0, [None] * len(examples), 0)
 
 
-@pytest.mark.parametrize(("mode", "lora"), [("three", 0), ("tensor+sequence", 0), ("fsdp+tensor", 2)])
+@pytest.mark.parametrize(
+    ("mode", "lora"), slow_except([("three", 0), ("tensor+sequence", 0), ("fsdp+tensor", 2)], ("three", 0))
+)
 def test_the_critic(on, tiny_model, tmp_path, mode, lora):
     settings = (tiny_model(), f"trainer.critic.model.lora.rank={lora}")
     _, values, _ = cases.train(*settings, role="critic", steps=2, save=tmp_path)
@@ -165,7 +175,10 @@ def test_the_critic(on, tiny_model, tmp_path, mode, lora):
 
 
 @pytest.mark.parametrize(
-    ("mode", "lora", "own_ranks"), [("fsdp", 0, False), ("fsdp", 3, False), ("tensor+sequence", 3, True)]
+    ("mode", "lora", "own_ranks"),
+    slow_except(
+        [("fsdp", 0, False), ("fsdp", 3, False), ("tensor+sequence", 3, True)], ("fsdp", 0, False), ("fsdp", 3, False)
+    ),
 )
 def test_the_reference_is_the_stock_model(on, tiny_model, mode, lora, own_ranks):
     settings = (tiny_model(), f"trainer.policy.model.lora.rank={lora}")
@@ -179,7 +192,7 @@ def test_cpu_offload_changes_nothing(on, tiny_model):
     assert_same_updates(found, cases.gradients(tiny_model()))
 
 
-@pytest.mark.parametrize("mode", ["fsdp", "tensor+sequence"])
+@pytest.mark.parametrize("mode", slow_except(["fsdp", "tensor+sequence"], "fsdp"))
 def test_bfloat16_is_close_and_not_equal(on, tiny_model, mode):
     case = functools.partial(cases.gradients, objectives=[dataclasses.replace(cases.REGULAR, loss="cross_entropy")])
     found, exact = on(mode, case, tiny_model(), "trainer.dtype=bfloat16"), case(tiny_model())
@@ -218,14 +231,19 @@ def scores_of(model):
 
 @pytest.mark.parametrize(
     ("architecture", "lora", "first", "second"),
-    [
+    slow_except(
+        [
+            ("llama", 0, "fsdp", "one"),
+            ("llama", 0, "one", "fsdp"),
+            ("qwen3_moe", 0, "fsdp+tensor", None),
+            ("qwen3_moe", 0, None, "tensor"),
+            ("qwen3", 3, "tensor", "three"),
+            ("llama", 3, "fsdp", None),
+        ],
         ("llama", 0, "fsdp", "one"),
-        ("llama", 0, "one", "fsdp"),
-        ("qwen3_moe", 0, "fsdp+tensor", None),
         ("qwen3_moe", 0, None, "tensor"),
-        ("qwen3", 3, "tensor", "three"),
         ("llama", 3, "fsdp", None),
-    ],
+    ),
 )
 def test_a_checkpoint_resumes_on_other_ranks(on, tiny_model, tmp_path, architecture, lora, first, second):
     settings = (tiny_model(architecture), f"trainer.policy.model.lora.rank={lora}")
@@ -237,7 +255,7 @@ def test_a_checkpoint_resumes_on_other_ranks(on, tiny_model, tmp_path, architect
     torch.testing.assert_close(scores, unbroken_scores, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize(("mode", "lora"), [("four", 0), ("fsdp+tensor", 4)])
+@pytest.mark.parametrize(("mode", "lora"), slow_except([("four", 0), ("fsdp+tensor", 4)], ("four", 0)))
 def test_four_ranks_write_even_shares_while_they_train_and_any_number_reads_them(on, tiny_model, tmp_path, mode, lora):
     settings = (tiny_model(), f"trainer.policy.model.lora.rank={lora}")
     state = on(mode, cases.saved_in_the_background, *settings, target=tmp_path)[0]
@@ -308,7 +326,11 @@ def test_a_stored_v1_checkpoint_opens_on_two_ranks(on):
 
 @pytest.mark.parametrize(
     ("architecture", "lora", "mode"),
-    [("llama", 0, "fsdp"), ("llama", 3, "fsdp+tensor"), ("qwen3_moe", 0, "tensor"), ("qwen3_moe", 3, "three")],
+    slow_except(
+        [("llama", 0, "fsdp"), ("llama", 3, "fsdp+tensor"), ("qwen3_moe", 0, "tensor"), ("qwen3_moe", 3, "three")],
+        ("llama", 0, "fsdp"),
+        ("qwen3_moe", 3, "three"),
+    ),
 )
 def test_exports_and_weights_give_the_learners_logprobs(on, tiny_model, tmp_path, architecture, lora, mode):
     settings = (tiny_model(architecture), f"trainer.policy.model.lora.rank={lora}")

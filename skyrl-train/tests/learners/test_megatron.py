@@ -61,7 +61,7 @@ TRAIN = ("forward_backward", EXAMPLES, OBJECTIVE)
 
 @pytest.fixture(scope="module")
 def ranks():
-    with Ranks(4, preload=megatron_cases.PRELOAD) as started, pytest.MonkeyPatch.context() as patch:
+    with Ranks(4, preload=megatron_cases.PRELOAD, fresh=True) as started, pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # so that an import cannot start CUDA before the forks
         yield started
 

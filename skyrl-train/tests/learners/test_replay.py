@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from tiers import slow_except
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from skyrl_gym.rollout import SamplingParams
@@ -92,7 +93,7 @@ def test_nothing_outside_the_set_gets_a_gradient_and_the_expected_score_is_zero(
     assert slopes(chances).abs().max() < 1e-6
 
 
-@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.parametrize("family", slow_except(MIXTURES, "qwen3_moe", "gpt_oss"))
 async def test_replaying_the_learners_own_routes_changes_nothing_and_a_shift_is_caught(family_model, family):
     folder = family_model(family)
     learner, recomputing = cases.make(folder), cases.make(folder, "trainer.gradient_checkpointing=true")

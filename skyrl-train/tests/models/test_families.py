@@ -11,6 +11,7 @@ import sweep
 import tiny
 import torch
 from ranks import Ranks
+from tiers import slow_except
 
 from skyrl_train import dpo, load_config, sft, train
 from skyrl_train.entrypoints.export import export_checkpoint
@@ -46,7 +47,7 @@ def test_a_grpo_step_is_that_of_transformers(family_model, model_type, way):
     assert (outcome.verdict, outcome.learner, outcome.shared) == ("exact", way, way != "plain"), outcome.note
 
 
-@pytest.mark.parametrize("model_type", families.NAMED)
+@pytest.mark.parametrize("model_type", slow_except(families.NAMED, "gpt_oss", "qwen3_5"))
 def test_lora_over_two_turns_then_a_resume_and_an_export(configure, family_model, tmp_path, model_type):
     folder = family_model(model_type)
     settings = [f"trainer.policy.model.path={folder}", TWICE, *families.lora(model_type)]
@@ -68,7 +69,7 @@ def test_lora_over_two_turns_then_a_resume_and_an_export(configure, family_model
     )
 
 
-@pytest.mark.parametrize("model_type", families.NAMED)
+@pytest.mark.parametrize("model_type", slow_except(families.NAMED, "gpt_oss", "qwen3_5_text"))
 def test_two_fsdp_ranks_give_the_gradient_of_transformers(ranks, family_model, model_type):
     folder, stock = family_model(model_type), families.stock(family_model(model_type))
     settings = ["trainer.strategy=fsdp2", "trainer.max_tokens_per_micro_batch=64"]
@@ -84,7 +85,7 @@ def test_two_fsdp_ranks_give_the_gradient_of_transformers(ranks, family_model, m
     assert error < 5e-4 * torch.cat([each.flatten() for each in wanted.values()]).norm()
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5_moe_text", "gpt_oss"])
+@pytest.mark.parametrize("model_type", slow_except(["qwen3_5_moe_text", "gpt_oss"], "gpt_oss"))
 def test_lora_and_the_router_loss_on_two_ranks_as_in_one_process(ranks, family_model, tmp_path, model_type):
     settings = [family_model(model_type), *families.lora(model_type), "trainer.policy.moe_aux_loss_coef=0.5"]
     norms, scores, _ = cases.train(*settings, steps=2)

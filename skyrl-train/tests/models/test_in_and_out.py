@@ -47,6 +47,12 @@ def test_training_starts_from_an_adapter_and_its_base(configure, family_model, t
     torch.testing.assert_close(logprobs(families.stock(tmp_path / "run/export")), logprobs(adapted), rtol=0, atol=1e-4)
 
 
+def test_a_model_without_its_tokenizer_says_so(tmp_path):
+    tiny.config("qwen3").save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match=r"cannot load the tokenizer.*needs its tokenizer\.json"):
+        open_model(str(tmp_path))
+
+
 def test_an_adapter_without_its_base_says_so(tmp_path):
     peft.LoraConfig(base_model_name_or_path=str(tmp_path / "gone")).save_pretrained(tmp_path)
     (tmp_path / "adapter_model.safetensors").touch()

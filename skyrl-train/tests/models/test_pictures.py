@@ -10,6 +10,7 @@ import torch
 from ranks import Ranks
 from seeing import picture, user
 from servers import context_of
+from tiers import slow_except
 
 from skyrl_gym.pictures import model_ids
 from skyrl_gym.rollout import SamplingParams, Transcript
@@ -119,7 +120,10 @@ def ranks():
         yield ranks
 
 
-@pytest.mark.parametrize(("family", "tower"), [*zip(seeing.FAMILIES, [False, True, False, True], strict=True)])
+@pytest.mark.parametrize(
+    ("family", "tower"),
+    slow_except([*zip(seeing.FAMILIES, [False, True, False, True], strict=True)], ("qwen3_vl", True)),
+)
 def test_two_fsdp_ranks(ranks, seeing_model, family, tower):
     folder = seeing_model(family)
     examples = wire.unpack_examples(wire.pack_examples(examples_of(context_of(folder).chat)))

@@ -10,6 +10,7 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import load_file, save_file
+from tiers import slow_except
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from skyrl_gym.rollout import SamplingParams
@@ -48,7 +49,9 @@ def logprobs(model):
     return tiny.stock_logprobs(model, IDS, range(1, len(IDS)))
 
 
-@pytest.mark.parametrize("case", ["as it loads", "stored so", "gpt2", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    "case", slow_except(["as it loads", "stored so", "gpt2", "qwen3_5_text"], "as it loads", "stored so")
+)
 def test_nf4_trains_resumes_and_exports_what_peft_computes(configure, folder, family_model, tmp_path, case):
     stored, folder = case == "stored so", folder if " " in case else family_model(case)
     if stored:

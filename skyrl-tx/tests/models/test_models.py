@@ -1,4 +1,5 @@
 import functools
+import itertools
 import json
 import shutil
 
@@ -10,6 +11,7 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tiers import slow_except
 from tx.error import TxError
 from tx.layers.linear import Routing
 from tx.layers.products import group_sizes, grouped_project, ragged_project
@@ -35,8 +37,15 @@ def logits_of(model, rows, adapters=(), owners=None):
     return np.asarray(model.logits(hidden, slots.head, Routing(owned.ravel(), slots.scales))).reshape(*rows.shape, -1)
 
 
-@pytest.mark.parametrize("mesh", MESHES)
-@pytest.mark.parametrize("family", tiny.CONFIGS)
+@pytest.mark.parametrize(
+    ("family", "mesh"),
+    slow_except(
+        itertools.product(tiny.CONFIGS, MESHES),
+        *itertools.product(tiny.CONFIGS, ["one device"]),
+        ("qwen3_5_moe", "2 x 2"),
+        ("llama", "1 x 4"),
+    ),
+)
 def test_logits_match_transformers(family, mesh, model_of, folder_of):
     model, rows = model_of(family, **MESHES[mesh]), tiny.sequences(64, 64)
     expected = tiny.stock(folder_of(family))(torch.tensor(rows)).logits.detach()
@@ -46,7 +55,7 @@ def test_logits_match_transformers(family, mesh, model_of, folder_of):
     assert shards[0].data.size * model.devices.shards == model.layers[0].mlp.up.weight[...].size
 
 
-@pytest.mark.parametrize("family", tiny.CONFIGS)
+@pytest.mark.parametrize("family", slow_except(tiny.CONFIGS, "llama", "qwen3_moe", "qwen3_5"))
 def test_each_row_of_a_batch_has_its_own_adapter_as_in_peft(family, model_of, tmp_path):
     model, rows = model_of(family), tiny.sequences(64, 64, 64, 64)
     adapters = [

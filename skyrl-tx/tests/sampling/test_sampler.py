@@ -3,6 +3,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from tiers import slow_except
 from tx.error import TxError
 from tx.sampling import cache
 from tx.sampling.choice import Rules, choose
@@ -40,10 +41,14 @@ def tokens_of(group):
 
 @pytest.mark.parametrize(
     ("family", "mesh"),
-    [
-        *((family, {}) for family in tiny.CONFIGS if "3_5" not in family),
-        ("llama", dict(tensor_parallel_size=2, data_parallel_size=2)),
-    ],
+    slow_except(
+        [
+            *((family, {}) for family in tiny.CONFIGS if "3_5" not in family),
+            ("llama", dict(tensor_parallel_size=2, data_parallel_size=2)),
+        ],
+        ("llama", {}),
+        ("qwen3", {}),
+    ),
 )
 def test_greedy_decoding_is_that_of_transformers(family, mesh, model_of, folder_of):
     (prompt,) = tiny.sequences(11)
@@ -53,8 +58,10 @@ def test_greedy_decoding_is_that_of_transformers(family, mesh, model_of, folder_
     assert tokens_of(group) == [expected[0, 11:].tolist()]
 
 
-@pytest.mark.parametrize("mesh", [{}, dict(tensor_parallel_size=2, data_parallel_size=2)], ids=["one device", "2 x 2"])
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    "mesh", slow_except([{}, dict(tensor_parallel_size=2, data_parallel_size=2)], {}), ids=["one device", "2 x 2"]
+)
+@pytest.mark.parametrize("family", slow_except(["qwen3_5", "qwen3_5_moe"], "qwen3_5_moe"))
 def test_a_hybrids_greedy_samples_of_several_adapters_are_pefts(family, mesh, model_of, tmp_path):
     model, prompts = model_of(family, **mesh), tiny.sequences(70, 2)  # over a chunk, and under the convolution's width
     adapters = [tiny.trained_adapter(model.architecture, 3 + seed, seed) for seed in (0, 1)]
@@ -68,7 +75,7 @@ def test_a_hybrids_greedy_samples_of_several_adapters_are_pefts(family, mesh, mo
         np.testing.assert_allclose(group.samples[0].record["logprobs"], logprobs, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", slow_except(["llama", "qwen3_5_moe"], "llama"))
 def test_adapters_that_join_and_leave_one_batch_each_give_their_own_logprobs(family, model_of, tmp_path):
     model, prompts = model_of(family), tiny.sequences(11, 30, 1)
     adapters = [tiny.trained_adapter(model.architecture, 3), None, tiny.trained_adapter(model.architecture, 8, 1)]
@@ -99,7 +106,7 @@ def test_a_seed_gives_the_same_samples_whatever_the_room(limit, expected, model_
     assert len({tuple(tokens) for tokens in tokens_of(free) + tokens_of(other)}) == 8
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+@pytest.mark.parametrize("family", slow_except(["llama", "qwen3_5"], "llama"))
 def test_samples_that_outgrow_the_cache_wait_and_lose_nothing(family, model_of):
     model, (prompt,) = model_of(family), tiny.sequences(11)
     free, tight = (group_of(prompt, num_samples=4, max_tokens=300) for _ in range(2))
@@ -150,7 +157,10 @@ def test_a_diverged_adapter_fails_only_its_own_group(model_of):
     assert isinstance(bad.error, TxError) and tokens_of(good) == tokens_of(single)
 
 
-@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1), (5, 1), (0, 0.7), (9, 0.6), (0, 1e-9), (0, 0.999)])
+@pytest.mark.parametrize(
+    ("top_k", "top_p"),
+    slow_except([(0, 1), (5, 1), (0, 0.7), (9, 0.6), (0, 1e-9), (0, 0.999)], (0, 1), (9, 0.6), (0, 1e-9)),
+)
 def test_the_distribution_is_that_of_transformers(top_k, top_p):
     logits = torch.tensor(np.random.default_rng(0).normal(0, 2, (1, 200)))
     params = SampleParams(max_tokens=1, seed=0, temperature=0.8, top_k=top_k, top_p=top_p, topk_sample_logprobs=200)

@@ -13,6 +13,7 @@ import tiny
 import torch
 import transformers
 from serving import WAIT, datum, logprobs_of, sample, score, train
+from tiers import slow_except
 from tinker_cookbook import weights
 from tinker_cookbook.exceptions import WeightsMergeError
 
@@ -69,7 +70,7 @@ def assert_gives(model, expected):
     np.testing.assert_allclose(found.detach(), expected, atol=2e-4)
 
 
-@pytest.mark.parametrize("family", tiny.CONFIGS)
+@pytest.mark.parametrize("family", slow_except(tiny.CONFIGS, "llama", "qwen3_5"))
 def test_the_cookbook_builds_a_model_and_an_adapter_with_our_logprobs(family, server, downloaded, folder_of, tmp_path):
     folder = folder_of(family)
     trainer, source, expected = downloaded(folder)

@@ -25,6 +25,7 @@ def course(trainers, moment=lambda name: None):
         assert [each.result(WAIT).metrics["examples:sum"] for each in steps] == [80] * len(trainers)
 
 
+@pytest.mark.slow
 def test_clients_of_two_base_models_carry_on_through_kills_to_the_weights_of_unbroken_runs(
     llama, folder_of, tmp_path, database_env
 ):

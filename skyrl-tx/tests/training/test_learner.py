@@ -7,6 +7,7 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tiers import slow_except
 from tiny import trainable
 from tx.checkpoints.peft_files import peft_files
 from tx.error import TxError
@@ -37,7 +38,7 @@ def by_peft_name(model, adapter, tensors):
     return safetensors.numpy.load(files["adapter_model.safetensors"])
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize("family", slow_except(["llama", "qwen3"], "llama"))
 def test_three_adamw_steps_match_torch_with_peft(family, model_of, tmp_path):
     model = model_of(family)
     state = TrainingState(tiny.trained_adapter(model.architecture, 4))
@@ -61,8 +62,10 @@ def test_three_adamw_steps_match_torch_with_peft(family, model_of, tmp_path):
     tiny.assert_close(by_peft_name(model, state.adapter, state.adapter.tensors), trainable(reference), 1e-3)
 
 
-@pytest.mark.parametrize("mesh", [{}, dict(tensor_parallel_size=2, data_parallel_size=2)], ids=["one device", "2 x 2"])
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    "mesh", slow_except([{}, dict(tensor_parallel_size=2, data_parallel_size=2)], {}), ids=["one device", "2 x 2"]
+)
+@pytest.mark.parametrize("family", slow_except(["qwen3_5", "qwen3_5_moe"], "qwen3_5_moe"))
 def test_a_hybrids_packed_batch_of_several_adapters_has_pefts_logprobs_and_gradients(family, mesh, model_of, tmp_path):
     model = model_of(family, **mesh)
     adapters = [tiny.trained_adapter(model.architecture, 3 + seed, seed) for seed in (0, 1)]
@@ -102,7 +105,7 @@ def test_the_experts_gradient_is_that_of_their_merged_weights(model_of):
     tiny.assert_close(alone(model, adapter).gradient, {name: leaf.grad for name, leaf in leaves.items()})
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("family", slow_except(["llama", "qwen3_moe"], "llama"))
 def test_a_tenant_is_the_same_alone_and_among_seven_others(family, model_of):
     model = model_of(family)
     targets = [{}, dict(train_mlp=False), dict(train_attn=False, train_mlp=False), dict(train_unembed=False)]
