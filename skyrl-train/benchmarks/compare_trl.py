@@ -1,32 +1,61 @@
 """Times a GRPO step beside TRL's `GRPOTrainer`. docs/benchmarks.md has the method and the figures."""
 
 import argparse
+import contextlib
 import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from sides import STEP_DONE
 from workloads import DATA, WORKLOADS
 
-# TRL's micro-batch. On short, the fastest of 2, 4 and 8. On the others, no other size was tried.
+# TRL's micro-batch. docs/benchmarks.md lists the other sizes that were tried.
 TRL_SETTINGS = {
     name: [f"per_device_train_batch_size={4 if name in ('short', 'pictures') else 1}"] for name in WORKLOADS
 }
 
 
-def run(side: str, workload: str, steps: int, seed: int, settings: list[str]) -> dict[str, Any]:
-    command = [sys.executable, str(Path(__file__).with_name("sides.py")), side, workload, str(steps), str(seed)]
-    done = subprocess.run(
-        [*command, *settings], capture_output=True, text=True, env={**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1"}
-    )
-    if done.returncode:
-        sys.exit(f"{side} failed on {workload}:\n{done.stderr[-3000:]}")
-    result = json.loads(done.stdout.splitlines()[-1])
-    print(f"{workload}, {side}, seed {seed}: {result}", file=sys.stderr)
-    return result
+def take_turns(workload: str, steps: int, seed: int, settings: dict[str, list[str]]) -> dict[str, dict[str, Any]]:
+    """Runs each side in its own process, with its settings. They take a step each in turn, while the others wait."""
+    processes: dict[str, Any] = {}
+    with contextlib.ExitStack() as held:
+        log = held.enter_context(tempfile.TemporaryFile("w+"))
+
+        def read_until(side: str, start: str) -> str:
+            if (found := next((line for line in processes[side].stdout if line.startswith(start)), None)) is None:
+                log.seek(0)
+                sys.exit(f"{side} failed on {workload}:\n{log.read()[-3000:]}")
+            return found
+
+        options: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True}
+        for side, own in settings.items():
+            command = [
+                sys.executable,
+                Path(__file__).with_name("sides.py"),
+                side.split()[0],  # more words tell two of a kind apart
+                workload,
+                str(steps),
+                str(seed),
+                *own,
+            ]
+            processes[side] = subprocess.Popen(command, env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}, **options)
+            held.callback(processes[side].kill)
+            read_until(side, STEP_DONE)
+        for side in [*settings] * (steps - 1):
+            print(file=processes[side].stdin, flush=True)
+            read_until(side, STEP_DONE)
+        results = {}
+        for side, process in processes.items():
+            process.stdin.close()
+            results[side] = json.loads(read_until(side, '{"steps"'))
+            process.wait()
+            print(f"{workload}, {side}, seed {seed}: {results[side]}", file=sys.stderr)
+        return results
 
 
 def summarise(runs: list[dict[str, Any]]) -> dict[str, float]:
@@ -53,8 +82,8 @@ def print_parts(workload: str, runs: list[dict[str, Any]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=2, help="times that the two sides alternate")
-    parser.add_argument("--steps", type=int, default=1, help="timed steps a round, after one that warms up")
+    parser.add_argument("--rounds", type=int, default=3, help="timed steps of each side, after one that warms up")
+    parser.add_argument("--seeds", type=int, default=1, help="times that all of it is repeated, in new processes")
     parser.add_argument("--trl", nargs="+", default=[], metavar="KEY=JSON", help="settings for GRPOConfig")
     options = parser.parse_args()
     if not DATA.is_dir() and options.workloads != ["pictures"]:
@@ -64,14 +93,17 @@ def main() -> None:
 
     for workload in options.workloads:
         runs: dict[str, list[dict[str, Any]]] = {"ours": [], "trl": []}
-        for seed in range(options.rounds):
-            for side, settings in (("ours", []), ("trl", TRL_SETTINGS[workload] + options.trl)):
-                runs[side].append(run(side, workload, options.steps + 1, seed, settings))
+        for seed in range(options.seeds):
+            settings = {"ours": [], "trl": TRL_SETTINGS[workload] + options.trl}
+            for side, result in take_turns(workload, 1 + options.rounds, seed, settings).items():
+                runs[side].append(result)
         ours, trl = summarise(runs["ours"]), summarise(runs["trl"])
         print(f"\n| {workload} | skyrl-train | TRL | ratio |\n|---|---|---|---|")
         for figure in ours:
             ratio = ours[figure] / trl[figure] if figure.endswith("a second") else trl[figure] / ours[figure]
             print(f"| {figure} | {ours[figure]:.1f} | {trl[figure]:.1f} | {ratio:.2f} |")
+        pairs = (zip(a["steps"][1:], b["steps"][1:], strict=True) for a, b in zip(*runs.values(), strict=True))
+        print("\nRatios by round:", *(f"{b['seconds'] / a['seconds']:.2f}" for each in pairs for a, b in each))
         print_parts(workload, runs["ours"])
 
 

@@ -27,6 +27,7 @@ from skyrl_train.config.trainer import LoraConfig, OptimizerConfig
 from skyrl_train.learners.base import Example, Execution, Objective
 from skyrl_train.learners.fsdp.sharding import FsdpSharding, Grid
 from skyrl_train.learners.torch_learner import TorchLearner
+from skyrl_train.models import fused_layers
 from skyrl_train.models.cost import peak_memory_gb
 from skyrl_train.models.hardware import choose_device, choose_dtype
 from skyrl_train.models.loading import build_policy
@@ -50,6 +51,7 @@ def read_options():
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--attention", choices=["flex", "plain"], help="default: the best that works")
     parser.add_argument("--checkpointing", action="store_true", help="recompute activations")
+    parser.add_argument("--uncompiled-layers", action="store_true", help="to see what compiling them gains")
     parser.add_argument("--peak-tflops", type=float, help="of one device; default: by its name, or else measured")
     for name, default, meaning in [
         ("prompts", 4, "for each rank"),
@@ -119,6 +121,7 @@ def peak_tflops(options, device, dtype, name):
 
 def measure(options, device, ranks):
     dtype, objective = choose_dtype("auto", device), Objective("regular", "token_mean", AlgorithmConfig())
+    fused_layers.COMPILER.works = not options.uncompiled_layers
     learner = make_learner(options, device, dtype)
     examples = make_examples(options, ranks, learner.model.config.vocab_size)
 
@@ -134,8 +137,10 @@ def measure(options, device, ranks):
     tflops = (result.flops + 3 * learner.cost.forward(0, 0, pairs)) / seconds / ranks / 1e12
     name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
     memory, (peak, source) = peak_memory_gb(device), peak_tflops(options, device, dtype, name)
+    compiled = learner.way.fused and fused_layers.can_compile(device.type) and fused_layers.COMPILER.works
+    kernels = f"attention by {learner.kernel}, layers {'compiled' if compiled else 'uncompiled'}"
     return {
-        "setup": f"{options.model}, {ranks} x {name}, {dtype}, attention by {learner.kernel}",
+        "setup": f"{options.model}, {ranks} x {name}, {dtype}, {kernels}",
         "seconds a step": f"{seconds:.3f}",
         "tokens computed a step": result.computed,
         "tokens computed a second": round(result.computed / seconds),

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from compare_trl import run, summarise
+from compare_trl import summarise, take_turns
 from workloads import DATA, WORKLOADS, HashEnv, hash_reward
 
 from skyrl_gym.envs.base_text_env import BaseTextEnvStepOutput
@@ -35,7 +35,7 @@ class LongEnv(HashEnv):
 
 
 def tenfold(workload: str) -> None:
-    one, ten = (summarise([run("ours", name, 2, 0, [])]) for name in (workload, f"{workload} x10"))
+    one, ten = (summarise([take_turns(name, 2, 0, {"ours": []})["ours"]]) for name in (workload, f"{workload} x10"))
     print(f"\n| {workload} | the batch | ten times it | ratio |\n|---|---|---|---|")
     for figure in one:
         print(f"| {figure} | {one[figure]:.1f} | {ten[figure]:.1f} | {ten[figure] / one[figure]:.2f} |")

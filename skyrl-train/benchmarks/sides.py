@@ -1,12 +1,18 @@
-"""A few GRPO steps by one trainer, in a process of its own: `sides.py ours|trl WORKLOAD STEPS SEED [KEY=VALUE]...`."""
+"""A few GRPO steps by one trainer, in a process of its own: `sides.py ours|trl WORKLOAD STEPS SEED [KEY=VALUE]...`.
+
+After each step it prints `STEP_DONE` and waits for a line of input, or for the input's end, so sides can take turns.
+No token ends a reply, so that both sides sample and train on the same number of tokens.
+"""
 
 import json
 import resource
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from workloads import GROUP_SIZE, LEARNING_RATE, TENFOLD, UNSPLIT, WORKLOADS, Workload, hash_reward
 
@@ -14,11 +20,21 @@ from skyrl_train.compute import tune_allocator
 
 type Step = dict[str, Any]  # seconds in all, seconds sampling, tokens sampled; for ours, its parts and its limit too
 
+STEP_DONE = "a step is done"
+peaks_gb: list[float] = []  # up to each step's end. Ours saves the model after the last, and TRL is told not to.
+
+
+def wait_for_turn(*unused: Any) -> None:
+    peaks_gb.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9)
+    print(STEP_DONE, flush=True)
+    sys.stdin.readline()
+
 
 def ours(workload: Workload, steps: int, seed: int, folder: Path, settings: list[str]) -> list[Step]:
     from stopwatch import Stopwatch, flops_a_second
 
     from skyrl_train import load_config, train
+    from skyrl_train.inference_engines.native.engine import NativeEngine
     from skyrl_train.models.cost import Cost
     from skyrl_train.models.loading import skeleton
     from skyrl_train.models.source import open_model
@@ -37,8 +53,14 @@ def ours(workload: Workload, steps: int, seed: int, folder: Path, settings: list
         f"generator.n_samples_per_prompt={GROUP_SIZE}",
         f"generator.sampling_params.max_generate_length={workload.max_tokens}",
     ]
-    with (watch := Stopwatch()).running():
-        lines = train(load_config([*config, *settings]), dataset=workload.rows(steps)).metrics
+    sample = NativeEngine.sample
+
+    async def to_the_limit(engine: NativeEngine, prompt_ids: Any, params: Any) -> Any:
+        return await sample(engine, prompt_ids, replace(params, stop_token_ids=()))
+
+    with (watch := Stopwatch()).running(), mock.patch.object(NativeEngine, "sample", to_the_limit):
+        rows = workload.rows(steps)
+        lines = train(load_config([*config, *settings]), dataset=rows, callbacks=[wait_for_turn]).metrics
     rate, cost = flops_a_second(), Cost.of(skeleton(open_model(model).config))
     return [
         {
@@ -67,6 +89,7 @@ def trl(workload: Workload, steps: int, seed: int, folder: Path, settings: list[
 
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             timed[-1]["seconds"] += time.perf_counter()
+            wait_for_turn()
 
     class TimedTrainer(GRPOTrainer):
         def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
@@ -89,6 +112,7 @@ def trl(workload: Workload, steps: int, seed: int, folder: Path, settings: list[
         temperature=1.0,
         num_generations=GROUP_SIZE,
         max_completion_length=workload.max_tokens,
+        generation_kwargs={"min_new_tokens": workload.max_tokens},
         gradient_accumulation_steps=workload.questions * GROUP_SIZE // options["per_device_train_batch_size"],
         max_steps=steps,
         seed=seed,
@@ -123,4 +147,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         workload = (WORKLOADS | TENFOLD)[name]
         timed = {"ours": ours, "trl": trl}[side](workload, int(steps), int(seed), Path(folder), settings)
-    print(json.dumps({"steps": timed, "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9}))
+    print(json.dumps({"steps": timed, "peak_gb": peaks_gb[-1]}))

@@ -12,8 +12,9 @@ import torch
 
 from skyrl_train.inference_engines.native import engine, fused, paged
 from skyrl_train.inference_engines.native.attention import DecodeAttention
+from skyrl_train.kernels.layer import LayerKernels
 from skyrl_train.learners.torch_learner import TorchLearner
-from skyrl_train.models import head, layers, matmul, tree_attention
+from skyrl_train.models import head, kept_products, layers, matmul, tree_attention
 
 PHASES = {
     "sampling": (engine.NativeEngine, "_run"),
@@ -23,11 +24,16 @@ PHASES = {
 }
 KERNELS = [
     ("matrix products", matmul.PackedLinear, "__call__"),
-    *(("matrix products", user, name) for user in (matmul, head, layers) for name in ("linear", "weight_gradient")),
+    *(("matrix products", user, name) for user in (matmul, head) for name in ("linear", "weight_gradient")),
+    *(("matrix products", LayerKernels, half) for half in ("project", "finish_")),  # with the little between them
+    *(("matrix products", user, "linear") for user in (layers, kept_products)),
     ("attention", DecodeAttention, "__call__"),
     *(("attention", user, "attend_to_prompt") for user in (fused, paged)),
-    ("attention", tree_attention._AttentionByRuns, "forward"),
-    ("attention", tree_attention._AttentionByRuns, "backward"),
+    *(
+        ("attention", kernel, direction)
+        for kernel in (tree_attention._CompiledAttention, tree_attention._AttentionByRuns)
+        for direction in ("forward", "backward")
+    ),
 ]
 
 
