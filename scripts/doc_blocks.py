@@ -50,6 +50,7 @@ BLOCKS_NOT_RUN = {
     "docs/architecture.md#architecture": "A diagram.",
     "docs/engines.md#weight-sync": "A diagram.",
     "docs/isolation.md#the-two-boundaries": "A diagram.",
+    "docs/models.md#on-a-cpu": "A diagram.",
     "docs/scaling.md#the-processes": "A diagram.",
     "docs/start.md#how-a-run-works": "A diagram.",
     "docs/training.md#asynchronous-training": "A diagram.",
