@@ -36,6 +36,7 @@ from skyrl_train.learners.ways import Finish, TreeRunner, Way
 from skyrl_train.models import head
 from skyrl_train.models.anatomy import attention_heads, trains_tower
 from skyrl_train.models.cost import Cost
+from skyrl_train.models.heap import holes_given_back
 from skyrl_train.models.kept_products import KeptProducts
 from skyrl_train.models.loading import read_config
 from skyrl_train.models.lora import MergedWeights, adapter_off
@@ -143,9 +144,12 @@ class TorchLearner:
 
     def _run(self, trees: Iterable[Tree], finish: Finish, *, routes: bool = False) -> None:
         """Runs each tree forward, and backward from the losses that `finish` gives."""
+        device = self._sharding.device
         for tree in trees:
-            recompute = self._execution.recomputes(self._sharding.device, len(tree))
+            recompute = self._execution.recomputes(device, len(tree))
             with contextlib.ExitStack() as during:
+                if device.type == "cpu" and len(tree) > self._execution.kept_nodes(device):
+                    during.enter_context(holes_given_back(self.model))
                 if type(self._sharding) is Sharding and torch.is_grad_enabled():
                     during.enter_context(gradients_in_place(self.model))
                     if self.kept is not None and self.way.name == "flat":

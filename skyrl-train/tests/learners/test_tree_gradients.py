@@ -1,7 +1,9 @@
 """Tree-packed logprobs and gradients against stock transformers on each sequence alone."""
 
 import functools
+import platform
 
+import psutil
 import pytest
 import tiny
 import torch
@@ -86,6 +88,28 @@ def test_a_very_long_sequence_is_recomputed_unless_the_budget_holds_it(tmp_path,
     policy(folder, CPU).model.layers[0].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
     assert_equals_stock(folder, [TokenSequence([5, 6, 7, 8] * 800, range(3190, 3200))], budget, tolerance=1e-4)
     assert len(calls) == passes
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is glibc's heap")
+@pytest.mark.parametrize(("repeats", "gives_back"), [(800, True), (10, False)])
+def test_a_very_long_sequence_gives_the_heaps_holes_back(tmp_path, repeats, gives_back):
+    folder = tiny.save(tmp_path, max_position_embeddings=4096, num_hidden_layers=1)
+    model, process, pinned, resident = policy(folder, CPU).model, psutil.Process(), [], []
+
+    def leave_holes(*_):
+        if not resident:
+            pieces, piece_bytes, goal = [], 50_000, 1.4 * process.memory_info().rss
+            while process.memory_info().rss < goal:
+                pieces.append(b"x" * piece_bytes)  # too small for a mapping of its own
+            pinned.extend([*pieces[::50], pieces[-1]])
+            pieces.clear()
+            resident.append(process.memory_info().rss)
+
+    model.embed_tokens.register_forward_hook(leave_holes)
+    model.layers[0].input_layernorm.register_forward_hook(lambda *_: resident.append(process.memory_info().rss))
+    ids = [5, 6, 7, 8] * repeats
+    assert_equals_stock(folder, [TokenSequence(ids, range(len(ids) - 10, len(ids)))], None, tolerance=1e-4)
+    assert (resident[1] < 0.9 * resident[0]) == gives_back
 
 
 @pytest.mark.parametrize("avx512", [False, True])
