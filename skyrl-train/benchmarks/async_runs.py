@@ -49,7 +49,7 @@ def run(*settings):
     gc.collect()  # the last run's model
     tune_allocator()
     logging.getLogger("skyrl_train").setLevel(logging.ERROR)
-    no_models = mock.patch.multiple(Reinforcement, save=lambda *_: None, export=lambda *_: None)
+    no_models = mock.patch.multiple(Reinforcement, save=lambda *_, **options: [], export=lambda *_: None)
     with tempfile.TemporaryDirectory() as folder, no_models:
         own = [f"trainer.output_dir={folder}/run", "trainer.eval_before_train=false", "trainer.ckpt_interval=0"]
         with contextlib.suppress(Enough):

@@ -14,7 +14,7 @@ from workloads import DATA, WORKLOADS, HashEnv, hash_reward
 
 from skyrl_gym.envs.base_text_env import BaseTextEnvStepOutput
 
-TURNS, QUESTIONS_A_TURN, EPISODE_TOKENS = 8, 21, 8000
+TURNS, QUESTIONS_A_TURN, EPISODE_TOKENS = 7, 21, 8000  # one more would fill the context, and carry no loss
 
 
 class LongEnv(HashEnv):
