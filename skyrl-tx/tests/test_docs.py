@@ -41,6 +41,7 @@ def test_the_tables_are_the_codes():
 def test_the_example_learns_its_sentence(server, capsys):
     example = code("docs/tx.md#starting-a-server", "python")
     example = example.replace("http://127.0.0.1:8000", server.url).replace("1e-3", "1e-2")
+    example = example.replace("rank=8", "rank=8, seed=0").replace("range(20)", "range(40)")  # a random model is slower
     names = {}
     exec(example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", server.model), names)
     names["service"].close("success").result()
